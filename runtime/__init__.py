@@ -1,0 +1,1 @@
+"""Engines, profiles, the batch splitter and the bundle file. Knows torch, not ComfyUI."""

@@ -1,0 +1,19 @@
+"""Names for torch dtypes, so that a file never picks an arbitrary attribute of torch."""
+
+import torch
+
+from .errors import BundleError
+
+_BY_NAME = {
+    str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)
+}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def named_dtype(name: str) -> torch.dtype:
+    if name not in _BY_NAME:
+        raise BundleError(f"PyTorch {torch.__version__} has no dtype '{name}'. Update PyTorch, or export again.")
+    return _BY_NAME[name]

@@ -1,0 +1,94 @@
+"""What every backend offers: building a plan from a graph, and running it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .progress import OnProgress
+
+Shape = tuple[int, ...]
+Plan = dict[str, torch.Tensor]
+"""A built engine, as the tensors that a bundle stores."""
+
+
+class ShapeRange(NamedTuple):
+    min: Shape
+    opt: Shape
+    max: Shape
+
+
+@dataclass(frozen=True)
+class Zeros:
+    """An optional input that this call does not use. All of them share one buffer."""
+
+    shape: Shape
+
+
+Inputs = dict[str, torch.Tensor | Zeros]
+
+
+class BuiltWith(NamedTuple):
+    backend: str
+    version: str
+    gpu: str
+    platform: str
+
+    def __str__(self) -> str:
+        title = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX", "onnxruntime": "ONNX Runtime"}
+        return f"{title.get(self.backend, self.backend)} {self.version} on {self.gpu} ({self.platform})"
+
+
+class Engine(ABC):
+    device: torch.device
+
+    @abstractmethod
+    def bind(self, weights: Mapping[str, torch.Tensor]) -> None:
+        """Read these tensors in place from now on, as the weights that the graph takes as inputs."""
+
+    @abstractmethod
+    def refit(self, weights: Mapping[str, torch.Tensor]) -> None:
+        """Replace weights inside the plan. After a failure the engine must be closed."""
+
+    @abstractmethod
+    def run(self, inputs: Inputs) -> torch.Tensor:
+        """The graph's output, in memory that later calls leave alone."""
+
+    @abstractmethod
+    def working_bytes(self) -> int:
+        """The memory held for the latest call's shapes."""
+
+    @abstractmethod
+    def rest(self) -> None:
+        """Give back the working memory until the next call."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free everything. The engine cannot run afterwards."""
+
+
+class Backend(ABC):
+    device: torch.device
+    built_with: BuiltWith
+    max_opset: int
+
+    @abstractmethod
+    def compute_dtype(self, wanted: torch.dtype) -> torch.dtype:
+        """`wanted`, or the nearest dtype that this backend computes in."""
+
+    @abstractmethod
+    def build(
+        self,
+        graph: bytes,
+        shapes: Mapping[str, ShapeRange],
+        constants: Mapping[str, torch.Tensor],
+        refittable: Collection[str],
+        on_progress: OnProgress,
+    ) -> Plan:
+        """Build an ONNX graph whose weights are all inputs. Those in `constants` move into the plan."""
+
+    @abstractmethod
+    def load(self, plan: Plan, graph_key: str) -> Engine:
+        """Engines with one `graph_key` share their compiled kernels."""

@@ -1,0 +1,21 @@
+"""The pack's errors. Each message gives the cause, the values and the next step."""
+
+
+class AnvilError(RuntimeError):
+    """Anything that the pack refuses or fails to do."""
+
+
+class BackendError(AnvilError):
+    """TensorRT or ONNX Runtime is missing, or reported a failure."""
+
+
+class BundleError(AnvilError):
+    """A file is not a bundle that can be used here."""
+
+
+class UnsupportedError(AnvilError):
+    """PyTorch could run this call, but the engine cannot."""
+
+
+class OutOfProfileError(UnsupportedError):
+    """A call's size lies outside the range that the engine was built for."""

@@ -1,0 +1,92 @@
+"""The sizes that an engine accepts, in the units that users type."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .errors import AnvilError, OutOfProfileError
+
+
+class Size(NamedTuple):
+    rows: int  # whole clips, where a clip takes several rows
+    width: int  # pixels
+    height: int
+    tokens: int
+    frames: int = 1
+    reference_tokens: int = 0
+
+
+# Per axis: how a message names it, and the AnvilExport settings for its lower and upper end.
+_AXES = {
+    "rows": ("a batch of {}", "min_batch_size", "max_batch_size"),
+    "width": ("a width of {} pixels", "min_width", "max_width"),
+    "height": ("a height of {} pixels", "min_height", "max_height"),
+    "tokens": ("a prompt of {} tokens", None, "max_prompt_tokens"),
+    "frames": ("{} frames", "frames", "frames"),
+    "reference_tokens": ("reference images of {} tokens", None, None),
+}
+
+
+@dataclass(frozen=True)
+class Profile:
+    min: Size
+    opt: Size
+    max: Size
+
+    def __post_init__(self) -> None:
+        for axis, low, tuned, high in zip(Size._fields, self.min, self.opt, self.max, strict=True):
+            if not low <= tuned <= high:
+                what, lower, upper = _AXES[axis]
+                setting, value = (lower, low) if low > tuned else (upper, high)
+                raise AnvilError(
+                    f"The engine is to be tuned for {what.format(tuned)}, but {setting} is {value}. "
+                    f"Set {setting} so that the range includes {tuned}."
+                )
+
+    @property
+    def ranged_axes(self) -> tuple[str, ...]:
+        return tuple(axis for axis, low, high in zip(Size._fields, self.min, self.max, strict=True) if low != high)
+
+    def covers(self, size: Size) -> bool:
+        return not self._axes_outside(size)
+
+    def require(self, size: Size) -> None:
+        outside = self._axes_outside(size)
+        if not outside:
+            return
+        problems, settings = [], []
+        for axis in outside:
+            what, lower, upper = _AXES[axis]
+            asked = getattr(size, axis)
+            problems.append(f"{what.format(asked)} (it takes {self._span(axis, ' to ')})")
+            if setting := lower if asked < getattr(self.min, axis) else upper:
+                settings.append(f"{setting} = {asked}")
+        advice = f"Export again with {', '.join(settings)}, or use" if settings else "Use"
+        raise OutOfProfileError(
+            f"This engine cannot run {size.width}x{size.height} with {' and '.join(problems)}. "
+            f"{advice} AnvilAccelerate, which takes any size."
+        )
+
+    def including(self, size: Size) -> Profile:
+        """This profile, widened just enough to cover `size`."""
+        return Profile(Size(*map(min, self.min, size)), self.opt, Size(*map(max, self.max, size)))
+
+    def label(self) -> str:
+        return f"{self._span('width', '-')}x{self._span('height', '-')}"
+
+    def to_json(self) -> dict[str, dict[str, int]]:
+        return {"min": self.min._asdict(), "opt": self.opt._asdict(), "max": self.max._asdict()}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Profile:
+        return cls(*(Size(**{axis: int(n) for axis, n in data[end].items()}) for end in ("min", "opt", "max")))
+
+    def _axes_outside(self, size: Size) -> list[str]:
+        # Rows never count: the splitter fits any number of them.
+        spans = zip(Size._fields, self.min, size, self.max, strict=True)
+        return [axis for axis, low, asked, high in spans if axis != "rows" and not low <= asked <= high]
+
+    def _span(self, axis: str, separator: str) -> str:
+        low, high = getattr(self.min, axis), getattr(self.max, axis)
+        return str(low) if low == high else f"{low}{separator}{high}"

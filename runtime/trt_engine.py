@@ -1,0 +1,213 @@
+"""Runs a TensorRT plan on torch's stream, with torch's memory, inside a CUDA graph."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .cache import DiskCache
+from .engine import Engine, Inputs, Zeros
+from .errors import BackendError
+from .trt_library import Library
+
+logger = logging.getLogger(__name__)
+
+_REEXPORT = "Export the model again on this machine."
+
+
+@dataclass
+class _Workspace:
+    """The memory behind one set of input shapes. A CUDA graph records its addresses."""
+
+    layout: tuple[Any, ...]
+    stream: torch.cuda.Stream
+    inputs: dict[str, torch.Tensor]
+    zeros: torch.Tensor
+    output: torch.Tensor
+    scratch: torch.Tensor
+    has_run: bool = False
+    graph: torch.cuda.CUDAGraph | None = None
+
+
+class TensorRTEngine(Engine):
+    def __init__(
+        self, library: Library, plan: torch.Tensor, device: torch.device, cache: DiskCache, kernels_name: str
+    ) -> None:
+        self.device = device
+        self._library, self._cache, self._kernels_name = library, cache, kernels_name
+        self._workspace: _Workspace | None = None
+        self._bound: dict[str, torch.Tensor] = {}
+        self._refitter: Any = None
+        self._layouts_met: set[tuple[Any, ...]] = set()
+        self._kernels_unsaved = False
+        self._captures = True
+        trt, check = library.trt, library.check
+        with torch.cuda.device(device):
+            self._side_stream = torch.cuda.Stream(device)
+            self._runtime = trt.Runtime(library.logger)
+            self._engine = check(
+                self._runtime.deserialize_cuda_engine(plan.numpy().data),
+                "load the engine",
+                f"If VRAM is short, free some. Otherwise the plan does not suit this GPU or version. {_REEXPORT}",
+            )
+            self._config = check(self._engine.create_runtime_config(), "configure the engine")
+            self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+            self._kernels = library.attach_kernel_cache(self._config, cache.read(kernels_name))
+            self._context = check(self._engine.create_execution_context(self._config), "start the engine")
+        names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
+        self._dtypes = {name: library.dtypes[self._engine.get_tensor_dtype(name)] for name in names}
+        (self._output_name,) = (name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT)
+
+    @property
+    def replays_cuda_graph(self) -> bool:
+        return self._workspace is not None and self._workspace.graph is not None
+
+    def bind(self, weights: Mapping[str, torch.Tensor]) -> None:
+        self.rest()
+        self._bound = {}
+        for name, weight in weights.items():
+            expected = (self._dtypes.get(name), tuple(self._engine.get_tensor_shape(name)), self.device, True)
+            found = (weight.dtype, tuple(weight.shape), weight.device, weight.is_contiguous())
+            if found != expected:
+                raise BackendError(
+                    f"The engine needs '{name}' as {expected} (dtype, shape, device, contiguous), not {found}. "
+                    f"{_REEXPORT}"
+                )
+            self._set_address(name, weight)
+        self._bound = dict(weights)
+
+    def refit(self, weights: Mapping[str, torch.Tensor]) -> None:
+        trt, check = self._library.trt, self._library.check
+        self.rest()
+        with torch.cuda.device(self.device):
+            if self._refitter is None:
+                self._refitter = trt.Refitter(self._engine, self._library.logger)
+            sent = {name: weight.to(self.device).contiguous() for name, weight in weights.items()}
+            trt_dtypes = {torch_dtype: trt_dtype for trt_dtype, torch_dtype in self._library.dtypes.items()}
+            for name, weight in sent.items():
+                values = trt.Weights(trt_dtypes[weight.dtype], weight.data_ptr(), weight.numel())
+                accepted = self._refitter.set_named_weights(name, values, trt.TensorLocation.DEVICE)
+                check(accepted, f"take new values for '{name}'", _REEXPORT)
+            # The refit runs on a stream of TensorRT's own.
+            torch.cuda.synchronize(self.device)
+            check(self._refitter.refit_cuda_engine(), f"refit {len(sent)} weights")
+            for name in sent:
+                check(self._refitter.unset_named_weights(name), f"let go of '{name}'")
+
+    def run(self, inputs: Inputs) -> torch.Tensor:
+        with torch.cuda.device(self.device):
+            stream = torch.cuda.current_stream()
+            layout = tuple((name, tuple(value.shape), isinstance(value, Zeros)) for name, value in inputs.items())
+            space = self._workspace
+            if space is None or space.layout != layout or space.stream != stream:
+                if space is not None:
+                    stream.wait_stream(space.stream)
+                space = self._workspace = None  # so that the old memory can serve the new shapes
+                space = self._workspace = self._prepare(inputs, layout, stream)
+            for name, buffer in space.inputs.items():
+                buffer.copy_(inputs[name])  # type: ignore[arg-type]
+            # A capture costs more than a launch, so it waits until the same shapes come twice in a row.
+            if space.has_run and space.graph is None and self._captures:
+                space.graph = self._capture()
+            if space.graph is not None:
+                space.graph.replay()
+            else:
+                self._launch(stream)
+                space.has_run = True
+            return space.output.clone()
+
+    def working_bytes(self) -> int:
+        space = self._workspace
+        if space is None:
+            return 0
+        return sum(tensor.nbytes for tensor in (*space.inputs.values(), space.zeros, space.output, space.scratch))
+
+    def rest(self) -> None:
+        if self._workspace is not None:
+            self._workspace.stream.synchronize()
+            self._workspace = None
+        if self._kernels_unsaved and self._kernels is not None:
+            self._kernels_unsaved = False
+            kernels = self._library.check(self._kernels.serialize(), "save its compiled kernels")
+            self._cache.write(self._kernels_name, memoryview(kernels))
+
+    def close(self) -> None:
+        try:
+            self.rest()
+        finally:
+            with torch.cuda.device(self.device):
+                # TensorRT wants each object gone before the one that made it.
+                self._refitter = self._context = None
+                self._config = self._kernels = None
+                self._engine = None
+                self._runtime = None
+            self._bound = {}
+
+    def _prepare(self, inputs: Inputs, layout: tuple[Any, ...], stream: torch.cuda.Stream) -> _Workspace:
+        context, check = self._context, self._library.check
+        if unset := self._dtypes.keys() ^ {*inputs, *self._bound, self._output_name}:
+            raise BackendError(f"The engine and the call disagree on the inputs {sorted(unset)[:5]}. {_REEXPORT}")
+        for name, value in inputs.items():
+            shape = tuple(value.shape)
+            check(context.set_input_shape(name, shape), f"take '{name}' with shape {list(shape)}", _REEXPORT)
+        output_shape = tuple(context.get_tensor_shape(self._output_name))
+        check(bool(output_shape) and min(output_shape) >= 0, "work out the output's shape", _REEXPORT)
+
+        def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+            return torch.empty(shape, dtype=dtype, device=self.device)
+
+        unused = {name: value for name, value in inputs.items() if isinstance(value, Zeros)}
+        zero_bytes = max((math.prod(unused[name].shape) * self._dtypes[name].itemsize for name in unused), default=0)
+        # Outside inference mode, so that callers in either mode can write to the buffers.
+        with torch.inference_mode(False):
+            space = _Workspace(
+                layout,
+                stream,
+                {name: allocate(shape, self._dtypes[name]) for name, shape, is_zero in layout if not is_zero},
+                allocate((zero_bytes,), torch.uint8).zero_(),
+                allocate(output_shape, self._dtypes[self._output_name]),
+                allocate((max(context.update_device_memory_size_for_shapes(), 1),), torch.uint8),
+            )
+        for name in inputs:
+            self._set_address(name, space.inputs.get(name, space.zeros))
+        self._set_address(self._output_name, space.output)
+        context.set_device_memory(space.scratch.data_ptr(), space.scratch.nbytes)
+        self._kernels_unsaved |= layout not in self._layouts_met
+        self._layouts_met.add(layout)
+        return space
+
+    def _set_address(self, name: str, tensor: torch.Tensor) -> None:
+        if not self._context.set_tensor_address(name, tensor.data_ptr()):
+            self._library.check(False, f"use the memory of '{name}'")
+
+    def _launch(self, stream: torch.cuda.Stream) -> None:
+        if stream.cuda_stream != 0:
+            self._enqueue(stream)
+            return
+        # Given the default stream, TensorRT stalls the host. Fences keep the same order without that.
+        self._side_stream.wait_stream(stream)
+        self._enqueue(self._side_stream)
+        stream.wait_stream(self._side_stream)
+
+    def _capture(self) -> torch.cuda.CUDAGraph | None:
+        if not self._library.can_capture(self._context, self._side_stream):
+            logger.warning(
+                "%s cannot put this engine in a CUDA graph, so it runs a little slower.", self._library.title
+            )
+            self._captures = False
+            return None
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._side_stream):
+            # Other threads, such as ComfyUI's server, may use CUDA meanwhile.
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                self._enqueue(self._side_stream)
+            finally:
+                graph.capture_end()
+        return graph
+
+    def _enqueue(self, stream: torch.cuda.Stream) -> None:
+        self._library.check(self._context.execute_async_v3(stream.cuda_stream), "run the engine")

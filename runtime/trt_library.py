@@ -1,0 +1,120 @@
+"""The one module that imports TensorRT, and every difference between its flavours and versions."""
+
+import functools
+import importlib
+import logging
+from collections import deque
+from typing import Any, TypeVar
+
+import torch
+
+from .errors import BackendError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
+_OLDEST = {CLASSIC: (10, 15), RTX: (1, 4)}
+_HOPPER = (9, 0)
+
+
+class Library:
+    def __init__(self, flavour: str) -> None:
+        self.flavour = flavour
+        self.title = "TensorRT-RTX" if flavour == RTX else "TensorRT"
+        try:
+            self.trt: Any = importlib.import_module(flavour)
+            self.version: str = self.trt.__version__
+        except (ImportError, OSError, AttributeError) as error:
+            raise BackendError(f"{self.title} cannot be imported ({error}).") from error
+        self.release = tuple(int(part) for part in self.version.split(".")[:2])
+        if self.release < _OLDEST[flavour]:
+            oldest = ".".join(map(str, _OLDEST[flavour]))
+            raise BackendError(f"{self.title} {self.version} is older than {oldest}.")
+        # RTX times nothing while it builds; it compiles kernels at run time instead.
+        self.times_kernels = flavour == CLASSIC
+        self._errors: deque[str] = deque(maxlen=8)
+        self.logger = self._make_logger()
+        trt = self.trt
+        self.dtypes = {
+            trt.float32: torch.float32,
+            trt.float16: torch.float16,
+            trt.bfloat16: torch.bfloat16,
+            trt.int32: torch.int32,
+            trt.int64: torch.int64,
+            trt.bool: torch.bool,
+        }
+
+    def check(self, result: T, action: str, advice: str = "") -> T:
+        """TensorRT reports failure by returning None or False, and gives the reason only to its logger."""
+        reasons = self.take_errors()
+        if result is None or result is False:
+            raise BackendError(
+                f"{self.title} {self.version} could not {action}. Its message: {reasons or '(none)'}\n"
+                f"{advice or 'Close other programs that use the GPU and try again, or use another backend.'}"
+            )
+        return result
+
+    def take_errors(self) -> str:
+        reasons = "\n".join(self._errors)
+        self._errors.clear()
+        return reasons
+
+    def require_support(self, capability: tuple[int, int]) -> None:
+        supported = capability >= (7, 5)
+        if self.flavour == RTX:
+            on_hopper = capability == _HOPPER and self.release < (1, 7)
+            supported &= capability < _HOPPER or capability >= (12, 0) or on_hopper
+        if not supported:
+            raise BackendError(
+                f"{self.title} {self.version} does not support compute capability {capability[0]}.{capability[1]}."
+            )
+
+    def set_target(self, config: Any, capability: tuple[int, int] | None) -> None:
+        """Without a GPU, RTX builds for all of the cards that it supports."""
+        if self.flavour == RTX and capability is not None:
+            # On Hopper, SM80 kernels are faster than those that CURRENT picks.
+            target = self.trt.ComputeCapability.SM80 if capability == _HOPPER else self.trt.ComputeCapability.CURRENT
+            config.num_compute_capabilities = 1
+            self.check(config.set_compute_capability(target, 0), "target this GPU")
+
+    def refit_advice(self, capability: tuple[int, int] | None) -> str:
+        if self.flavour == RTX and capability == _HOPPER and self.release > (1, 4):
+            return "On this GPU only TensorRT-RTX 1.4 builds refittable engines: install it, or turn `lora` off. "
+        return ""
+
+    def attach_kernel_cache(self, config: Any, saved: bytes | None) -> Any | None:
+        """RTX's cache of compiled kernels. Classic plans hold their kernels already."""
+        if self.flavour != RTX:
+            return None
+        # Fallback kernels would give one picture on the first run and a slightly different one later.
+        config.dynamic_shapes_kernel_specialization_strategy = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        cache = self.check(config.create_runtime_cache(), "create a runtime cache")
+        if saved and not cache.deserialize(saved):
+            logger.info("Compiling kernels again, as the cached ones were refused: %s", self.take_errors())
+            self.check(cache.reset(), "reset the runtime cache")
+        self.check(config.set_runtime_cache(cache), "attach the runtime cache")
+        return cache
+
+    def can_capture(self, context: Any, stream: torch.cuda.Stream) -> bool:
+        return self.flavour != RTX or bool(context.is_stream_capturable(stream.cuda_stream))
+
+    def _make_logger(self) -> Any:
+        trt, errors, title = self.trt, self._errors, self.title
+
+        class Logger(trt.ILogger):  # type: ignore[name-defined]
+            def log(self, severity: Any, message: str) -> None:
+                if severity in (trt.ILogger.ERROR, trt.ILogger.INTERNAL_ERROR):
+                    errors.append(message)
+                    logger.error("%s: %s", title, message)
+                elif severity == trt.ILogger.WARNING:
+                    logger.warning("%s: %s", title, message)
+
+        return Logger()
+
+
+@functools.cache
+def load_library(flavour: str) -> Library:
+    """One per process, because TensorRT keeps the first logger that it is given."""
+    return Library(flavour)
