@@ -1,0 +1,48 @@
+"""Runs one network call on an engine, whatever its number of rows."""
+
+import torch
+
+from ..runtime.engine import Engine
+from ..runtime.errors import UnsupportedError
+from ..runtime.profile import Profile, Size
+from ..runtime.prompts import own_lengths, run_at_own_lengths
+from ..runtime.splitter import Call, run_in_pieces, tensors_in
+from .base import Architecture, Network
+
+
+def has_control(call: Call) -> bool:
+    return any(True for _ in tensors_in(call.get("control"), "control"))
+
+
+def size_needed(architecture: Architecture, call: Call, max_tokens: int) -> Size:
+    """The call's size. Beyond `max_tokens`, only the prompts' own lengths count, not their repetition."""
+    for name in ("x", "context"):
+        if not isinstance(call.get(name), torch.Tensor):
+            raise UnsupportedError(f"The engine needs '{name}' as one tensor, but got {type(call.get(name)).__name__}.")
+    size = architecture.size(call)
+    if size.tokens > max_tokens and architecture.repeats_prompts:
+        return size._replace(tokens=max(own_lengths(call["context"])))
+    return size
+
+
+def run_on_engine(
+    architecture: Architecture, network: Network, engine: Engine, profile: Profile, call: Call
+) -> torch.Tensor:
+    if has_control(call) and not architecture.control:
+        raise UnsupportedError(
+            "This engine has no inputs for 'control', the ControlNet or T2I-Adapter residuals. "
+            "Export again with `controlnet` on, or use AnvilAccelerate."
+        )
+    size = size_needed(architecture, call, profile.max.tokens)
+    profile.require(size)
+
+    def run_piece(piece: Call) -> torch.Tensor:
+        x = piece["x"]
+        return architecture.around(network, piece, lambda inputs: engine.run(inputs).to(x.device))
+
+    def run_rows(rows: Call) -> torch.Tensor:
+        return run_in_pieces(run_piece, rows, profile.min.rows, profile.max.rows, len(call["x"]) // size.rows)
+
+    if size.tokens != call["context"].shape[1]:
+        return run_at_own_lengths(run_rows, call)
+    return run_rows(call)
