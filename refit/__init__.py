@@ -1,0 +1,1 @@
+"""From a set of patches to changed weights to an engine, and back."""

@@ -1,0 +1,62 @@
+"""The weights that an engine was built with, which later patches are added to."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+
+from ..runtime.bundle import Bundle
+from ..runtime.errors import AnvilError
+from .fingerprint import weight_digest
+
+_SAMPLES = 16
+
+Source = Callable[[], Mapping[str, Callable[[], torch.Tensor]]]
+"""Opens the checkpoint: a getter for each of its weights."""
+
+
+class BaseWeights:
+    """From the bundle where it has them, and otherwise from the source, each proven by its digest."""
+
+    def __init__(self, bundle: Bundle, source: Source, source_label: str) -> None:
+        self._bundle, self._open_source, self._source_label = bundle, source, source_label
+        self._stored: dict[str, torch.Tensor] | None = None
+        self._source: Mapping[str, Callable[[], torch.Tensor]] | None = None
+        self._proven: set[str] = set()
+
+    @property
+    def stored(self) -> dict[str, torch.Tensor]:
+        if self._stored is None:
+            self._stored = {**self._bundle.section("kept"), **self._bundle.section("bound")}
+        return self._stored
+
+    def get(self, name: str) -> torch.Tensor:
+        return self.stored[name] if name in self.stored else self._from_source(name)
+
+    def prove_source(self) -> None:
+        """Refuse another checkpoint early, by a sample of its weights."""
+        names = [name for name, weight in self._bundle.manifest.weights.items() if not weight["patched"]]
+        for name in names[:: len(names) // _SAMPLES + 1]:
+            self._from_source(name)
+
+    def close_source(self) -> None:
+        """ComfyUI may move or patch the source's weights before the next refit, so they are looked up anew."""
+        self._source = None
+
+    def _from_source(self, name: str) -> torch.Tensor:
+        manifest = self._bundle.manifest
+        if manifest.weights[name]["patched"]:
+            raise AnvilError(
+                f"{self._bundle.path.name} was exported with a patch to '{name}' and with `lora` off, so that weight "
+                "cannot be read back. Export again with `lora` on."
+            )
+        if self._source is None:
+            self._source = self._open_source()
+        weight = self._source[name]() if name in self._source else None
+        if weight is None or (name not in self._proven and weight_digest(weight) != manifest.weights[name]["digest"]):
+            raise AnvilError(
+                f"{self._source_label} is not the model that {self._bundle.path.name} was exported from: "
+                f"'{name}' {'is missing' if weight is None else 'differs'}. "
+                f"Connect {manifest.source['name'] or 'that model'} to AnvilLoad's `model` input."
+            )
+        self._proven.add(name)
+        return weight

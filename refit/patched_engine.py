@@ -1,0 +1,51 @@
+"""A bundle's engine, kept in step with whichever patches are wanted."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ..runtime.bundle import Bundle
+from ..runtime.engine import Backend, Engine
+from ..runtime.progress import OnProgress
+
+PIECE_BYTES = 256 * 2**20
+
+
+class PatchedEngine:
+    def __init__(self, bundle: Bundle, backend: Backend) -> None:
+        with torch.inference_mode(False):
+            self._bound = {
+                name: weight.to(backend.device, copy=True) for name, weight in bundle.section("bound").items()
+            }
+        self.engine: Engine = backend.load(bundle.section("plan"), bundle.manifest.graph["key"])
+        self.engine.bind(self._bound)
+        self._applied: dict[str, Any] = {}
+
+    def changes_for(self, wanted: Mapping[str, Any]) -> list[str]:
+        """`wanted` has a value for each patched weight that compares equal when its patches are the same."""
+        return [name for name in {**self._applied, **wanted} if self._applied.get(name) != wanted.get(name)]
+
+    def apply(self, wanted: Mapping[str, Any], compute: Callable[[str], torch.Tensor], on_progress: OnProgress) -> None:
+        """Send the weights whose patches changed. After any exception, close this engine: it is half patched."""
+        changes = self.changes_for(wanted)
+        piece: dict[str, torch.Tensor] = {}
+        piece_bytes = 0
+        for done, name in enumerate(changes):
+            on_progress(done / len(changes))
+            weight = compute(name)
+            if name in self._bound:
+                self._bound[name].copy_(weight)
+                continue
+            piece[name] = weight
+            piece_bytes += weight.nbytes
+            if piece_bytes >= PIECE_BYTES:
+                self.engine.refit(piece)
+                piece, piece_bytes = {}, 0
+        if piece:
+            self.engine.refit(piece)
+        self._applied = dict(wanted)
+
+    def close(self) -> None:
+        self._bound = {}
+        self.engine.close()
