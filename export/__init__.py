@@ -1,0 +1,1 @@
+"""Network to ONNX, ONNX to engine, check against PyTorch, write."""

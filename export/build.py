@@ -1,0 +1,79 @@
+"""From a network and its weights to a checked plan."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..runtime.bundle import Manifest
+from ..runtime.cache import DiskCache
+from ..runtime.dtypes import dtype_name
+from ..runtime.engine import Backend, Plan
+from ..runtime.progress import OnProgress, part_of
+from .graph import GraphSpec
+from .tracing import obtain_graph
+from .verify import expectations, verify
+
+REFIT, FIXED, LIVE = "refit", "fixed", "live"
+
+
+@dataclass(frozen=True)
+class Built:
+    plan: Plan
+    bound: dict[str, torch.Tensor]  # the weights that the engine takes as inputs
+    facts: dict[str, Any]  # the manifest's fields that the build decides
+
+    def manifest(
+        self, identity: str, weights: dict[str, Any], model: dict[str, Any], source: dict[str, Any]
+    ) -> Manifest:
+        return Manifest(identity=identity, weights=weights, model=model, source=source, **self.facts)
+
+
+def stays_an_input(weight: torch.Tensor, weight_mode: str) -> bool:
+    return weight_mode == LIVE or (weight_mode == REFIT and weight.ndim == 2)
+
+
+def build_checked(
+    spec: GraphSpec,
+    weights: Mapping[str, torch.Tensor],
+    weight_mode: str,
+    backend: Backend,
+    device: torch.device,
+    cache: DiskCache,
+    on_progress: OnProgress,
+) -> Built:
+    """`device` is where PyTorch computes the results that the engine must match."""
+    # First, so that PyTorch's memory is free again before the engine needs any.
+    expected = expectations(spec, weights, device, part_of(on_progress, 0, 0.05))
+    graph = obtain_graph(spec, backend.max_opset, cache, part_of(on_progress, 0.05, 0.4))
+    graph_inputs = graph.input_names()
+    used = {name: weight for name, weight in weights.items() if name in graph_inputs}
+    bound = {name: weight for name, weight in used.items() if stays_an_input(weight, weight_mode)}
+    constants = {name: weight for name, weight in used.items() if name not in bound}
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    refittable = constants.keys() if weight_mode == REFIT else ()
+    plan = backend.build(graph.onnx, spec.shape_ranges(), constants, refittable, part_of(on_progress, 0.4, 0.85))
+
+    engine = backend.load(plan, spec.key)
+    try:
+        on_progress(0.9)
+        engine.bind({name: weight.to(backend.device).contiguous() for name, weight in bound.items()})
+        error = verify(spec, engine, expected, weights)
+        working_bytes = engine.working_bytes()
+    finally:
+        engine.close()
+    on_progress(1.0)
+    facts = {
+        "architecture": spec.architecture.name,
+        "control": spec.architecture.control,
+        "dtype": dtype_name(spec.dtype),
+        "weight_mode": weight_mode,
+        "profile": spec.profile,
+        "built_with": backend.built_with,
+        "graph": {"key": spec.key, "exporter": graph.exporter, "opset": graph.opset},
+        "error": error,
+        "working_bytes": working_bytes,
+    }
+    return Built(plan, bound, facts)

@@ -1,0 +1,128 @@
+"""A MODEL to a bundle file."""
+
+import logging
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..refit.fingerprint import file_fingerprint, weight_digest
+from ..runtime.bundle import Bundle, open_bundle, write_bundle
+from ..runtime.cache import DiskCache, key_of
+from ..runtime.dtypes import dtype_name
+from ..runtime.engine import Backend
+from ..runtime.errors import BundleError, UnsupportedError
+from ..runtime.progress import OnProgress, part_of
+from .build import REFIT, build_checked
+from .description import describe_model
+from .graph import GraphSpec
+from .weights import ModelWeight, WeightPatcher, model_weights
+
+logger = logging.getLogger(__name__)
+
+
+def export_bundle(
+    patcher: Any,
+    spec: GraphSpec,
+    weight_mode: str,
+    backend: Backend,
+    folder: Path,
+    prefix: str,
+    cache: DiskCache,
+    on_progress: OnProgress,
+    announce: Callable[[str], None],
+) -> Bundle:
+    """The file's name ends in a digest of its weights and settings, so the same export twice builds once."""
+    description, model_tensors = describe_model(patcher, spec.dtype)
+    model_dtype = patcher.model_dtype()
+    sources = model_weights(patcher)
+    patching = WeightPatcher(patcher.load_device)
+    weights = _effective_weights(spec, sources, model_dtype, patching, part_of(on_progress, 0, 0.02))
+    with ThreadPoolExecutor() as pool:
+        digests = dict(zip(weights, pool.map(weight_digest, weights.values()), strict=True))
+    model_digests = {name: weight_digest(tensor) for name, tensor in model_tensors.items()}
+    patched = [name for name in weights if sources[name].patches]
+    if patched:
+        announce(patching.report(len(patched)))
+    identity = key_of(
+        spec.key, spec.profile.to_json(), weight_mode, backend.built_with, digests, patched, description, model_digests
+    )
+
+    checkpoint = _checkpoint_of(patcher)
+    model_name = re.sub(r"[^\w.-]+", "_", checkpoint.stem)[:40] if checkpoint else description["config"]
+    stem = "_".join(filter(None, (prefix, model_name, spec.profile.label(), identity[:8])))
+    with cache.building(identity, lambda: on_progress(0.02)):
+        path, existing = _free_or_same(folder, stem, identity)
+        if existing is not None:
+            announce("An earlier export of this model has the same settings, so nothing was built.")
+            return existing
+
+        built = build_checked(
+            spec, weights, weight_mode, backend, patcher.load_device, cache, part_of(on_progress, 0.02, 0.97)
+        )
+        manifest = built.manifest(
+            identity,
+            weights={
+                name: {"shape": list(weight.shape), "digest": digests[name], "patched": bool(sources[name].patches)}
+                for name, weight in weights.items()
+            },
+            model=description,
+            source={
+                "name": checkpoint and checkpoint.name,
+                "fingerprint": checkpoint and file_fingerprint(checkpoint),
+                "dtype": dtype_name(model_dtype),
+            },
+        )
+        # No checkpoint has the weights that a LoRA or merge changed, and later LoRAs must be added to them.
+        kept = {name: weights[name] for name in patched if weight_mode == REFIT and name not in built.bound}
+        return write_bundle(
+            path, manifest, {"plan": built.plan, "bound": built.bound, "kept": kept, "model": model_tensors}
+        )
+
+
+def _effective_weights(
+    spec: GraphSpec,
+    sources: dict[str, ModelWeight],
+    model_dtype: torch.dtype,
+    patching: WeightPatcher,
+    on_progress: OnProgress,
+) -> dict[str, torch.Tensor]:
+    weights: dict[str, torch.Tensor] = {}
+    for name, layout in spec.weights.items():
+        on_progress(len(weights) / len(spec.weights))
+        source = sources.get(name)
+        if source is None or source.stored.shape != layout.shape:
+            found = "none" if source is None else f"one of shape {list(source.stored.shape)}"
+            raise UnsupportedError(
+                f"The model's configuration calls for a weight '{name}' of shape {list(layout.shape)}, but it has "
+                f"{found}. Check that the file is complete, and load it with one of ComfyUI's own loaders."
+            )
+        weight = source.unpatched(model_dtype, model_dtype)
+        if source.patches:
+            weight = patching.patched(name, weight, source.patches)
+        weights[name] = weight.to("cpu", layout.dtype)
+    return weights
+
+
+def _checkpoint_of(patcher: Any) -> Path | None:
+    _, arguments, *_ = patcher.cached_patcher_init or (None, ())
+    if arguments and isinstance(arguments[0], str | Path) and Path(arguments[0]).is_file():
+        return Path(arguments[0])
+    return None
+
+
+def _free_or_same(folder: Path, stem: str, identity: str) -> tuple[Path, Bundle | None]:
+    path, attempt = folder / f"{stem}.bundle", 1
+    while path.exists():
+        try:
+            existing = open_bundle(path)
+            if existing.manifest.identity == identity:
+                return path, existing
+        except BundleError as error:
+            logger.warning("%s", error)
+        attempt += 1
+        path = folder / f"{stem}_{attempt}.bundle"
+    return path, None

@@ -1,0 +1,97 @@
+"""The description of an ONNX graph: enough to name it in a cache, and to trace it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from ..arch.base import Architecture, Draw, Network
+from ..runtime.cache import key_of
+from ..runtime.engine import Inputs, ShapeRange
+from ..runtime.profile import Profile, Size
+from .twin import META
+
+# Sizes to trace ranged axes at. They are odd at every level and unlike each other, so no shortcut gets baked in.
+_GENERIC = Size(rows=3, width=1160, height=1032, tokens=83, frames=21, reference_tokens=37)
+_OTHER_GENERIC = Size(rows=5, width=1544, height=1288, tokens=89, frames=29, reference_tokens=41)
+
+
+@dataclass(frozen=True)
+class GraphSpec:
+    architecture: Architecture
+    twin: Network
+    dtype: torch.dtype
+    profile: Profile
+    weights: Mapping[str, torch.Tensor]  # on `meta`, in the dtypes in which the graph receives them
+
+    def inputs_at(self, size: Size) -> dict[str, torch.Tensor]:
+        def stop(inputs: Inputs) -> NoReturn:
+            raise _ReachedCore(inputs)
+
+        try:
+            self.architecture.around(
+                self.twin, self.architecture.example(self.twin, size, Draw(META, self.dtype)), stop
+            )
+        except _ReachedCore as reached:
+            return {
+                name: torch.empty(value.shape, dtype=value.dtype, device=META)
+                for name, value in reached.args[0].items()
+            }
+        raise AssertionError(f"{self.architecture.name} never called its core")
+
+    @functools.cached_property
+    def trace_inputs(self) -> dict[str, torch.Tensor]:
+        return self.inputs_at(self._ranged_axes_from(_GENERIC))
+
+    @functools.cached_property
+    def dynamic_axes(self) -> dict[str, list[int]]:
+        other = self.inputs_at(self._ranged_axes_from(_OTHER_GENERIC))
+        return {
+            name: [axis for axis, length in enumerate(value.shape) if length != other[name].shape[axis]]
+            for name, value in self.trace_inputs.items()
+        }
+
+    def shape_ranges(self) -> dict[str, ShapeRange]:
+        ends = [self.inputs_at(size) for size in (self.profile.min, self.profile.opt, self.profile.max)]
+        return {
+            name: ShapeRange(*(tuple(end[name].shape) for end in ends))
+            for name, axes in self.dynamic_axes.items()
+            if axes
+        }
+
+    @functools.cached_property
+    def key(self) -> str:
+        inputs = {name: (value.shape, value.dtype) for name, value in self.trace_inputs.items()}
+        return key_of(network_key(self.architecture, self.twin, self.dtype, self.weights), inputs, self.dynamic_axes)
+
+    def _ranged_axes_from(self, generic: Size) -> Size:
+        return self.profile.opt._replace(**{axis: getattr(generic, axis) for axis in self.profile.ranged_axes})
+
+
+class _ReachedCore(Exception):
+    pass
+
+
+def network_key(
+    architecture: Architecture, twin: Network, dtype: torch.dtype, weights: Mapping[str, torch.Tensor]
+) -> str:
+    """Changes with anything that changes what a network computes, except for its weights' values."""
+    config = {**architecture.config, "dtype": dtype}
+    layout = {name: (weight.shape, weight.dtype) for name, weight in weights.items()}
+    classes = frozenset(type(module) for module in twin.modules())
+    return key_of(architecture.name, config, layout, _code_digest(classes, type(architecture)))
+
+
+@functools.cache
+def _code_digest(classes: frozenset[type], architecture: type) -> str:
+    """Of the code that a trace runs, so that an update of ComfyUI or of this pack never meets a stale graph."""
+    files = {Path(inspect.getfile(cls)) for cls in classes if not cls.__module__.startswith("torch.")}
+    files |= {Path(inspect.getfile(architecture)), Path(__file__).with_name("plain_forms.py")}
+    return key_of(sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in files))

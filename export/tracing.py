@@ -1,0 +1,193 @@
+"""A network to an ONNX graph in which every weight is an input, under its state-dict name."""
+
+import contextlib
+import importlib.metadata
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..arch.base import DYNAMO, TRACING
+from ..runtime.cache import DiskCache, key_of
+from ..runtime.errors import AnvilError, UnsupportedError
+from ..runtime.progress import OnProgress
+from .graph import GraphSpec
+from .plain_forms import PlainForms, plain_options
+from .shapes_only import ShapesOnly, placeholder
+from .twin import borrowing, weights_of
+
+logger = logging.getLogger(__name__)
+
+_MAX_OPSET = {DYNAMO: 23, TRACING: 20}
+
+
+class Graph(NamedTuple):
+    onnx: bytes
+    exporter: str
+    opset: int
+
+    def input_names(self) -> set[str]:
+        import onnx
+
+        return {value.name for value in onnx.load_from_string(self.onnx).graph.input}
+
+
+def obtain_graph(spec: GraphSpec, backend_opset: int, cache: DiskCache, on_progress: OnProgress) -> Graph:
+    """From the cache, or by the architecture's exporter, or else by the other one."""
+    failures = []
+    for exporter in dict.fromkeys((spec.architecture.exporter, DYNAMO, TRACING)):
+        opset = min(spec.architecture.opset, backend_opset, _MAX_OPSET[exporter])
+        name = f"{key_of(spec.key, exporter, opset, torch.__version__, _onnxscript_version())}.graph"
+        try:
+            graph = cache.read(name)
+            if graph is None:
+                graph = trace(spec, exporter, opset, on_progress)
+                cache.write(name, graph)
+            return Graph(graph, exporter, opset)
+        except AnvilError:
+            raise
+        except Exception as error:
+            logger.warning("The %s exporter failed.", exporter, exc_info=True)
+            failures.append(f"The {exporter} exporter said: {_root_cause(error)}")
+    raise UnsupportedError(
+        f"{type(spec.twin).__name__} could not be exported to ONNX with PyTorch {torch.__version__}. "
+        + " ".join(failures)
+        + " Update the pack and onnxscript, or run this model in PyTorch."
+    )
+
+
+def trace(spec: GraphSpec, exporter: str, opset: int, on_progress: OnProgress) -> bytes:
+    # ComfyUI runs nodes in inference mode, whose tensors the exporters cannot follow.
+    with torch.inference_mode(False), torch.no_grad(), _quiet():
+        examples = {name: torch.empty_like(value) for name, value in {**spec.trace_inputs, **spec.weights}.items()}
+        module = _Traced(spec, list(examples), on_progress).eval()
+        export = _with_dynamo if exporter == DYNAMO else _with_tracing
+        return export(module, examples, spec.dynamic_axes, opset, on_progress)
+
+
+class _Traced(torch.nn.Module):
+    def __init__(self, spec: GraphSpec, names: list[str], on_progress: OnProgress) -> None:
+        super().__init__()
+        self.spec, self.names, self.on_progress = spec, names, on_progress
+
+    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
+        spec = self.spec
+        given = dict(zip(self.names, tensors, strict=True))
+        own = weights_of(spec.twin)
+        read = set()
+
+        def lend(name: str) -> torch.Tensor:
+            read.add(name)
+            self.on_progress(0.3 * len(read) / len(own))
+            return given[name] if given[name].dtype == own[name].dtype else given[name].to(own[name].dtype)
+
+        with (
+            borrowing(spec.twin, lend),
+            PlainForms(),
+            ShapesOnly() if torch.jit.is_tracing() else contextlib.nullcontext(),
+        ):
+            return spec.architecture.inside(
+                spec.twin, {name: given[name] for name in spec.trace_inputs}, plain_options()
+            )
+
+
+class _Cancellable(TorchFunctionMode):
+    """The exporter has no callbacks, but most of its time goes into running ops."""
+
+    def __init__(self, check: Callable[[], None]) -> None:
+        super().__init__()
+        self._check = check
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        self._check()
+        return func(*args, **(kwargs or {}))
+
+
+def _with_dynamo(
+    module: _Traced,
+    examples: dict[str, torch.Tensor],
+    dynamic: dict[str, list[int]],
+    opset: int,
+    on_progress: OnProgress,
+) -> bytes:
+    import onnx_ir
+
+    shapes = tuple(dict.fromkeys(dynamic.get(name, ()), torch.export.Dim.DYNAMIC) for name in examples)
+    program = torch.export.export(module, tuple(examples.values()), dynamic_shapes=(shapes,), strict=False)
+    with _Cancellable(lambda: on_progress(0.3)):
+        converted = torch.onnx.export(
+            program,
+            input_names=list(examples),
+            output_names=["output"],
+            opset_version=opset,
+            optimize=False,
+            verbose=False,
+        )
+    assert converted is not None
+    on_progress(0.8)
+    converted.optimize()
+    graph = converted.model.graph
+    for value in list(graph.inputs):
+        if not value.uses():
+            graph.inputs.remove(value)
+    for node in graph:
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    on_progress(1.0)
+    return bytes(onnx_ir.to_proto(converted.model).SerializeToString())
+
+
+def _with_tracing(
+    module: _Traced,
+    examples: dict[str, torch.Tensor],
+    dynamic: dict[str, list[int]],
+    opset: int,
+    on_progress: OnProgress,
+) -> bytes:
+    file = io.BytesIO()
+    torch.onnx.export(
+        module,
+        tuple(map(placeholder, examples.values())),
+        file,  # type: ignore[arg-type]
+        dynamo=False,
+        input_names=list(examples),
+        output_names=["output"],
+        dynamic_axes={name: {axis: f"{name}_{axis}" for axis in axes} for name, axes in dynamic.items()},
+        opset_version=opset,
+    )
+    on_progress(1.0)
+    return file.getvalue()
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters log every pass, and warn about things that the check against PyTorch covers."""
+    loggers = [logging.getLogger(name) for name in ("onnxscript", "onnx_ir", "torch.onnx")]
+    levels = [each.level for each in loggers]
+    try:
+        for each in loggers:
+            each.setLevel(logging.ERROR)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        for each, level in zip(loggers, levels, strict=True):
+            each.setLevel(level)
+
+
+def _onnxscript_version() -> str:
+    try:
+        return importlib.metadata.version("onnxscript")
+    except importlib.metadata.PackageNotFoundError as error:
+        raise AnvilError("Exporting needs onnx and onnxscript. Install the pack's requirements.txt.") from error
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {str(error).strip()[:600]}"

@@ -1,0 +1,81 @@
+"""A clean copy of a network, on `meta`, that borrows its weights.
+
+Nothing that ComfyUI or another pack has done to the live module can reach a trace through it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ..arch.base import Network
+
+META = torch.device("meta")
+
+# A twin holds no data, but a large one takes a second to make.
+_twins: dict[tuple[type, str], Network] = {}
+
+
+class PlainOps:
+    """Stands in for comfy.ops, whose layers cast, offload, and under dynamic VRAM start without weights."""
+
+    Linear = torch.nn.Linear
+    Conv1d = torch.nn.Conv1d
+    Conv2d = torch.nn.Conv2d
+    Conv3d = torch.nn.Conv3d
+    ConvTranspose1d = torch.nn.ConvTranspose1d
+    ConvTranspose2d = torch.nn.ConvTranspose2d
+    BatchNorm2d = torch.nn.BatchNorm2d
+    GroupNorm = torch.nn.GroupNorm
+    LayerNorm = torch.nn.LayerNorm
+    RMSNorm = torch.nn.RMSNorm
+    Embedding = torch.nn.Embedding
+
+    @classmethod
+    def conv_nd(cls, dims: int, *args: Any, **kwargs: Any) -> torch.nn.Module:
+        return getattr(cls, f"Conv{dims}d")(*args, **kwargs)
+
+
+def make_twin(network_class: type, config: Mapping[str, Any], dtype: torch.dtype) -> Network:
+    settings = {**config, "dtype": dtype}
+    key = (network_class, repr(sorted(settings.items())))
+    if key not in _twins:
+        with torch.inference_mode(False):
+            _twins[key] = network_class(**settings, device=META, operations=PlainOps).eval().requires_grad_(False)
+    return _twins[key]
+
+
+def weights_of(network: Network) -> dict[str, torch.Tensor]:
+    """By state-dict name, including the buffers that `state_dict()` leaves out."""
+    return {
+        **dict(network.named_parameters(remove_duplicate=False)),
+        **dict(network.named_buffers(remove_duplicate=False)),
+    }
+
+
+class _Lending(dict[str, Any]):
+    def __init__(self, own: Mapping[str, Any], prefix: str, lend: Callable[[str], torch.Tensor]) -> None:
+        super().__init__(own)
+        self._prefix, self._lend = prefix, lend
+
+    def __getitem__(self, name: str) -> torch.Tensor | None:
+        return None if super().__getitem__(name) is None else self._lend(self._prefix + name)
+
+
+@contextlib.contextmanager
+def borrowing(twin: Network, lend: Callable[[str], torch.Tensor]) -> Iterator[None]:
+    """Fetch each weight when a layer reads it, so that only one layer's weights need to exist at a time."""
+    tables = [
+        (vars(module), table, vars(module)[table], f"{name}." if name else "")
+        for name, module in twin.named_modules()
+        for table in ("_parameters", "_buffers")
+        if vars(module)[table]
+    ]
+    try:
+        for attributes, table, own, prefix in tables:
+            attributes[table] = _Lending(own, prefix, lend)
+        yield
+    finally:
+        for attributes, table, own, _ in tables:
+            attributes[table] = own

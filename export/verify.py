@@ -1,0 +1,114 @@
+"""Compares a new engine with PyTorch before it is kept."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from ..arch.base import Draw
+from ..arch.dispatch import run_on_engine
+from ..runtime.engine import Engine
+from ..runtime.errors import BackendError
+from ..runtime.profile import Profile, Size
+from ..runtime.progress import OnProgress, part_of
+from ..runtime.splitter import Call, map_tensors
+from .graph import GraphSpec
+from .plain_forms import plain_options
+from .twin import borrowing, make_twin, weights_of
+
+# Beyond PyTorch's own rounding. An engine that has lost some of its constants is off by 0.03 or more.
+_ALLOWANCE = {torch.float32: 0.005, torch.float16: 0.015, torch.bfloat16: 0.015}
+
+
+@dataclass(frozen=True)
+class Expectation:
+    size: Size
+    call: Call
+    output: torch.Tensor  # PyTorch's, in fp32
+    limit: float
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    actual, expected = actual.cpu().double(), expected.cpu().double()
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def error_limit(dtype: torch.dtype, pytorch_error: float) -> float:
+    """Independent errors add in squares, so a deep network's larger rounding error hides little."""
+    return math.hypot(_ALLOWANCE[dtype], 1.25 * pytorch_error)
+
+
+def sizes_to_check(profile: Profile, downscale: int) -> list[Size]:
+    """The tuned size, and a second one that differs on every ranged axis, with odd latent sides."""
+    second = {}
+    for axis in profile.ranged_axes:
+        low, tuned, high = (getattr(end, axis) for end in (profile.min, profile.opt, profile.max))
+        step = downscale if axis in ("width", "height") else 1
+        # Staying near the tuned size keeps the check cheap.
+        nearby = [tuned + offset * step for offset in ((-3, -4, 3, 4) if step > 1 else ()) + (-1, 1, -2, 2)]
+        nearby = [value for value in nearby if low <= value <= high]
+        second[axis] = next((value for value in nearby if value // step % 2), nearby[0])
+    return [profile.opt, profile.opt._replace(**second)] if second else [profile.opt]
+
+
+def expectations(
+    spec: GraphSpec, weights: Mapping[str, torch.Tensor], device: torch.device, on_progress: OnProgress
+) -> list[Expectation]:
+    """Run ComfyUI's own forward pass, one layer's weights at a time, so that it needs little VRAM."""
+    architecture = spec.architecture
+    wide = spec.twin if spec.dtype == torch.float32 else make_twin(type(spec.twin), architecture.config, torch.float32)
+    sizes = sizes_to_check(spec.profile, architecture.downscale)
+    results = []
+    for index, size in enumerate(sizes):
+        progress = part_of(on_progress, index / len(sizes), (index + 1) / len(sizes))
+        call = architecture.example(spec.twin, size, Draw(device, spec.dtype, seed=index))
+        wide_call = map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, call)
+        exact = _in_pytorch(wide, weights, wide_call, part_of(progress, 0, 0.5))
+        rounding = 0.0
+        if wide is not spec.twin:
+            rounding = relative_error(_in_pytorch(spec.twin, weights, call, part_of(progress, 0.5, 1)), exact)
+        if not math.isfinite(rounding) or not exact.isfinite().all():
+            raise BackendError(
+                f"PyTorch itself gives non-finite values for this model in {spec.dtype}, so no engine can be checked. "
+                "Choose a wider `precision`, and check the model's LoRAs and merges."
+            )
+        results.append(Expectation(size, call, exact.cpu(), error_limit(spec.dtype, rounding)))
+    return results
+
+
+def verify(spec: GraphSpec, engine: Engine, expected: list[Expectation], weights: Mapping[str, torch.Tensor]) -> float:
+    """The worst relative error. The tuned size runs last, so the engine is left holding its working memory."""
+    worst = 0.0
+    for case in reversed(expected):
+        own = weights_of(spec.twin)
+        device = case.call["x"].device
+        with borrowing(spec.twin, lambda name: weights[name].to(device, own[name].dtype)):  # noqa: B023
+            output = run_on_engine(spec.architecture, spec.twin, engine, spec.profile, case.call)
+        error = relative_error(output, case.output) if output.shape == case.output.shape else math.inf
+        if not error <= case.limit:
+            raise BackendError(
+                f"The new engine does not match PyTorch at {case.size.width}x{case.size.height}: its relative error "
+                f"is {error:.4f}, and the limit is {case.limit:.4f}. It was not kept. "
+                "Try a wider `precision`, another `backend`, or another version of TensorRT."
+            )
+        worst = max(worst, error)
+    return worst
+
+
+def _in_pytorch(
+    twin: torch.nn.Module, weights: Mapping[str, torch.Tensor], call: Call, on_progress: OnProgress
+) -> torch.Tensor:
+    own = weights_of(twin)
+    # Copies, because networks empty their ControlNet lists and write to their inputs.
+    arguments = map_tensors(torch.clone, call)
+    x, timestep = arguments.pop("x"), arguments.pop("timestep")
+    read = set()
+
+    def lend(name: str) -> torch.Tensor:
+        read.add(name)
+        on_progress(len(read) / len(own))
+        return weights[name].to(x.device, own[name].dtype)
+
+    with torch.no_grad(), borrowing(twin, lend):
+        return twin(x, timestep, **arguments, transformer_options=plain_options())
