@@ -1,0 +1,148 @@
+"""What AnvilAccelerate does: at each call, the engine if it gives PyTorch's result, and otherwise PyTorch."""
+
+import logging
+from typing import Any
+
+import comfy.model_management
+import torch
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+
+from ..runtime.engine import Backend
+from ..runtime.errors import AnvilError, BackendError, UnsupportedError
+from ..runtime.splitter import Call
+from . import obstacles
+from .engine_patcher import EnginePatcher
+from .feedback import announce, current_node, show
+from .live_engines import ANY, EXACT
+from .live_network import LiveNetwork
+from .obstacles import OUR_KEY
+from .seam import Seam
+from .settings import backend_for, engine_dtype
+
+PYTORCH, ERROR = "pytorch", "error"
+
+
+def accelerate(
+    patcher: Any, backend: str = "auto", on_unsupported: str = PYTORCH, shapes: str = ANY, precision: str = "auto"
+) -> Any:
+    if on_unsupported not in (PYTORCH, ERROR) or shapes not in (ANY, EXACT):
+        raise AnvilError(
+            f"on_unsupported is '{on_unsupported}' and shapes is '{shapes}'. "
+            f"Choose {PYTORCH} or {ERROR}, and {ANY} or {EXACT}."
+        )
+    if isinstance(patcher, EnginePatcher):
+        announce("This MODEL is an engine already, so it passes through unchanged.")
+        return patcher
+    opened = backend_for(patcher, backend)
+    if opened.device != patcher.load_device:
+        raise BackendError(
+            f"{opened.built_with} cannot read the model's weights on '{patcher.load_device}'. "
+            "Set `backend` to auto, or install onnxruntime-gpu."
+        )
+    engine_dtype(torch.float32, precision, opened)  # so that a wrong precision stops this node, not the sampler
+    accelerator = Accelerator(opened, on_unsupported, shapes, precision, current_node())
+    clone = patcher.clone()
+    for kind, wrapper in (
+        (WrappersMP.APPLY_MODEL, accelerator.apply_model),
+        (WrappersMP.PREPARE_SAMPLING, accelerator.start_run),
+    ):
+        clone.remove_wrappers_with_key(kind, OUR_KEY)
+        clone.add_wrapper_with_key(kind, OUR_KEY, wrapper)
+    for kind, callback in (
+        (CallbacksMP.ON_CLEANUP, accelerator.end_run),
+        (CallbacksMP.ON_DETACH, accelerator.on_detach),
+    ):
+        clone.remove_callbacks_with_key(kind, OUR_KEY)
+        clone.add_callback_with_key(kind, OUR_KEY, callback)
+    clone.set_attachments(OUR_KEY, accelerator)
+    return clone
+
+
+class Accelerator:
+    def __init__(self, backend: Backend, on_unsupported: str, shapes: str, precision: str, node: str | None) -> None:
+        self._backend, self._on_unsupported, self._shapes, self._precision = backend, on_unsupported, shapes, precision
+        self._node = node
+        self._live: LiveNetwork | None = None
+        self._expects_control = False
+        self.engine_calls = self.pytorch_calls = 0  # in the latest run
+        self.reasons: list[str] = []
+
+    def start_run(self, executor: Any, patcher: Any, noise_shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
+        self.engine_calls = self.pytorch_calls = 0
+        self.reasons = []
+        # Known ahead, so that a ControlNet that starts late does not cause a second build.
+        self._expects_control = any(cond.get("control") is not None for group in conds.values() for cond in group)
+        return executor(patcher, noise_shape, conds, *args, **kwargs)
+
+    def end_run(self, patcher: Any) -> None:
+        self.release()
+        self._expects_control = False
+        text = f"{self.engine_calls} calls ran on {self._backend.built_with}, and {self.pytorch_calls} in PyTorch."
+        announce(text, self._node)
+        if self.reasons:
+            show(" ".join([text, *self.reasons]), self._node)
+
+    def on_detach(self, patcher: Any, unpatch_all: bool) -> None:
+        # Without unpatch_all this is any clone being collected, which can happen in the middle of a call.
+        if unpatch_all:
+            self.release()
+
+    def release(self) -> None:
+        if self._live is not None:
+            self._live.release()
+            self._live.watch.reset()
+
+    def apply_model(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        model = executor.class_obj
+        try:
+            live = self._checked_network(model, options=args[5])
+        except UnsupportedError as error:
+            self._hand_to_pytorch(str(error))
+            return executor(*args, **kwargs)
+        seam = Seam(live.network, lambda network, call: self._run(model, live, call))
+        seam.install()
+        try:
+            return executor(*args, **kwargs)
+        finally:
+            seam.remove()
+            if model.current_patcher is None:  # no sampler, so no cleanup will follow
+                self.release()
+
+    def _checked_network(self, model: Any, options: dict[str, Any]) -> LiveNetwork:
+        if model.current_patcher is not None:
+            obstacles.refuse(obstacles.in_patcher(model.current_patcher))
+        dtype = engine_dtype(model.get_dtype_inference(), self._precision, self._backend)
+        live = self._live
+        if live is None or live.network is not model.diffusion_model or live.dtype != dtype:
+            self.release()
+            node = self._node
+            live = self._live = LiveNetwork(
+                model, dtype, self._backend, self._shapes, lambda text: announce(text, node)
+            )
+        obstacles.refuse(obstacles.in_options(options, live.architecture))
+        obstacles.refuse(live.watch.changes(live.network))
+        return live
+
+    def _run(self, model: Any, live: LiveNetwork, call: Call) -> torch.Tensor | None:
+        try:
+            obstacles.refuse(obstacles.in_arguments(call, live.architecture))
+            output = live.run(model, call, self._expects_control)
+        except UnsupportedError as error:
+            self._hand_to_pytorch(str(error))
+            return None
+        except comfy.model_management.OOM_EXCEPTION:
+            live.release()
+            self._hand_to_pytorch(
+                "There is not enough VRAM for the engine beside all of the weights. Use a smaller size."
+            )
+            return None
+        self.engine_calls += 1
+        return output
+
+    def _hand_to_pytorch(self, reason: str) -> None:
+        if self._on_unsupported == ERROR:
+            raise UnsupportedError(f"{reason} Set `on_unsupported` to {PYTORCH} to run such calls in PyTorch.")
+        self.pytorch_calls += 1
+        if reason not in self.reasons:
+            self.reasons.append(reason)
+            announce(f"Running in PyTorch where needed. {reason}", self._node, logging.WARNING)

@@ -1,0 +1,136 @@
+"""The ModelPatcher of an engine: ComfyUI's memory manager loads and unloads the plan, and patches become refits."""
+
+import logging
+from typing import Any, NoReturn
+
+import comfy.model_patcher
+import torch
+from comfy.patcher_extension import CallbacksMP
+
+from ..export.build import FIXED
+from ..export.weights import PREFIX
+from ..runtime.errors import UnsupportedError
+from . import obstacles
+from .feedback import announce
+from .loaded_engine import LoadedEngine
+
+
+class EnginePatcher(comfy.model_patcher.ModelPatcher):
+    @property
+    def engine(self) -> LoadedEngine:
+        engine: LoadedEngine = self.model.anvil_engine
+        return engine
+
+    def model_size(self) -> int:
+        return self.engine.size_bytes
+
+    def loaded_size(self) -> int:
+        return 0 if self.engine.resident is None else self.engine.size_bytes
+
+    def partially_load(
+        self, device_to: torch.device, extra_memory: float = 0, force_patch_weights: bool = False
+    ) -> int:
+        """An engine is loaded whole or not at all."""
+        before = self.loaded_size()
+        self._refuse_what_is_not_contained()
+        self.unpatch_model(unpatch_weights=False)
+        self.patch_model(device_to)
+        return self.loaded_size() - before
+
+    def partially_unload(
+        self, device_to: torch.device, memory_to_free: float = 0, force_patch_weights: bool = False
+    ) -> int:
+        return 0  # ComfyUI then unloads all of it
+
+    def load(self, device_to: torch.device | None = None, *limits: Any, **named_limits: Any) -> None:
+        device = device_to or self.load_device
+        try:
+            self.engine.load(device)
+            self._apply_patches()
+        except BaseException:
+            # ComfyUI does not list a model whose load failed, so nothing else would free it.
+            self.detach()
+            raise
+        self._move_the_rest(device)
+        for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
+            callback(self, device, 0, False, True)
+
+    def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
+        super().unpatch_model(None, unpatch_weights=False)
+        if unpatch_weights:
+            self.engine.unload()
+            self.model.current_weight_patches_uuid = None
+            self._move_the_rest(device_to or self.offload_device)
+
+    def pre_run(self) -> None:
+        self._refuse_what_is_not_contained()
+        super().pre_run()
+        self.engine.refuse(self.engine.watch.changes(self.model.diffusion_model))
+
+    def cleanup(self) -> None:
+        super().cleanup()
+        self.engine.rest()
+
+    def add_patches(
+        self, patches: dict[Any, Any], strength_patch: float = 1.0, strength_model: float = 1.0
+    ) -> list[Any]:
+        offered = [key for key in patches if (key if isinstance(key, str) else key[0]).startswith(PREFIX)]
+        if offered and self.engine.bundle.manifest.weight_mode == FIXED:
+            raise UnsupportedError(
+                f"{self.engine.bundle.path.name} was exported with `lora` off, so it cannot take patches for "
+                f"{len(offered)} weights. Export again with `lora` on, or put the LoRA before AnvilExport."
+            )
+        if not offered:
+            announce("None of this LoRA's weights are for the engine's model.", level=logging.WARNING)
+        accepted: list[Any] = super().add_patches(patches, strength_patch, strength_model)
+        return accepted
+
+    def patch_hooks(self, hooks: Any) -> None:
+        self.engine.refuse(obstacles.in_hooks(self, hooks))
+        self.current_hooks = hooks
+
+    def model_state_dict(self, filter_prefix: str | None = None) -> dict[str, torch.Tensor]:
+        """With real values, for the merge nodes and difference ControlNets that read them."""
+        state: dict[str, torch.Tensor] = super().model_state_dict(filter_prefix)
+        try:
+            return {
+                key: self.engine.base.get(key.removeprefix(PREFIX)) if value.is_meta else value
+                for key, value in state.items()
+            }
+        finally:
+            self.engine.base.close_source()
+
+    def get_key_patches(self, filter_prefix: str | None = None) -> dict[str, list[Any]]:
+        return {
+            key: [(weight, _as_it_is), *self.patches.get(key, ())]
+            for key, weight in self.model_state_dict(filter_prefix).items()
+        }
+
+    def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            "An engine cannot be saved as a checkpoint. Connect the original model to the save node."
+        )
+
+    def _apply_patches(self) -> None:
+        if self.model.current_weight_patches_uuid != self.patches_uuid:
+            self.model.current_weight_patches_uuid = None
+            self.engine.apply(self.patches)
+            self.model.current_weight_patches_uuid = self.patches_uuid
+
+    def _refuse_what_is_not_contained(self) -> None:
+        found = list(obstacles.in_patcher(self))
+        if self.object_patches.get("manual_cast_dtype") not in (None, self.model_dtype()):
+            found.append(f"the compute dtype {self.object_patches['manual_cast_dtype']} (it has {self.model_dtype()})")
+        self.engine.refuse([*found, *obstacles.in_model_options(self, self.engine.architecture)])
+
+    def _move_the_rest(self, device: torch.device) -> None:
+        """The noise schedule and other small modules. The network's weights are on `meta`."""
+        for name, module in self.model.named_children():
+            if name != "diffusion_model":
+                module.to(device)
+        self.model.device = device
+        self.model.model_loaded_weight_memory = self.loaded_size()
+
+
+def _as_it_is(weight: torch.Tensor, **options: Any) -> torch.Tensor:
+    return weight

@@ -1,0 +1,117 @@
+"""What AnvilExport does."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+
+from ..arch import architecture_of
+from ..arch.base import Architecture
+from ..export.build import FIXED, REFIT
+from ..export.bundle_export import export_bundle
+from ..export.graph import GraphSpec
+from ..export.twin import make_twin, weights_of
+from ..runtime.bundle import Bundle
+from ..runtime.errors import AnvilError, UnsupportedError
+from ..runtime.profile import Profile, Size
+from . import folders, obstacles
+from .engine_patcher import EnginePatcher
+from .feedback import announce, progress_bar
+from .loading import model_from_bundle
+from .settings import backend_for, engine_dtype
+from .tampering import ModuleWatch, blueprint_of
+
+_ADVICE = "Take it out of the MODEL that goes to AnvilExport, or use AnvilAccelerate."
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    """AnvilExport's inputs. A minimum or maximum of 0 means the tuned value."""
+
+    filename_prefix: str
+    width: int
+    height: int
+    batch_size: int
+    frames: int = 1
+    min_width: int = 0
+    max_width: int = 0
+    min_height: int = 0
+    max_height: int = 0
+    min_batch_size: int = 0
+    max_batch_size: int = 0
+    max_prompt_tokens: int = 1024
+    lora: bool = True
+    controlnet: bool = False
+    precision: str = "auto"
+    backend: str = "auto"
+
+    def profile(self, architecture: Architecture) -> Profile:
+        if self.frames > 1:
+            raise AnvilError(f"`frames` is {self.frames}, but {architecture.name} makes still images. Set it to 1.")
+
+        def size(rows: int, width: int, height: int, tokens: int, reference_tokens: int = 0) -> Size:
+            # ComfyUI's latent nodes round down in the same way.
+            step = architecture.downscale
+            width, height = (max(pixels // step, 1) * step for pixels in (width or self.width, height or self.height))
+            return Size(rows or self.batch_size, width, height, tokens, reference_tokens=reference_tokens)
+
+        tokens = self.max_prompt_tokens
+        return Profile(
+            size(self.min_batch_size, self.min_width, self.min_height, 1),
+            size(self.batch_size, self.width, self.height, min(architecture.usual_tokens, tokens)),
+            size(self.max_batch_size, self.max_width, self.max_height, tokens, architecture.max_reference_tokens),
+        )
+
+
+def export_model(patcher: Any, settings: ExportSettings) -> tuple[EnginePatcher, str]:
+    """The engine as a MODEL, and its name for AnvilLoad."""
+    if isinstance(patcher, EnginePatcher):
+        raise UnsupportedError("This MODEL is an engine already. Connect the checkpoint's loader to AnvilExport.")
+    folder, prefix = folders.export_target(settings.filename_prefix)
+    backend = backend_for(patcher, settings.backend)
+    network, config = patcher.get_model_object("diffusion_model"), patcher.model.model_config.unet_config
+    obstacles.refuse(obstacles.in_patcher(patcher), _ADVICE)
+    architecture = architecture_of(network, config)(config, settings.controlnet)
+    if settings.controlnet and not architecture.takes_control:
+        raise UnsupportedError(f"A {architecture.name} network takes no ControlNet residuals. Turn `controlnet` off.")
+    profile = settings.profile(architecture)
+    dtype = engine_dtype(patcher.get_model_object("manual_cast_dtype") or network.dtype, settings.precision, backend)
+    twin = make_twin(type(network), config, dtype)
+    obstacles.refuse(obstacles.in_model_options(patcher, architecture), _ADVICE)
+
+    # Makes room, and takes other branches' object patches and injections off the shared network.
+    comfy.model_management.unload_all_models()
+    obstacles.refuse(ModuleWatch(blueprint_of(twin)).changes(network), _ADVICE)
+    spec = GraphSpec(architecture, twin, dtype, profile, weights_of(twin))
+    weight_mode = REFIT if settings.lora else FIXED
+    bundle = export_bundle(
+        patcher, spec, weight_mode, backend, folder, prefix, folders.cache(), progress_bar(), announce
+    )
+
+    exported = model_from_bundle(bundle, patcher)
+    _carry_sampler_settings(patcher, exported, bundle)
+    return exported, folders.engine_name(bundle.path)
+
+
+def _carry_sampler_settings(source: Any, exported: EnginePatcher, bundle: Bundle) -> None:
+    """CFG functions and the like are code: they stay on the MODEL output, but no file can hold them."""
+    exported.model_options = comfy.utils.deepcopy_list_dict(source.model_options)
+    for kind, owner, wrapper in _foreign_wrappers(source):
+        exported.add_wrapper_with_key(kind, owner, wrapper)
+    names = [name for name in source.model_options if name != "transformer_options"]
+    names += [
+        *source.model_options["transformer_options"],
+        *(owner or kind for kind, owner, _ in _foreign_wrappers(source)),
+    ]
+    manifest = bundle.manifest
+    text = f"{bundle.path.name}: {manifest.built_with}, {manifest.dtype}, error against PyTorch {manifest.error:.2g}."
+    if names:
+        text += f" The file does not hold {', '.join(dict.fromkeys(names))}: add those nodes again after AnvilLoad."
+    announce(text, level=logging.WARNING if names else logging.INFO)
+
+
+def _foreign_wrappers(patcher: Any) -> Iterator[tuple[str, Any, Any]]:
+    return (entry for entry in obstacles.registered(patcher.wrappers) if entry[1] != obstacles.OUR_KEY)

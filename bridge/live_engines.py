@@ -1,0 +1,161 @@
+"""Engines without weights: found in memory, found on disk, or built. One serves every checkpoint of its kind."""
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..arch.base import Architecture, Network
+from ..export.build import LIVE, build_checked
+from ..export.graph import GraphSpec, network_key
+from ..export.twin import META
+from ..runtime.bundle import Bundle, Manifest, open_bundle, write_bundle
+from ..runtime.cache import DiskCache, key_of
+from ..runtime.engine import Backend, Engine
+from ..runtime.errors import BackendError, BundleError
+from ..runtime.profile import Profile, Size
+from .feedback import check_cancel, progress_bar
+
+ANY, EXACT = "any", "exact"
+USUAL_TOKENS = 1024
+_USUAL_PIXELS = (64, 2048)
+_KEPT_LOADED = 4
+
+
+@dataclass
+class LiveEngine:
+    path: Path
+    manifest: Manifest
+    engine: Engine
+    bound_to: Mapping[str, torch.Tensor] | None = None  # models take turns on one engine
+
+    def bind(self, weights: Mapping[str, torch.Tensor] | None) -> None:
+        self.bound_to = None
+        self.engine.bind({name: weights[name] for name in self.manifest.weights} if weights else {})
+        self.bound_to = weights
+
+    def close(self) -> None:
+        self.bound_to = None
+        self.engine.close()
+
+
+_loaded: OrderedDict[tuple[Path, torch.device], LiveEngine] = OrderedDict()
+
+
+def unload_live_engines() -> None:
+    while _loaded:
+        _loaded.popitem()[1].close()
+
+
+def profile_for(architecture: Architecture, size: Size, shapes: str) -> Profile:
+    """Even an exact engine takes any prompt, as the positive and the negative one often differ in length."""
+    low, high = size._replace(tokens=1), size._replace(tokens=max(size.tokens, USUAL_TOKENS))
+    if shapes == EXACT:
+        return Profile(low, size, high)
+    smallest, largest = _USUAL_PIXELS
+    # Beyond the usual area, more rows at once could outgrow TensorRT's largest tensor.
+    rows = architecture.usual_rows if max(size.width, size.height) <= largest else 1
+    tuned = size._replace(rows=min(size.rows, rows))
+    return Profile(
+        low._replace(rows=1, width=min(size.width, smallest), height=min(size.height, smallest), reference_tokens=0),
+        tuned,
+        high._replace(
+            rows=rows,
+            width=max(size.width, largest),
+            height=max(size.height, largest),
+            reference_tokens=max(size.reference_tokens, architecture.max_reference_tokens),
+        ),
+    )
+
+
+class EngineFamily:
+    """All live engines for one network, precision, backend version and GPU."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        twin: Network,
+        dtype: torch.dtype,
+        weights: Mapping[str, torch.Tensor],
+        backend: Backend,
+        shapes: str,
+        cache: DiskCache,
+    ) -> None:
+        self._architecture, self._twin, self._dtype = architecture, twin, dtype
+        self._backend, self._shapes, self._cache = backend, shapes, cache
+        self._layout = {
+            name: torch.empty(weight.shape, dtype=weight.dtype, device=META) for name, weight in weights.items()
+        }
+        self._key = key_of(network_key(architecture, twin, dtype, self._layout), backend.built_with, shapes)
+
+    def suits(self, manifest: Manifest, size: Size, control: bool) -> bool:
+        rows_suit = self._shapes == ANY or size.rows == manifest.profile.opt.rows
+        return rows_suit and manifest.profile.covers(size) and manifest.control >= control
+
+    def obtain(
+        self, size: Size, control: bool, weights: Mapping[str, torch.Tensor], announce: Callable[[str], None]
+    ) -> LiveEngine:
+        if found := self._find(size, control):
+            return found
+        waited = False
+
+        def wait() -> None:
+            nonlocal waited
+            if not waited:
+                announce("Waiting for another ComfyUI that is building this engine.")
+            waited = True
+            check_cancel()
+
+        with self._cache.building(self._key, wait):
+            return self._find(size, control) or self._load(self._build(size, control, weights, announce))
+
+    def _find(self, size: Size, control: bool) -> LiveEngine | None:
+        for key, live in reversed(_loaded.items()):
+            is_ours = live.path.name.startswith(self._key) and key == (
+                self._cache.folder / live.path.name,
+                self._backend.device,
+            )
+            if is_ours and self.suits(live.manifest, size, control):
+                _loaded.move_to_end(key)
+                self._cache.mark_used(live.path)
+                return live
+        for bundle in sorted(self._on_disk(), key=lambda bundle: bundle.manifest.control):
+            if self.suits(bundle.manifest, size, control):
+                try:
+                    return self._load(bundle)
+                except (BundleError, BackendError):
+                    continue  # evicted or damaged, so it is built again
+        return None
+
+    def _on_disk(self) -> Iterator[Bundle]:
+        for path in sorted(self._cache.folder.glob(f"{self._key}-*.live")):
+            try:
+                yield open_bundle(path)
+            except BundleError:
+                continue
+
+    def _load(self, bundle: Bundle) -> LiveEngine:
+        engine = self._backend.load(bundle.section("plan"), bundle.manifest.graph["key"])
+        self._cache.mark_used(bundle.path)
+        live = _loaded[bundle.path, self._backend.device] = LiveEngine(bundle.path, bundle.manifest, engine)
+        while len(_loaded) > _KEPT_LOADED:
+            _loaded.popitem(last=False)[1].close()
+        return live
+
+    def _build(
+        self, size: Size, control: bool, weights: Mapping[str, torch.Tensor], announce: Callable[[str], None]
+    ) -> Bundle:
+        architecture = dataclasses.replace(self._architecture, control=control)
+        profile = profile_for(architecture, size, self._shapes)
+        announce(f"Building an engine for {profile.label()} with {self._backend.built_with}. This happens once.")
+        spec = GraphSpec(architecture, self._twin, self._dtype, profile, self._layout)
+        built = build_checked(spec, weights, LIVE, self._backend, self._backend.device, self._cache, progress_bar())
+        identity = key_of(profile.to_json(), control)
+        shapes = {name: {"shape": list(weight.shape)} for name, weight in built.bound.items()}
+        path = self._cache.folder / f"{self._key}-{identity}.live"
+        bundle = write_bundle(path, built.manifest(identity, shapes, {}, {}), {"plan": built.plan})
+        self._cache.trim(keep=path)
+        return bundle

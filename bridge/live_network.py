@@ -1,0 +1,88 @@
+"""Runs one of ComfyUI's networks on live engines, bound to its own weights."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..arch import architecture_of
+from ..arch.base import Network
+from ..arch.dispatch import has_control, run_on_engine, size_needed
+from ..export.twin import make_twin, weights_of
+from ..runtime.engine import Backend
+from ..runtime.errors import AnvilError, UnsupportedError
+from ..runtime.profile import Size
+from ..runtime.splitter import Call
+from . import folders
+from .live_engines import USUAL_TOKENS, EngineFamily, LiveEngine
+from .resident_weights import ResidentWeights
+from .tampering import ModuleWatch, blueprint_of
+
+
+class LiveNetwork:
+    def __init__(
+        self, model: Any, dtype: torch.dtype, backend: Backend, shapes: str, announce: Callable[[str], None]
+    ) -> None:
+        self.network: Network = model.diffusion_model
+        self.dtype = dtype
+        config = model.model_config.unet_config
+        self.architecture = architecture_of(self.network, config)(config)
+        self._twin = make_twin(type(self.network), config, dtype)
+        self.watch = ModuleWatch(blueprint_of(self._twin))
+        self._backend, self._shapes, self._announce = backend, shapes, announce
+        self._family: EngineFamily | None = None
+        self._weights: ResidentWeights | None = None
+        self._live: LiveEngine | None = None
+        self._failed_builds: dict[tuple[Size, bool], str] = {}
+
+    def run(self, model: Any, call: Call, expects_control: bool) -> torch.Tensor:
+        size = size_needed(self.architecture, call, USUAL_TOKENS)
+        control = self.architecture.takes_control and (expects_control or has_control(call))
+        if self._weights is None or not self._weights.are_current(model):
+            self.release()
+            self._weights = ResidentWeights(model, self.network, weights_of(self._twin), self._backend.device)
+            self._family = EngineFamily(
+                self.architecture,
+                self._twin,
+                self.dtype,
+                self._weights.tensors,
+                self._backend,
+                self._shapes,
+                folders.cache(),
+            )
+        assert self._family is not None
+        live = self._bound_engine()
+        if live is None or not self._family.suits(live.manifest, size, control):
+            self._let_go_of_engine()
+            live = self._live = self._obtain(self._family, size, control, self._weights)
+            live.bind(self._weights.tensors)
+        architecture = dataclasses.replace(self.architecture, control=live.manifest.control)
+        return run_on_engine(architecture, self.network, live.engine, live.manifest.profile, call).to(call["x"].dtype)
+
+    def release(self) -> None:
+        """Let ComfyUI move the weights again, and give back the engine's working memory."""
+        try:
+            self._let_go_of_engine()
+        finally:
+            if self._weights is not None:
+                self._weights.release()
+                self._weights = None
+
+    def _bound_engine(self) -> LiveEngine | None:
+        is_ours = self._live is not None and self._weights is not None and self._live.bound_to is self._weights.tensors
+        return self._live if is_ours else None
+
+    def _let_go_of_engine(self) -> None:
+        live, self._live = self._bound_engine(), None
+        if live is not None:
+            live.bind(None)
+
+    def _obtain(self, family: EngineFamily, size: Size, control: bool, weights: ResidentWeights) -> LiveEngine:
+        # A build takes minutes, so one that failed is not tried again at every step.
+        if (size, control) not in self._failed_builds:
+            try:
+                return family.obtain(size, control, weights.tensors, self._announce)
+            except AnvilError as error:
+                self._failed_builds[size, control] = str(error)
+        raise UnsupportedError(f"No engine could be built. {self._failed_builds[size, control]}")

@@ -1,0 +1,115 @@
+"""The engine behind a MODEL from AnvilLoad, shared by all clones of that MODEL."""
+
+import logging
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..arch import architecture_named
+from ..arch.base import Network
+from ..arch.dispatch import run_on_engine
+from ..export.twin import weights_of
+from ..export.weights import PREFIX, WeightPatcher
+from ..refit.patched_engine import PatchedEngine
+from ..runtime.backends import open_backend
+from ..runtime.bundle import Bundle
+from ..runtime.engine import Backend
+from ..runtime.errors import AnvilError, BundleError
+from ..runtime.ort_backend import ONNXRUNTIME
+from ..runtime.splitter import Call
+from . import folders, obstacles
+from .feedback import announce, check_cancel
+from .patch_identity import PatchStack
+from .source import base_weights
+from .tampering import ModuleWatch, blueprint_of
+
+
+class LoadedEngine:
+    def __init__(
+        self, bundle: Bundle, network: Network, config: Mapping[str, Any], source: Any | None, node: str | None
+    ) -> None:
+        manifest = bundle.manifest
+        self.bundle, self.node = bundle, node
+        self.architecture = architecture_named(manifest.architecture)(config, manifest.control)
+        self.base = base_weights(bundle, {name: weight.dtype for name, weight in weights_of(network).items()}, source)
+        self.size_bytes = sum(tensor.nbytes for name in ("plan", "bound") for tensor in bundle.section(name).values())
+        self.watch = ModuleWatch(blueprint_of(network))
+        self.resident: PatchedEngine | None = None
+        self._patching: WeightPatcher | None = None
+
+    def backend_on(self, device: torch.device) -> Backend:
+        built_with = self.bundle.manifest.built_with
+        backend = open_backend(built_with.backend, device, folders.cache())
+        if built_with.backend != ONNXRUNTIME and backend.built_with.version != built_with.version:
+            raise BundleError(
+                f"{self.bundle.path.name} was built with {built_with}, but this is {backend.built_with}. "
+                "Export it again, or install that version."
+            )
+        return backend
+
+    def load(self, device: torch.device) -> None:
+        if self.resident is None:
+            backend = self.backend_on(device)
+            self.resident = PatchedEngine(self.bundle, backend)
+            self._patching = WeightPatcher(device)
+
+    def unload(self) -> None:
+        resident, self.resident = self.resident, None
+        if resident is not None:
+            resident.close()
+
+    def apply(self, patches: Mapping[str, Sequence[Any]]) -> None:
+        resident, patching = self.resident, self._patching
+        assert resident is not None and patching is not None
+        wanted = {
+            key.removeprefix(PREFIX): PatchStack(stack) for key, stack in patches.items() if key.startswith(PREFIX)
+        }
+        changes = resident.changes_for(wanted)
+        if not changes:
+            return
+        started = time.perf_counter()
+
+        def compute(name: str) -> torch.Tensor:
+            return patching.patched(name, self.base.get(name), wanted[name].patches if name in wanted else ())
+
+        try:
+            resident.apply(wanted, compute, check_cancel)
+        except BaseException:
+            self.unload()
+            raise
+        finally:
+            self.base.close_source()
+        outcome = patching.report(len(wanted)) if wanted else "The engine is back to its exported weights."
+        level = logging.WARNING if patching.misfits else logging.INFO
+        announce(f"{outcome} Sent {len(changes)} in {time.perf_counter() - started:.2f} s.", self.node, level)
+
+    def refuse(self, found: Iterable[str]) -> None:
+        obstacles.refuse(found, "Remove it, or use AnvilAccelerate, which runs such calls in PyTorch.")
+
+    def run(self, network: Network, call: Call) -> torch.Tensor:
+        self.refuse(
+            [
+                *obstacles.in_options(call.get("transformer_options", {}), self.architecture),
+                *obstacles.in_arguments(call, self.architecture),
+                *self.watch.changes(network),
+            ]
+        )
+        if self.resident is None:
+            raise AnvilError("The engine was called while unloaded. Pass its MODEL to load_models_gpu() first.")
+        return run_on_engine(self.architecture, network, self.resident.engine, self.bundle.manifest.profile, call)
+
+    def rest(self) -> None:
+        self.watch.reset()
+        if self.resident is not None:
+            self.resident.engine.rest()
+
+    def working_bytes(self, input_shape: Sequence[int], cond_shapes: Any = None) -> float:
+        """Stands in for the model's estimate of PyTorch's needs: what was measured at export, scaled by area."""
+        manifest = self.bundle.manifest
+        profile, tuned = manifest.profile, manifest.profile.opt
+        rows = min(max(input_shape[0], profile.min.rows), profile.max.rows)
+        pixels = math.prod(input_shape[-2:]) * self.architecture.downscale**2
+        return manifest.working_bytes * rows * pixels / (tuned.rows * tuned.width * tuned.height)

@@ -1,0 +1,87 @@
+"""A bundle file to an ordinary MODEL."""
+
+import logging
+import weakref
+from pathlib import Path
+from typing import Any
+
+import comfy.controlnet
+import comfy.model_management
+from comfy.patcher_extension import WrappersMP
+
+from ..export.build import LIVE
+from ..export.description import rebuild_model
+from ..export.twin import weights_of
+from ..runtime.bundle import Bundle, open_bundle
+from ..runtime.errors import BundleError, UnsupportedError
+from .engine_patcher import EnginePatcher
+from .feedback import announce, current_node
+from .loaded_engine import LoadedEngine
+from .obstacles import OUR_KEY
+from .seam import Seam
+
+
+def load_model(path: Path, source: Any | None = None) -> EnginePatcher:
+    """`source` is the MODEL that the engine was exported from, for when its checkpoint cannot be found."""
+    patcher = model_from_bundle(open_bundle(path), source)
+    if source is not None:
+        _check_source(patcher.engine, source)
+    return patcher
+
+
+def model_from_bundle(bundle: Bundle, source: Any | None) -> EnginePatcher:
+    manifest = bundle.manifest
+    if manifest.weight_mode == LIVE:
+        raise BundleError(f"{bundle.path.name} comes from AnvilAccelerate's cache and has no weights. Use AnvilExport.")
+    model = rebuild_model(manifest.model, bundle.section("model"))
+    network = model.diffusion_model
+    shapes = {name: list(weight.shape) for name, weight in weights_of(network).items()}
+    if differing := [name for name, weight in manifest.weights.items() if shapes.get(name) != weight["shape"]]:
+        raise BundleError(
+            f"This ComfyUI's network differs from the one in {bundle.path.name} at '{differing[0]}' and "
+            f"{len(differing) - 1} other weights. Export the model again."
+        )
+    load_device, offload_device = (
+        comfy.model_management.get_torch_device(),
+        comfy.model_management.unet_offload_device(),
+    )
+    engine = LoadedEngine(bundle, network, model.model_config.unet_config, source, current_node())
+    engine.backend_on(load_device)  # so that a missing backend stops this node, not the sampler
+    Seam(network, engine.run).install()
+    weakref.finalize(model, engine.unload).atexit = False
+    model.anvil_engine, model.memory_required, model.device = engine, engine.working_bytes, offload_device
+
+    patcher = EnginePatcher(model, load_device, offload_device)
+    patcher.cached_patcher_init = (_load_again, (bundle, source))
+    patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, OUR_KEY, _refuse_control_loras)
+    return patcher
+
+
+def _load_again(bundle: Bundle, source: Any | None, disable_dynamic: bool = False) -> EnginePatcher:
+    return model_from_bundle(bundle, source)
+
+
+def _check_source(engine: LoadedEngine, source: Any) -> None:
+    try:
+        engine.base.prove_source()
+    finally:
+        engine.base.close_source()
+    if source.patches:
+        announce(
+            f"Only the checkpoint behind `model` is used, not its patches to {len(source.patches)} weights. "
+            "LoRAs that were not exported with the engine belong after AnvilLoad.",
+            level=logging.WARNING,
+        )
+
+
+def _refuse_control_loras(executor: Any, patcher: Any, noise_shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
+    for cond in (cond for group in conds.values() for cond in group):
+        control = cond.get("control")
+        while control is not None:
+            if isinstance(control, comfy.controlnet.ControlLora):
+                raise UnsupportedError(
+                    "A Control-LoRA runs on the model's own PyTorch weights, which an engine does not have. "
+                    "Use a full ControlNet, or AnvilAccelerate."
+                )
+            control = control.previous_controlnet
+    return executor(patcher, noise_shape, conds, *args, **kwargs)

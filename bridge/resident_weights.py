@@ -1,0 +1,116 @@
+"""ComfyUI's own patched weights on the device, held still for as long as an engine reads them."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import comfy.ops
+import torch
+
+from ..arch.base import Network
+from ..runtime.dtypes import dtype_name
+from ..runtime.errors import UnsupportedError
+
+_BINDABLE = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
+_ALIGNMENT = 256  # TensorRT's, for any input
+
+
+class NotResidentError(UnsupportedError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The model's weights are not all in VRAM, and an engine reads them in place. "
+            "Free some VRAM, or use a smaller model."
+        )
+
+
+class ResidentWeights:
+    def __init__(self, model: Any, network: Network, names: Iterable[str], device: torch.device) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._device, self._dtype = device, model.get_dtype_inference()
+        self._patches = model.current_weight_patches_uuid
+        self._pinned: dict[torch.nn.Module, Any] = {}
+        self._tables: list[dict[str, Any]] = []
+        self._keys: list[str] = []
+        self._owners: list[dict[str, Any]] = []
+        try:
+            for name in names:
+                self.tensors[name] = self._hold(network, name)
+        except BaseException:
+            self.release()
+            raise
+        self._addresses = self._current_addresses()
+
+    def are_current(self, model: Any) -> bool:
+        """False once ComfyUI has moved, replaced or repatched any of them."""
+        return (
+            model.current_weight_patches_uuid == self._patches
+            and self._current_addresses() == self._addresses
+            and not any(map(_has_functions, self._owners))
+        )
+
+    def release(self) -> None:
+        if self._pinned:
+            from comfy_aimdo import model_vbar
+
+            for allocation in self._pinned.values():
+                model_vbar.vbar_unpin(allocation)
+        self._pinned, self.tensors = {}, {}
+
+    def _current_addresses(self) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, map(operator.getitem, self._tables, self._keys)))
+
+    def _hold(self, network: Network, name: str) -> torch.Tensor:
+        path, _, key = name.rpartition(".")
+        module = network.get_submodule(path)
+        weight = getattr(module, key)
+        if type(weight) not in (torch.Tensor, torch.nn.Parameter) or type(weight.detach()) is not torch.Tensor:
+            raise _packed(name, type(weight).__name__)
+        if _has_functions(vars(module)):
+            raise NotResidentError
+        if key != "bias":
+            self._owners.append(vars(module))
+        if key in ("weight", "bias") and hasattr(module, "_v") and weight.device != self._device:
+            weight = self._pin(module, key)
+        else:
+            self._tables.append(module._parameters if key in module._parameters else module._buffers)
+            self._keys.append(key)
+        if weight.dtype not in _BINDABLE:
+            raise _packed(name, dtype_name(weight.dtype))
+        if weight.device != self._device:
+            raise NotResidentError
+        if not weight.is_contiguous() or (weight.is_cuda and weight.data_ptr() % _ALIGNMENT):
+            raise UnsupportedError(
+                f"'{name}' is not laid out as an engine needs it. Start ComfyUI without --force-channels-last."
+            )
+        # An alias keeps this memory alive even if ComfyUI points the parameter elsewhere.
+        return weight.detach()
+
+    def _pin(self, module: Any, key: str) -> torch.Tensor:
+        """Under dynamic VRAM the patched copy lives in pages that may be evicted unless they are pinned."""
+        from comfy_aimdo import model_vbar
+
+        if module not in self._pinned:
+            # ComfyUI uploads and patches the weights, and pins them until the uncast.
+            cast = comfy.ops.cast_bias_weight(module, dtype=self._dtype, device=self._device, offloadable=True)
+            try:
+                signature = None if module._v_signature is None else model_vbar.vbar_fault(module._v)
+                if signature is not None:
+                    self._pinned[module] = module._v
+            finally:
+                comfy.ops.uncast_bias_weight(module, *cast)
+            if not model_vbar.vbar_signature_compare(signature, module._v_signature):
+                raise NotResidentError
+        weight: torch.Tensor = getattr(module, f"_v_{key}")
+        return weight
+
+
+def _has_functions(attributes: dict[str, Any]) -> bool:
+    """An offloaded layer is patched on the fly, so its stored weight is not the one that it computes with."""
+    return bool(attributes.get("weight_function") or attributes.get("bias_function"))
+
+
+def _packed(name: str, form: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"'{name}' is stored as {form}, which an engine cannot read in place. "
+        "Load the model in 16 bits, or use AnvilExport, which converts it."
+    )

@@ -1,0 +1,32 @@
+"""The `backend` and `precision` settings that the nodes share."""
+
+from typing import Any
+
+import torch
+
+from ..runtime.backends import AUTO, open_backend
+from ..runtime.engine import Backend
+from ..runtime.errors import AnvilError
+from ..runtime.ort_backend import ONNXRUNTIME
+from . import folders
+from .feedback import announce
+
+PRECISIONS = {AUTO: None, "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def backend_for(patcher: Any, name: str) -> Backend:
+    backend = open_backend(name, patcher.load_device, folders.cache())
+    if name == AUTO and backend.built_with.backend == ONNXRUNTIME:
+        announce("The model runs on the CPU, so this uses ONNX Runtime, not TensorRT.")
+    return backend
+
+
+def engine_dtype(model_dtype: torch.dtype, precision: str, backend: Backend) -> torch.dtype:
+    """`model_dtype` is the one that ComfyUI computes in."""
+    if precision not in PRECISIONS:
+        raise AnvilError(f"There is no precision '{precision}'. Choose one of: {', '.join(PRECISIONS)}.")
+    chosen = PRECISIONS[precision]
+    dtype = backend.compute_dtype(chosen or model_dtype)
+    if chosen not in (None, dtype):
+        raise AnvilError(f"{backend.built_with} cannot compute in {precision}. Set `precision` to auto.")
+    return dtype

@@ -1,0 +1,24 @@
+"""Inputs that several nodes have."""
+
+from comfy_api.latest import io
+
+from ..bridge.settings import PRECISIONS
+from ..runtime.backends import AUTO, BACKEND_NAMES
+
+CATEGORY = "TensorRT"
+
+
+def choice(name: str, options: list[str], tooltip: str, advanced: bool = True) -> io.Combo.Input:
+    return io.Combo.Input(name, options=options, default=options[0], optional=True, advanced=advanced, tooltip=tooltip)
+
+
+def backend_input() -> io.Combo.Input:
+    return choice(
+        "backend",
+        list(BACKEND_NAMES),
+        f"{AUTO} takes an installed TensorRT that supports the GPU, or ONNX Runtime when ComfyUI runs on the CPU.",
+    )
+
+
+def precision_input() -> io.Combo.Input:
+    return choice("precision", list(PRECISIONS), f"{AUTO} computes in the dtype that ComfyUI chose for the model.")

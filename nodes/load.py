@@ -1,0 +1,53 @@
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..bridge import folders
+from ..bridge.loading import load_model
+from ..runtime.errors import AnvilError
+from .inputs import CATEGORY
+
+
+class AnvilLoad(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="AnvilLoad",
+            display_name="Load Engine (TensorRT Anvil)",
+            category=CATEGORY,
+            description="Loads an engine from AnvilExport as an ordinary model. The stock LoRA nodes work after it.",
+            inputs=[
+                io.Combo.Input("engine_name", options=folders.engine_names(), tooltip="A bundle in a tensorrt folder."),
+                io.Model.Input(
+                    "model",
+                    optional=True,
+                    tooltip="The model that the engine was exported from. Needed only if a LoRA asks for it "
+                    "and its file is in no model folder.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The engine, ready to sample with.")],
+        )
+
+    @classmethod
+    def validate_inputs(cls, input_types: dict[str, str], engine_name: str | None = None) -> bool | str:
+        """Unlike ComfyUI's check, this lets AnvilExport's name be linked in, and takes either slash."""
+        for name, allowed in (("engine_name", ("STRING", "COMBO", "*")), ("model", ("MODEL", "*"))):
+            if isinstance(linked := input_types.get(name, "*"), str) and linked not in allowed:
+                return f"{name} is linked to a {linked}. Link it to a {allowed[0]}."
+        try:
+            if engine_name is not None:
+                folders.engine_path(str(engine_name))
+        except AnvilError as error:
+            return str(error)
+        return True
+
+    @classmethod
+    def fingerprint_inputs(cls, engine_name: str | None = None, model: Any = None) -> Any:
+        if engine_name is None:
+            return None  # linked, so the node that makes the name decides
+        status = folders.engine_path(engine_name).stat()
+        return status.st_size, status.st_mtime_ns
+
+    @classmethod
+    def execute(cls, engine_name: str, model: Any = None) -> io.NodeOutput:
+        return io.NodeOutput(load_model(folders.engine_path(engine_name), model))
