@@ -1,0 +1,72 @@
+"""Checkpoints and LoRAs with seeded random weights, for ComfyUI's real networks."""
+
+import zlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import comfy.supported_models
+import safetensors.torch
+import torch
+
+from ..export.twin import META, PlainOps
+from ..runtime.files import written_whole
+from .stand_ins.models import MODELS
+
+Weights = dict[str, torch.Tensor]
+
+
+def weight_shapes(kind: str, full_size: bool = False) -> dict[str, torch.Size]:
+    model = MODELS[kind]
+    config = getattr(comfy.supported_models, model.config_class)(model.full if full_size else model.narrow)
+    config.custom_operations = PlainOps
+    network = config.get_model({}, device=META).diffusion_model
+    return {name: weight.shape for name, weight in network.state_dict().items()}
+
+
+def random_checkpoint(kind: str, seed: int = 0, full_size: bool = False) -> Weights:
+    """Activations stay near 1, and no bias is zero, so that a lost weight shows."""
+    supported = getattr(comfy.supported_models, MODELS[kind].config_class).supported_inference_dtypes
+
+    def draw(name: str, shape: torch.Size) -> torch.Tensor:
+        values = torch.randn(shape, generator=_generator(name, seed))
+        if len(shape) > 1:
+            values *= shape[1:].numel() ** -0.5
+        else:
+            values = values * 0.1 + (0 if name.endswith("bias") else 1)
+        return values.to(supported[0])
+
+    shapes = weight_shapes(kind, full_size)
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(shapes, pool.map(draw, shapes, shapes.values()), strict=True))
+
+
+def random_lora(
+    shapes: dict[str, torch.Size], names: Iterable[str], rank: int, seed: int, strength: float = 0.5
+) -> Weights:
+    """With kohya's key spelling. `strength` is the size of ΔW, relative to W."""
+    lora = {}
+    for name in names:
+        rows, *inner = shapes[name]
+        generator = _generator(name, seed)
+        key = "lora_unet_" + name.removesuffix(".weight").replace(".", "_")
+        down = torch.randn(rank, *inner, generator=generator) * torch.Size(inner).numel() ** -0.5
+        up = torch.randn(rows, rank, *[1] * (len(inner) - 1), generator=generator) * strength * rank**-0.5
+        lora.update({f"{key}.lora_down.weight": down.half(), f"{key}.lora_up.weight": up.half()})
+        lora[f"{key}.alpha"] = torch.tensor(float(rank))
+    return lora
+
+
+def attention_and_feed_forward(shapes: dict[str, torch.Size]) -> list[str]:
+    parts = ("attn", ".ff.", "mlp", "linear1", "linear2")
+    return [name for name, shape in shapes.items() if len(shape) == 2 and any(part in name for part in parts)]
+
+
+def save(weights: Weights, path: Path) -> Path:
+    with written_whole(path) as partial:
+        safetensors.torch.save_file(weights, partial)
+    return path
+
+
+def _generator(name: str, seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(f"{name} {seed}".encode()))

@@ -1,0 +1,107 @@
+"""Runs the demo, the tests, the linters or a benchmark, in a virtual environment that it sets up in .venv."""
+
+import argparse
+import hashlib
+import importlib
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+PACKAGE = "comfyui_tensorrt_anvil"
+VENV = ROOT / ".venv"
+SOURCE = ("__init__.py", "run.py", "nodes", "bridge", "export", "refit", "arch", "runtime", "benchmarks")
+SCRIPTS = {"demo": "demo", "bench-refit": "refit"}
+# Hundreds of megabytes of example pictures, which ComfyUI runs without.
+UNNEEDED = re.compile(r"comfyui-workflow-templates")
+
+
+def import_pack() -> None:
+    """Import this folder by the package's name. On sys.path, its `nodes` would hide ComfyUI's."""
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+    if PACKAGE not in sys.modules:
+        spec = importlib.util.spec_from_file_location(PACKAGE, ROOT / "__init__.py")
+        assert spec is not None and spec.loader is not None
+        sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[PACKAGE])
+
+
+def set_up() -> Path:
+    python = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    if not python.exists():
+        venv.create(VENV, with_pip=True)
+    comfyui = importlib.import_module(f"{PACKAGE}.benchmarks.comfyui").find_comfyui()
+    wanted = (comfyui / "requirements.txt").read_text().splitlines() + (
+        ROOT / "requirements-dev.txt"
+    ).read_text().splitlines()
+    text = "\n".join(line for line in wanted if not UNNEEDED.match(line))
+    stamp = VENV / f"installed-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+    if not stamp.exists():
+        print(
+            f"Installing ComfyUI's and the pack's requirements into {VENV}. This takes a few minutes, once.", flush=True
+        )
+        pip = [str(python), "-m", "pip", "install", "-q"]
+        if os.name == "nt" and shutil.which("nvidia-smi"):
+            # PyPI's Windows builds of PyTorch have no CUDA.
+            cuda_builds = ["--index-url", "https://download.pytorch.org/whl/cu130"]
+            subprocess.run([*pip, "torch", "torchvision", "torchaudio", *cuda_builds], check=True)
+        (VENV / "requirements.txt").write_text(text)
+        subprocess.run([*pip, "-r", str(VENV / "requirements.txt")], check=True)
+        stamp.touch()
+    return python
+
+
+def test(arguments: list[str]) -> int:
+    """ComfyUI picks its device once per process, so the GPU tests get a run of their own."""
+    import torch
+
+    def pytest(*options: str) -> int:
+        return subprocess.call([sys.executable, "-m", "pytest", *options], cwd=ROOT)
+
+    workers = ["-n", str(min(os.cpu_count() or 1, 2))]
+    if set(arguments) - {"--full"}:
+        return pytest(*arguments)
+    status = pytest(*workers, *arguments)
+    return status or (pytest("-m", "gpu", *workers, *arguments) if torch.cuda.is_available() else 0)
+
+
+def lint(arguments: list[str]) -> int:
+    status = subprocess.call([sys.executable, "-m", "ruff", "check", *arguments], cwd=ROOT)
+    status |= subprocess.call([sys.executable, "-m", "ruff", "format", "--check"], cwd=ROOT)
+    # mypy takes a package's name from its folder, so it gets a copy under the import name.
+    with tempfile.TemporaryDirectory() as temporary:
+        copy = Path(temporary) / PACKAGE
+        shutil.copytree(
+            ROOT, copy, ignore=lambda folder, names: set(names) - set(SOURCE) if Path(folder) == ROOT else ()
+        )
+        options = ["--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(ROOT / ".mypy_cache")]
+        return status | subprocess.call([sys.executable, "-m", "mypy", *options, PACKAGE], cwd=temporary)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-setup", action="store_true", help="use this Python as it is")
+    parser.add_argument("command", choices=["test", "lint", *SCRIPTS])
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for the command: try `demo --help`")
+    options = parser.parse_args()
+    import_pack()
+    if not options.no_setup:
+        try:
+            python = set_up()
+        except subprocess.CalledProcessError:
+            print("Set-up failed; pip's message is above. Run the command again to resume.", file=sys.stderr)
+            return 1
+        return subprocess.call([python, ROOT / "run.py", "--no-setup", options.command, *options.arguments])
+    if options.command in SCRIPTS:
+        return int(importlib.import_module(f"{PACKAGE}.benchmarks.{SCRIPTS[options.command]}").main(options.arguments))
+    return {"test": test, "lint": lint}[options.command](options.arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,61 @@
+"""ComfyUI's real ControlNets, narrow and random."""
+
+import comfy.cldm.cldm
+import comfy.controlnet
+import comfy.ldm.flux.controlnet
+import comfy.ops
+import torch
+
+from . import SIDE, node_outputs, prompt
+
+
+def controlnet_for(model):
+    config, dtype = dict(model.model.model_config.unet_config), model.model.get_dtype_inference()
+    config.update(dtype=dtype, operations=comfy.ops.manual_cast)
+    if config.get("image_model") == "flux":
+        network = comfy.ldm.flux.controlnet.ControlNetFlux(**config, latent_input=False)
+        extra = ["y", "guidance"]
+    else:
+        del config["out_channels"]
+        network, extra = comfy.cldm.cldm.ControlNet(**config, hint_channels=3), ["y"]
+    generator = torch.Generator().manual_seed(3)
+    for name, weight in network.requires_grad_(False).named_parameters():
+        values = torch.randn(weight.shape, generator=generator)
+        weight.copy_(values * weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.1 * values + name.endswith("weight"))
+    return comfy.controlnet.ControlNet(network, load_device=model.load_device, extra_conds=extra)
+
+
+class Residuals(comfy.controlnet.ControlBase):
+    """A control that gives fixed residuals, as a T2I-Adapter does. Each is a shape for one row, or None."""
+
+    def __init__(self, shapes):
+        super().__init__()
+        self.shapes = shapes
+
+    def get_control(self, x, t, cond, batched_number, transformer_options):
+        generator = torch.Generator().manual_seed(4)
+        control = {
+            group: [shape and torch.randn(1, *shape, generator=generator).to(x.device) for shape in shapes]
+            for group, shapes in self.shapes.items()
+        }
+        return self.control_merge(control, None, None)
+
+    def copy(self):
+        copy = Residuals(self.shapes)
+        self.copy_to(copy)
+        return copy
+
+
+def controlled(model, control, start=0.0, end=1.0):
+    """`sample`'s arguments for both prompts under this control."""
+    positive, negative = node_outputs(
+        "ControlNetApplyAdvanced",
+        positive=prompt(model, 1),
+        negative=prompt(model, 2),
+        control_net=control,
+        image=torch.rand(1, SIDE, SIDE, 3, generator=torch.Generator().manual_seed(5)),
+        strength=1.0,
+        start_percent=start,
+        end_percent=end,
+    )
+    return {"positive": positive, "negative": negative}

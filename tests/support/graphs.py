@@ -1,0 +1,21 @@
+"""The steps of an export, one at a time."""
+
+from comfyui_tensorrt_anvil.arch import architecture_of
+from comfyui_tensorrt_anvil.bridge.exporting import ExportSettings
+from comfyui_tensorrt_anvil.export.graph import GraphSpec
+from comfyui_tensorrt_anvil.export.twin import make_twin, weights_of
+
+from . import SIDE
+
+
+def spec_for(model, dtype, **settings):
+    network, config = model.model.diffusion_model, model.model.model_config.unet_config
+    export = ExportSettings(**{"filename_prefix": "", "width": SIDE, "height": SIDE, "batch_size": 2, **settings})
+    architecture = architecture_of(network, config)(config, export.controlnet)
+    twin = make_twin(type(network), config, dtype)
+    return GraphSpec(architecture, twin, dtype, export.profile(architecture), weights_of(twin))
+
+
+def true_weights(model, spec):
+    own = weights_of(model.model.diffusion_model)
+    return {name: own[name].detach().to("cpu", layout.dtype) for name, layout in spec.weights.items()}

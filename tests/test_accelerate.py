@@ -1,0 +1,189 @@
+import comfy.model_management
+import pytest
+import torch
+
+from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.bridge.live_engines import EngineFamily, unload_live_engines
+from comfyui_tensorrt_anvil.export.twin import weights_of
+from comfyui_tensorrt_anvil.runtime.backends import open_backend
+from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
+from comfyui_tensorrt_anvil.runtime.profile import Size
+
+from support import (
+    SIDE,
+    accelerate,
+    assert_differs,
+    assert_matches,
+    assert_same_picture,
+    calls,
+    engine,
+    load,
+    prompt,
+    run_node,
+    sample,
+)
+from support.adapters import convolutions, kohya, lora_file, with_lora
+from support.graphs import spec_for
+
+
+def builds(log):
+    count = log.text.count("Building an engine")
+    log.clear()
+    return count
+
+
+def on_the_engine(fast, model, **settings):
+    picture = assert_same_picture(fast, model, **settings)
+    assert calls(fast)[0] > 0 and calls(fast)[1] == 0
+    return picture
+
+
+def during_step_two(model, action):
+    """The model, with `action` done after its first call."""
+    model, done = model.clone(), []
+
+    def after_cfg(args):
+        if not done:
+            done.append(action())
+        return args["denoised"]
+
+    model.set_model_sampler_post_cfg_function(after_cfg)
+    return model
+
+
+@pytest.mark.parametrize("kind", ["sd15", "sdxl", "flux"])
+def test_the_same_picture_with_the_input_left_untouched(kind, backend):
+    model = load(kind)
+    before, attributes = sample(model), set(vars(model.model.diffusion_model))
+    fast = accelerate(model, backend)
+    assert_matches(sample(fast), before, model)
+    assert calls(fast) == (3, 0)
+    assert torch.equal(sample(model), before)
+    assert (model.wrappers, model.callbacks, set(vars(model.model.diffusion_model))) == ({}, {}, attributes)
+
+
+def test_another_checkpoint_a_merge_and_loras_on_either_side_need_no_build(backend, log):
+    model, other = load("sd15"), load("sd15", seed=1)
+    base = sample(accelerate(model, backend))
+    unload_live_engines()  # as a restart would
+    log.clear()
+    name = lora_file({**kohya("sd15"), **convolutions("sd15")})
+    merged = run_node("ModelMergeSimple", model1=model, model2=other, ratio=0.5)
+    for fast, expected in [
+        (accelerate(other, backend), other),
+        (accelerate(merged, backend), merged),
+        (accelerate(with_lora(model, name), backend), with_lora(model, name)),
+        (with_lora(accelerate(model, backend), name, -1), with_lora(model, name, -1)),
+    ]:
+        assert_differs(on_the_engine(fast, expected), base)
+    assert torch.equal(sample(accelerate(model, backend)), base)
+    assert builds(log) == 0
+
+
+@pytest.mark.parametrize("kind", ["sd15", "flux"])
+def test_new_sizes_batches_and_prompts_need_no_build(kind, backend, log):
+    model = load(kind)
+    fast = accelerate(model, backend)
+    sample(fast)
+    log.clear()
+    on_the_engine(fast, model, width=200, height=72, batch=5, steps=2)
+    on_the_engine(fast, model, positive=prompt(model, 1, 6 * 77), negative=prompt(model, 2, 8 * 77), steps=2)
+    assert builds(log) == 0
+
+
+def test_a_size_beyond_the_usual_range_gets_a_wider_engine(backend):
+    model = load("flux")
+    on_the_engine(accelerate(model, backend), model, width=2560, height=32, steps=2)
+
+
+def test_exact_shapes_build_once_for_each_size(backend, log):
+    model = load("sdxl")
+    fast = accelerate(model, backend, shapes="exact")
+    for width, expected_builds in ((SIDE, 1), (72, 1), (SIDE, 0)):
+        on_the_engine(fast, model, width=width)
+        assert builds(log) == expected_builds
+
+
+@pytest.mark.parametrize("change", [{"version": "0.1"}, {"gpu": "another GPU"}])
+def test_another_backend_version_or_gpu_builds_again(comfyui, change):
+    model = load("sd15")
+    sample(accelerate(model, "onnxruntime"))
+    spec, said = spec_for(model, torch.float32), []
+    weights = {name: weight.detach() for name, weight in weights_of(model.model.diffusion_model).items()}
+    opened = open_backend("onnxruntime", model.load_device, folders.cache())
+    for expected_builds in (0, 1):
+        family = EngineFamily(spec.architecture, spec.twin, spec.dtype, weights, opened, "any", folders.cache())
+        assert (
+            family.obtain(Size(2, SIDE, SIDE, 77), False, weights, said.append).manifest.built_with == opened.built_with
+        )
+        assert len(said) == expected_builds
+        opened.built_with = opened.built_with._replace(**change)
+
+
+def test_weights_that_move_in_the_middle_of_a_run_are_followed(backend):
+    model = load("sd15")
+    weight = model.model.diffusion_model.out[2].weight
+    original = weight.detach().clone()
+
+    def move():
+        old = weight.data
+        weight.data = old * 2
+        old.fill_(torch.nan)  # what a stale pointer would read
+
+    fast = during_step_two(accelerate(model, backend), move)
+    actual = sample(fast)
+    assert calls(fast) == (3, 0)
+    with torch.inference_mode():
+        weight = model.model.diffusion_model.out[2].weight
+        weight.copy_(original)
+    assert_matches(actual, sample(during_step_two(model, move)), model)
+
+
+def test_a_repatch_in_the_middle_of_a_run_is_followed(backend):
+    model = load("sd15")
+    other = with_lora(model, lora_file(kohya("sd15")))
+
+    def repatch():
+        comfy.model_management.load_models_gpu([other])
+
+    fast = during_step_two(accelerate(model, backend), repatch)
+    assert_differs(on_the_engine(fast, during_step_two(model, repatch)), sample(model))
+
+
+def test_offloaded_weights_go_to_pytorch_with_one_notice_and_then_come_back(backend, log):
+    model = with_lora(load("sd15"), lora_file(kohya("sd15")))
+    expected, fast = sample(model), accelerate(model, backend)
+    offloading = during_step_two(fast, lambda: offloading.partially_unload(fast.offload_device, fast.model_size()))
+    assert_matches(sample(offloading), expected, model)
+    assert calls(fast) == (1, 2) and log.text.count("not all in VRAM") == 1
+    comfy.model_management.unload_all_models()
+    on_the_engine(fast, model)
+
+
+def test_two_models_take_turns_on_one_engine(backend):
+    models = [load("sd15"), load("sd15", seed=1)]
+    fast = [accelerate(model, backend) for model in models]
+
+    def in_turns(first, second):
+        inner = []
+        return sample(during_step_two(first, lambda: inner.append(sample(second)))), inner[0]
+
+    for actual, expected in zip(in_turns(*fast), in_turns(*models), strict=True):
+        assert_matches(actual, expected, models[0])
+    assert [calls(each) for each in fast] == [(3, 0), (3, 0)]
+
+
+def test_fp8_weights_go_to_pytorch_with_the_reason(backend):
+    load("flux")
+    model = run_node("UNETLoader", unet_name="flux-0.safetensors", weight_dtype="fp8_e4m3fn")
+    with pytest.raises(UnsupportedError, match=r"stored as float8_e4m3fn.*AnvilExport"):
+        sample(accelerate(model, backend, on_unsupported="error"))
+
+
+def test_an_engine_passes_through_and_a_second_node_replaces_the_first(comfyui):
+    loaded = engine("sd15", "onnxruntime")
+    assert accelerate(loaded, "auto") is loaded
+    first = accelerate(load("sd15"), "auto")
+    second = accelerate(first, "auto")
+    sample(second)
+    assert (calls(first), calls(second)) == ((0, 0), (3, 0))

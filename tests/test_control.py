@@ -1,0 +1,67 @@
+"""ControlNet and T2I-Adapter residuals, on both routes."""
+
+import comfy.controlnet
+import pytest
+
+from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
+
+from support import RANGED, accelerate, assert_differs, assert_same_picture, calls, engine, load, sample
+from support.controls import Residuals, controlled, controlnet_for
+
+
+@pytest.fixture(params=["load", "accelerate"])
+def speed_up(request, backend):
+    if request.param == "load":
+        return lambda kind, model: engine(kind, backend, **RANGED)
+    return lambda kind, model: accelerate(model, backend, on_unsupported="error")
+
+
+@pytest.mark.parametrize("kind", ["sd15", pytest.param("sdxl", marks=pytest.mark.full), "flux"])
+def test_a_controlnet_for_all_or_some_of_the_steps(kind, speed_up):
+    model = load(kind)
+    fast, control, plain = speed_up(kind, model), controlnet_for(model), sample(model)
+    always = assert_same_picture(fast, model, **controlled(model, control))
+    late = assert_same_picture(fast, model, **controlled(model, control, start=0.2))
+    assert_differs(always, late)
+    assert_differs(late, plain)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shapes"),
+    [
+        ("sd15", {"input": [None, (128, 13, 17), None]}),
+        ("sd15", {"middle": [(256, 7, 9)], "output": [(128, 7, 9), None]}),
+        ("flux", {"input": [None, (63, 256)]}),
+        ("flux", {"output": [(40, 256)]}),
+    ],
+)
+def test_partial_lists_at_an_odd_size_in_a_split_batch(kind, shapes, speed_up):
+    model, size = load(kind), {"width": 136, "height": 104, "batch": 3, "steps": 2}
+    picture = assert_same_picture(speed_up(kind, model), model, **size, **controlled(model, Residuals(shapes)))
+    assert_differs(picture, sample(model, **size))
+
+
+def test_steps_without_control_run_on_the_same_engine(comfyui, empty_cache, log):
+    model = load("flux")
+    fast = accelerate(model, "onnxruntime")
+    sample(fast, **controlled(model, controlnet_for(model), start=0.5))
+    assert_same_picture(fast, model)
+    assert log.text.count("Building an engine") == 1 and calls(fast) == (3, 0)
+
+
+def test_an_engine_without_control_inputs_names_the_setting(backend):
+    model = load("sd15")
+    with pytest.raises(UnsupportedError, match=r"'control'.*`controlnet` on"):
+        sample(engine("sd15", backend), **controlled(model, controlnet_for(model)))
+
+
+def test_a_residual_for_another_model_is_refused_by_name(speed_up):
+    model = load("sd15")
+    with pytest.raises(UnsupportedError, match=r"control_middle_0' has shape \[1, 99, 8, 8\].*\[2, 256, 8, 8\]"):
+        sample(speed_up("sd15", model), **controlled(model, Residuals({"middle": [(99, 8, 8)]})))
+
+
+def test_a_control_lora_is_refused_by_an_engine_that_has_no_weights_to_lend(comfyui):
+    fast = engine("sd15", "onnxruntime", **RANGED)
+    with pytest.raises(UnsupportedError, match="Control-LoRA"):
+        sample(fast, **controlled(fast, comfy.controlnet.ControlLora({})))

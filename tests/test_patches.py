@@ -1,0 +1,192 @@
+"""No patch is lost: it runs around the engine, or in PyTorch with a notice, or stops with its name."""
+
+import comfy.conds
+import pytest
+import torch
+from comfy.patcher_extension import WrappersMP
+
+from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
+
+from support import (
+    RANGED,
+    SIDE,
+    accelerate,
+    assert_differs,
+    assert_same_picture,
+    calls,
+    engine,
+    load,
+    prompt,
+    run_node,
+    sample,
+)
+from support.adapters import kohya, lora_file
+
+
+def changed(change):
+    def patch(model):
+        model = model.clone()
+        change(model)
+        return model, {}
+
+    return patch
+
+
+def by_node(node_id, **settings):
+    return lambda model: (run_node(node_id, model=model, **settings), {})
+
+
+def image_prompt(q, k, v, options):
+    """Replaces cross-attention, as IPAdapter does."""
+    return q * 3
+
+
+def doubled(executor, *args, **kwargs):
+    return executor(*args, **kwargs) * 1.5
+
+
+def hooked_lora(model):
+    hooks = run_node("CreateHookLoraModelOnly", lora_name=lora_file(kohya("sd15")), strength_model=1.0)
+    return model, {"positive": prompt(model, 1, hooks=hooks)}
+
+
+def bypass_lora(model):
+    name = lora_file(kohya("sd15"))
+    return run_node("LoraLoaderBypassModelOnly", model=model, lora_name=name, strength_model=1.0), {}
+
+
+def circular_padding(model):
+    model.model.diffusion_model.out[2].padding_mode = "circular"
+    return model, {}
+
+
+def hook_from_the_second_step(model):
+    def wrapper(apply_model, args):
+        layer = model_network.out
+        handle = (
+            layer.register_forward_hook(lambda module, inputs, output: -output) if args["timestep"][0] < 10 else None
+        )
+        try:
+            return apply_model(args["input"], args["timestep"], **args["c"])
+        finally:
+            if handle is not None:
+                handle.remove()
+
+    model, model_network = model.clone(), model.model.diffusion_model
+    model.set_model_unet_function_wrapper(wrapper)
+    return model, {}
+
+
+DEEP_SHRINK = {
+    "block_number": 1, "downscale_factor": 2.0, "start_percent": 0.0, "end_percent": 1.0, "downscale_after_skip": True,
+    "downscale_method": "bicubic", "upscale_method": "bicubic",
+}  # fmt: skip
+# The patch, what the message must name, and how many calls run on the engine and in PyTorch.
+NOT_CONTAINED = {
+    "attention": (
+        changed(lambda m: m.set_model_attn2_replace(image_prompt, "input", 1)), "'attn2' from image_prompt", (0, 3)
+    ),
+    "pag": (by_node("PerturbedAttentionGuidance", scale=8.0), "'attn1' from PerturbedAttentionGuidance", (3, 3)),
+    "freeu": (by_node("FreeU", b1=1.6, b2=1.9, s1=0.2, s2=0.1), "'output_block_patch' from FreeU", (0, 3)),
+    "deep shrink": (by_node("PatchModelAddDownscale", **DEEP_SHRINK), "from PatchModelAddDownscale", (0, 3)),
+    "wrapper": (
+        changed(lambda m: m.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "mine", doubled)), "wrapper 'mine'", (0, 3)
+    ),
+    "object patch": (
+        changed(lambda m: m.add_object_patch("diffusion_model.out.1", torch.nn.Tanh())), "model.out.1'", (0, 3)
+    ),
+    "hook": (hooked_lora, "weight hook", (3, 3)),
+    "bypass": (bypass_lora, "injection 'bypass_lora'", (0, 3)),
+    "module setting": (circular_padding, "padding_mode = 'circular' of 'out.2'", (0, 3)),
+    "forward hook": (hook_from_the_second_step, "forward hook on 'out'", (1, 2)),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", NOT_CONTAINED)
+def test_accelerate_runs_just_those_calls_in_pytorch_and_says_so_once(case, backend, log):
+    patch, name, expected_calls = NOT_CONTAINED[case]
+    model, settings = patch(load("sd15"))
+    fast = accelerate(model, backend)
+    assert_differs(assert_same_picture(fast, model, **settings), sample(load("sd15")))
+    assert calls(fast) == expected_calls
+    assert len([record for record in log.records if record.levelname == "WARNING" and name in record.message]) == 1
+    with pytest.raises(UnsupportedError, match=name):
+        sample(accelerate(model, backend, on_unsupported="error"), **settings)
+
+
+@pytest.mark.parametrize("case", NOT_CONTAINED)
+def test_load_stops_and_names_the_patch_and_the_next_prompt_works(case, backend):
+    patch, name, _ = NOT_CONTAINED[case]
+    fast = engine("sd15", backend)
+    patched, settings = patch(fast)
+    with pytest.raises(UnsupportedError, match=name):
+        sample(patched, **settings)
+    fast.model.diffusion_model.out[2].padding_mode = "zeros"
+    assert_same_picture(fast, load("sd15"))
+
+
+def future_option(model):
+    model.model_options["transformer_options"]["future_feature"] = 1
+    return model, {}
+
+
+def future_input(model):
+    return model, {"positive": prompt(model, 1, model_conds={"future_feature": comfy.conds.CONDConstant(1)})}
+
+
+@pytest.mark.parametrize("patch", [future_option, future_input])
+def test_a_feature_that_nobody_has_seen_is_noticed(patch, backend):
+    for fast in (engine("sd15", backend), accelerate(load("sd15"), backend, on_unsupported="error")):
+        patched, settings = patch(fast.clone())
+        with pytest.raises(UnsupportedError, match="'future_feature'"):
+            sample(patched, **settings)
+
+
+def test_a_flux_attention_mask_is_not_dropped(backend):
+    model = load("flux")
+    mask = torch.zeros(1, 77 + 64, 77 + 64)
+    mask[:, 77:, :77] = -1e4
+    positive = prompt(model, 1, attention_mask=mask, attention_mask_img_shape=(8, 8))
+    with pytest.raises(UnsupportedError, match="the input 'attention_mask'"):
+        sample(engine("flux", backend), positive=positive)
+    fast = accelerate(model, backend)
+    assert_differs(assert_same_picture(fast, model, positive=positive), sample(model))
+    assert calls(fast) == (3, 3)
+
+
+def area(model):
+    patch = run_node("ConditioningSetArea", conditioning=prompt(model, 3), width=72, height=64, x=8, y=16, strength=9.0)
+    return model, {"positive": prompt(model, 1) + patch}
+
+
+def masks(model):
+    mask = torch.zeros(1, SIDE, SIDE)
+    mask[:, : SIDE // 2] = 1
+    masked = run_node(
+        "ConditioningSetMask", conditioning=prompt(model, 3), mask=mask, set_cond_area="default", strength=3.0
+    )
+    latent = run_node("SetLatentNoiseMask", samples={"samples": torch.ones(1, 4, SIDE // 8, SIDE // 8)}, mask=mask.mT)
+    return model, {"positive": prompt(model, 1) + masked, "latent": latent}
+
+
+def easy_cache(model):
+    return run_node("EasyCache", model=model, reuse_threshold=1e3, start_percent=0, end_percent=1, verbose=False), {}
+
+
+OUTSIDE = {
+    "cfg": changed(lambda m: m.set_model_sampler_cfg_function(lambda args: args["uncond"] * 2 - args["cond"])),
+    "model sampling": by_node("ModelSamplingDiscrete", sampling="v_prediction", zsnr=True),
+    "area": area,
+    "masks": masks,
+    "easycache": easy_cache,
+}
+
+
+@pytest.mark.parametrize("case", OUTSIDE)
+def test_what_acts_outside_the_network_stays_on_the_engine(case, backend):
+    model, settings = OUTSIDE[case](load("sd15"))
+    accelerated = accelerate(model, backend, on_unsupported="error")
+    for fast in (accelerated, OUTSIDE[case](engine("sd15", backend, **RANGED))[0]):
+        picture = assert_same_picture(fast, model, steps=5, **settings)
+    assert_differs(picture, sample(load("sd15"), steps=5))
+    assert calls(accelerated)[0] in (range(1, 5) if case == "easycache" else (5, 10))

@@ -1,0 +1,118 @@
+"""A real ComfyUI server, through its prompt queue. On a GPU it has its default flags, and so dynamic VRAM."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from comfyui_tensorrt_anvil.benchmarks import prompts
+from comfyui_tensorrt_anvil.benchmarks.prompts import node
+from comfyui_tensorrt_anvil.benchmarks.random_weights import save
+from comfyui_tensorrt_anvil.benchmarks.server import running_server
+from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
+
+from support import SIDE, TOLERANCE, assert_differs, checkpoint, load
+from support.adapters import convolutions, kohya, norm_diffs
+
+ON_BOTH = pytest.mark.parametrize("flags", [("--cpu",), pytest.param((), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+
+
+def picture(server, graph, model="model", **settings):
+    outcome = server.run({**graph, **prompts.sampling(model, SIDE, SIDE, **settings)})
+    return server.latent(outcome), outcome
+
+
+def install(base, kind):
+    (base / "models" / "diffusion_models").mkdir(parents=True, exist_ok=True)
+    shutil.copy(checkpoint(kind), base / "models" / "diffusion_models")
+    for seed in (1, 2):
+        extra = {} if kind == "flux" else {**convolutions(kind, seed), **norm_diffs(kind, seed)}
+        save({**kohya(kind, seed), **extra}, base / "models" / "loras" / f"{seed}.safetensors")
+    return checkpoint(kind).name, TOLERANCE[load(kind).model_dtype()]
+
+
+def lora(model, seed):
+    return node("LoraLoaderModelOnly", model=(model, 0), lora_name=f"{seed}.safetensors", strength_model=1.0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind"),
+    [(("--cpu",), "sd15"), *(pytest.param((), kind, marks=pytest.mark.gpu) for kind in ("sd15", "sdxl", "flux"))],
+)
+def test_export_then_load_then_sample(comfyui, tmp_path, flags, kind):
+    name, tolerance = install(tmp_path, kind)
+    loader = {"loader": prompts.unet_loader(name)}
+    with running_server(tmp_path, flags) as server:
+        assert ("DynamicVRAM support detected and enabled" in server.log()) == (not flags)
+        # PyTorch samples with a LoRA first, which the export must not pick up.
+        with_loras = [picture(server, {**loader, "model": lora("loader", seed)})[0] for seed in (1, 2)]
+        graph = {**prompts.export(name, SIDE, SIDE), "model": node("AnvilLoad", engine_name=("export", 1))}
+        actual, outcome = picture(server, graph, tokens=(154, 231))
+        assert relative_error(actual, picture(server, loader, "loader", tokens=(154, 231))[0]) < tolerance
+        assert len(outcome.progress["export"]) > 3 and "error against PyTorch" in outcome.texts["export"][-1]
+        (engine_name,) = outcome.outputs["export"]["text"]
+        built_with = open_bundle(tmp_path / "models" / "tensorrt" / engine_name).manifest.built_with
+        assert built_with.backend == ("onnxruntime" if flags else "tensorrt_rtx")
+        listed = server.request("/object_info/AnvilLoad")["AnvilLoad"]["input"]["required"]["engine_name"][1]["options"]
+        assert listed == [engine_name]
+
+        server.request("/free", {"unload_models": True})
+        graph = {"engine": node("AnvilLoad", engine_name=engine_name), "a": lora("engine", 1), "b": lora("engine", 2)}
+        graph.update(prompts.sampling("a", SIDE, SIDE))
+        graph["sampler_b"] = node("KSampler", **{**graph["sampler"]["inputs"], "model": ("b", 0)})
+        graph["save_b"] = node("SaveLatent", samples=("sampler_b", 0), filename_prefix="b")
+        outcome = server.run(graph)
+        for output, expected in zip(("save", "save_b"), with_loras, strict=True):
+            assert relative_error(server.latent(outcome, output), expected) < tolerance
+        assert_differs(*with_loras)
+        assert "patched weights reached the engine" in outcome.texts["engine"][-1]
+
+        outcome = server.attempt({"engine": graph["engine"], **prompts.sampling("engine", 256, SIDE)})
+        assert outcome.status == "error" and "max_width = 256" in outcome.error
+        with pytest.raises(RuntimeError, match=r"There is no engine 'absent\.bundle'"):
+            picture(server, {"model": node("AnvilLoad", engine_name="absent.bundle")})
+
+
+@ON_BOTH
+def test_accelerate_behind_a_lora_in_two_servers_that_share_a_cache(comfyui, tmp_path, flags, empty_cache):
+
+    for base in ("first", "second"):
+        name, tolerance = install(tmp_path / base, "sd15")
+
+    def graph(seed):
+        return {
+            "loader": prompts.unet_loader(name),
+            "lora": lora("loader", seed),
+            "model": node("AnvilAccelerate", model=("lora", 0)),
+        }
+
+    with running_server(tmp_path / "first", flags) as server:
+        with running_server(tmp_path / "second", flags) as second, ThreadPoolExecutor() as pool:
+            outcomes = list(pool.map(lambda each: picture(each, graph(1))[1], (server, second)))
+        assert sorted(outcome.texts["model"][-2].split()[0] for outcome in outcomes) == ["Building", "Waiting"]
+
+        pictures = []
+        for seed in (2, 1):
+            actual, outcome = picture(server, graph(seed), seed=5)
+            assert outcome.texts["model"][-1].startswith("4 calls ran on") and "and 0 in" in outcome.texts["model"][-1]
+            pictures.append(picture(server, graph(seed), "lora", seed=5)[0])
+            assert relative_error(actual, pictures[-1]) < tolerance
+            server.request("/free", {"unload_models": True})
+        assert_differs(*pictures)
+
+        def with_pag(model):
+            return {**graph(1), "pag": node("PerturbedAttentionGuidance", model=(model, 0), scale=3.0)}
+
+        actual, outcome = picture(server, with_pag("model"), "pag")
+        assert relative_error(actual, picture(server, with_pag("lora"), "pag")[0]) < tolerance
+        assert "and 4 in PyTorch" in outcome.texts["model"][-1] and "PerturbedAttention" in outcome.texts["model"][-1]
+
+
+@pytest.mark.full
+def test_the_cancel_button_stops_an_export(comfyui, tmp_path, empty_cache):
+    name, _ = install(tmp_path, "sdxl")
+    with running_server(tmp_path, ["--cpu"]) as server:
+        outcome = server.attempt(prompts.export(name, SIDE, SIDE), lambda *_: server.request("/interrupt", {}))
+        assert outcome.status == "interrupted" and not list(tmp_path.rglob("*.bundle"))
+        assert server.run(prompts.export(name, SIDE, SIDE)).outputs["export"]["text"]

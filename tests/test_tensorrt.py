@@ -1,0 +1,204 @@
+"""TensorRT itself: plans without a GPU, and streams, graphs, memory and caches with one."""
+
+import gc
+
+import comfy.model_management
+import pytest
+import torch
+from onnx import TensorProto, helper
+
+from comfyui_tensorrt_anvil.benchmarks.stand_ins.models import MODELS
+from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.export.tracing import obtain_graph
+from comfyui_tensorrt_anvil.runtime.backends import install_command, open_backend
+from comfyui_tensorrt_anvil.runtime.cache import DiskCache
+from comfyui_tensorrt_anvil.runtime.engine import ShapeRange, Zeros
+from comfyui_tensorrt_anvil.runtime.errors import BackendError
+from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
+from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
+from comfyui_tensorrt_anvil.runtime.trt_library import load_library
+
+from support import RANGED, engine, load, sample
+from support.graphs import spec_for, true_weights
+
+pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
+
+SHAPES = {name: ShapeRange((1, 256), (4, 256), (64, 256)) for name in ("x", "extra")}
+
+
+def small_graph(operator="Relu"):
+    """operator(x @ weight + extra)"""
+    shapes = {"x": ["rows", 256], "extra": ["rows", 256], "weight": [256, 256], "output": ["rows", 256]}
+    *inputs, output = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT16, shape) for name, shape in shapes.items()
+    )
+    steps = [
+        ("MatMul", ["x", "weight"], "product"),
+        ("Add", ["product", "extra"], "sum"),
+        (operator, ["sum"], "output"),
+    ]
+    graph = helper.make_graph(
+        [helper.make_node(op, given, [made]) for op, given, made in steps], "small", inputs, [output]
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10).SerializeToString()
+
+
+WEIGHT = (torch.randn(256, 256, generator=torch.Generator().manual_seed(0)) / 16).half()
+
+
+@pytest.fixture
+def rtx(tmp_path):
+    return TensorRTBackend(
+        load_library("tensorrt_rtx"), comfy.model_management.get_torch_device(), DiskCache(tmp_path, 10**9)
+    )
+
+
+@pytest.fixture
+def small_engine(rtx):
+    loaded = rtx.load(rtx.build(small_graph(), SHAPES, {"weight": WEIGHT}, ["weight"], ignore_progress), "small")
+    yield loaded
+    loaded.close()
+
+
+def assert_computes(loaded, rows, weight=WEIGHT, extra=True):
+    x, more = torch.randn(2, rows, 256, device="cuda").half()
+    output = loaded.run({"x": x, "extra": more if extra else Zeros((rows, 256))})
+    torch.testing.assert_close(output, (x @ weight.cuda() + more * extra).relu(), atol=0.02, rtol=0.01)
+    return output
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_real_plan_builds_for_each_architecture(comfyui, rtx, kind):
+    model = load(kind)
+    dtype = model.model.model_config.supported_inference_dtypes[0]
+    spec = spec_for(model, dtype, **(RANGED if kind == "flux" else {}))
+    graph, weights, seen = (
+        obtain_graph(spec, rtx.max_opset, folders.cache(), ignore_progress),
+        true_weights(model, spec),
+        [],
+    )
+    constants = {name: weights[name] for name in graph.input_names() & weights.keys()}
+    plan = rtx.build(graph.onnx, spec.shape_ranges(), constants, (), seen.append)
+    assert plan["engine"].nbytes > sum(weight.nbytes for weight in constants.values()) * 0.95
+    assert seen == sorted(seen) and 0 < seen[-1] <= 1
+
+
+def test_a_failed_parse_and_a_failed_build_show_tensorrts_own_words(rtx):
+    with pytest.raises(BackendError, match=r"(?s)could not read the ONNX graph.*NoSuchOperator"):
+        rtx.build(small_graph("NoSuchOperator"), SHAPES, {"weight": WEIGHT}, (), ignore_progress)
+    with pytest.raises(BackendError, match=r"(?s)could not build the engine.*Error Code.*extra"):
+        rtx.build(small_graph(), {"x": SHAPES["x"]}, {"weight": WEIGHT}, (), ignore_progress)
+
+
+def test_cancel_comes_out_of_a_build(rtx):
+    def cancel(fraction):
+        raise comfy.model_management.InterruptProcessingException
+
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        rtx.build(small_graph(), SHAPES, {"weight": WEIGHT}, (), cancel)
+    assert rtx.build(small_graph(), SHAPES, {"weight": WEIGHT}, (), ignore_progress)["engine"].numel() > WEIGHT.nbytes
+
+
+def test_tensorrt_without_a_gpu_is_refused(rtx):
+    with pytest.raises(BackendError, match="needs an NVIDIA GPU"):
+        open_backend("tensorrt_rtx", torch.device("cpu"), rtx.cache)
+
+
+def test_gpus_that_a_release_cannot_run_are_refused_and_hopper_gets_the_release_that_can(rtx):
+    rtx.library.require_support((8, 9))
+    for capability in ((6, 1), (10, 0)):
+        with pytest.raises(BackendError, match="does not support compute capability"):
+            rtx.library.require_support(capability)
+    assert install_command("tensorrt_rtx", (9, 0)).endswith('==1.4.*"')
+
+
+@pytest.mark.gpu
+def test_auto_takes_tensorrt_and_a_missing_flavour_prints_its_install_command(rtx):
+    assert open_backend("auto", rtx.device, rtx.cache).built_with.backend == "tensorrt_rtx"
+    with pytest.raises(BackendError, match=r'-m pip install --upgrade "tensorrt-cu1\d>=10.15"'):
+        open_backend("tensorrt", rtx.device, rtx.cache)
+
+
+@pytest.mark.gpu
+def test_repeated_shapes_replay_a_cuda_graph_and_outputs_are_not_overwritten(small_engine):
+    for rows, extra, replays in [
+        (4, True, False),
+        (4, True, True),
+        (4, True, True),
+        (9, True, False),
+        (9, False, False),
+    ]:
+        output = assert_computes(small_engine, rows, extra=extra)
+        assert small_engine.replays_cuda_graph == replays
+    kept = output.clone()
+    assert_computes(small_engine, 9, extra=False)
+    assert small_engine.replays_cuda_graph and torch.equal(output, kept)
+    small_engine.refit({"weight": -WEIGHT})
+    for _ in range(3):
+        assert_computes(small_engine, 9, -WEIGHT)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("make_stream", [torch.cuda.default_stream, torch.cuda.Stream])
+def test_the_engine_keeps_the_order_of_the_current_stream(small_engine, make_stream):
+    with torch.cuda.stream(make_stream()):
+        x = torch.zeros(4, 256, device="cuda").half()
+        for value in (1, 2, 3, 4):
+            torch.cuda._sleep(200_000_000)  # an engine on another stream would now read x too early
+            output = small_engine.run({"x": x.fill_(value), "extra": x}).clone()
+            torch.testing.assert_close(output, (x @ WEIGHT.cuda() + x).relu(), atol=0.05, rtol=0.01)
+
+
+@pytest.mark.gpu
+def test_tensorrts_refusals_are_errors(rtx, small_engine):
+    x = torch.zeros(65, 256, device="cuda").half()
+    with pytest.raises(BackendError, match=r"(?s)could not take 'x' with shape \[65, 256\].*profile"):
+        small_engine.run({"x": x, "extra": x})
+    with pytest.raises(BackendError):
+        small_engine.run({"x": x[:4], "extra": x[:3]})
+    with pytest.raises(BackendError, match="could not take new values for 'weight'"):
+        small_engine.refit({"weight": WEIGHT[:1]})
+    with pytest.raises(BackendError, match="could not load the engine"):
+        rtx.load({"engine": torch.zeros(4096, dtype=torch.uint8)}, "junk")
+    assert_computes(small_engine, 4)
+
+
+@pytest.mark.gpu
+def test_caches_are_saved_and_read_back_and_a_damaged_one_is_replaced(rtx, monkeypatch, log):
+    monkeypatch.setattr(rtx.library, "times_kernels", True)  # classic TensorRT's path, which RTX also has
+
+    def start():
+        loaded = rtx.load(rtx.build(small_graph(), SHAPES, {"weight": WEIGHT}, (), ignore_progress), "small")
+        restored = loaded._kernels.serialize().nbytes
+        assert_computes(loaded, 4)
+        assert_computes(loaded, 33)
+        loaded.close()
+        return restored
+
+    cold = start()
+    assert sorted(path.suffix for path in rtx.cache.folder.iterdir()) == [".kernels", ".timings"]
+    assert start() > cold
+    for path in rtx.cache.folder.iterdir():
+        path.write_bytes(b"damaged" * 100)
+    start()
+    assert all(not path.read_bytes().startswith(b"damaged") for path in rtx.cache.folder.iterdir())
+
+
+@pytest.mark.gpu
+def test_scratch_comes_from_torch_and_all_is_given_back(comfyui):
+    fast = engine("sd15", "tensorrt_rtx")
+    comfy.model_management.unload_all_models()
+    gc.collect()
+    idle, during = torch.cuda.memory_allocated(), []
+
+    def measure(args):
+        running = fast.engine.resident.engine
+        during.append((torch.cuda.memory_allocated(), running.working_bytes(), running.replays_cuda_graph))
+        return args["denoised"]
+
+    fast.set_model_sampler_post_cfg_function(measure)
+    sample(fast)
+    allocated, working, replays = during[-1]
+    assert replays and working > 2**17 and torch.cuda.memory_allocated() <= allocated - working
+    comfy.model_management.unload_all_models()
+    assert torch.cuda.memory_allocated() - idle < 2**16
