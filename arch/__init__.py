@@ -1,28 +1,42 @@
 """The registry of architectures, one short file each."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from ..runtime.errors import BundleError, UnsupportedError
+from ..runtime.errors import BundleError
+from .anima import Anima
+from .auraflow import AuraFlow
 from .base import Architecture, Network
 from .flux import Flux
+from .qwen_image import QwenImage
+from .sd3 import SD3
+from .svd import SVD
+from .undeclared import Undeclared
 from .unet import UNet
+from .wan import Wan
+from .z_image import ZImage
 
-ARCHITECTURES: tuple[type[Architecture], ...] = (UNet, Flux)
+ARCHITECTURES: tuple[type[Architecture], ...] = (
+    UNet,
+    SVD,
+    SD3,
+    AuraFlow,
+    Flux,
+    Anima,
+    Wan,
+    QwenImage,
+    ZImage,
+)
 
 
-def architecture_of(network: Network, config: Mapping[str, Any]) -> type[Architecture]:
-    for architecture in ARCHITECTURES:
-        if architecture.describes(network, config):
-            return architecture
-    raise UnsupportedError(
-        f"There is no engine for a {type(network).__module__}.{type(network).__name__} network. "
-        f"Supported architectures: {', '.join(known.name for known in ARCHITECTURES)}."
-    )
+def architecture_of(model: Any, network: Network, control: bool = False) -> Architecture:
+    """`model` is ComfyUI's model object, and `network` its diffusion model."""
+    config = model.model_config.unet_config
+    declared = next((known for known in ARCHITECTURES if known.describes(network, config)), Undeclared)
+    return declared(config, model.latent_format.spacial_downscale_ratio, control)
 
 
-def architecture_named(name: str) -> type[Architecture]:
-    for architecture in ARCHITECTURES:
-        if architecture.name == name:
-            return architecture
-    raise BundleError(f"This release does not know the architecture '{name}'. Update the pack.")
+def architecture_named(name: str, model: Any, control: bool) -> Architecture:
+    architecture = architecture_of(model, model.diffusion_model, control)
+    if architecture.name != name:
+        raise BundleError(f"The engine is for the architecture '{name}', which this release lacks. Update the pack.")
+    return architecture

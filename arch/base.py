@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 
 from ..runtime.engine import Inputs
+from ..runtime.errors import UnsupportedError
 from ..runtime.profile import Size
 from ..runtime.splitter import Call
 
@@ -29,31 +30,70 @@ class Architecture(ABC):
     """
 
     config: Mapping[str, Any]  # ComfyUI's unet_config
+    downscale: int  # pixels per latent cell
     control: bool = False  # whether ControlNet residuals are engine inputs
+    variant: str = ""  # whatever else the graph depends on
 
     name: ClassVar[str]  # stored in bundles
     network_class: ClassVar[type]
     exporter: ClassVar[str] = DYNAMO
     opset: ClassVar[int] = 23
+    has_second_route: ClassVar[bool] = True  # whether the other exporter may step in
+    has_ranges: ClassVar[bool] = True  # if not, an engine serves one call's shapes, and rows are never split
+
     arguments: ClassVar[frozenset[str]]  # of the network's, those that are handled
     options: ClassVar[frozenset[str]] = frozenset()  # transformer_options that `around` honours
     takes_control: ClassVar[bool] = False
     repeats_prompts: ClassVar[bool] = False  # whether repeating a prompt's tokens leaves the result as it is
-    usual_rows: ClassVar[int] = 2  # the most that AnvilAccelerate runs at once
-    usual_tokens: ClassVar[int] = 77
-    max_reference_tokens: ClassVar[int] = 0
-    downscale: ClassVar[int] = 8  # pixels per latent cell
+    is_video: ClassVar[bool] = False
+    frames_per_latent: ClassVar[int] = 0  # after the first frame; 0 if latents have no time axis
+
+    usual_tokens: ClassVar[int] = 77  # what engines are tuned for
+    most_tokens: ClassVar[int] = 2**20
+    # The upper ends of AnvilAccelerate's range. No tensor may reach 2**31 elements within it.
+    usual_rows: ClassVar[int] = 2
+    usual_pixels: ClassVar[int] = 2048
+    usual_frames: ClassVar[int] = 0  # 0: each clip length gets its own engine
 
     @classmethod
     def describes(cls, network: Network, config: Mapping[str, Any]) -> bool:
         return type(network) is cls.network_class  # a subclass computes something else
 
+    @property
+    def reference_tokens(self) -> tuple[int, int, int]:
+        """The fewest, usual and most tokens that reference images add."""
+        return 0, 0, 0
+
+    def accepts(self, argument: str) -> bool:
+        return argument in self.arguments or (argument == "control" and self.takes_control)
+
+    def for_call(self, call: Call) -> Architecture:
+        return self
+
     def size(self, call: Call) -> Size:
         x = call["x"]
-        return Size(x.shape[0], x.shape[-1] * self.downscale, x.shape[-2] * self.downscale, call["context"].shape[1])
+        if not isinstance(call.get("context"), torch.Tensor):
+            raise UnsupportedError("The engine needs the prompt as the tensor 'context', and this call has none.")
+        frames = 1 + (x.shape[2] - 1) * self.frames_per_latent
+        return Size(
+            len(x), x.shape[-1] * self.downscale, x.shape[-2] * self.downscale, call["context"].shape[1], frames
+        )
 
-    def latent_size(self, size: Size) -> tuple[int, int]:
-        return size.height // self.downscale, size.width // self.downscale
+    def rows_per_clip(self, size: Size) -> int:
+        return 1
+
+    def latent_size(self, size: Size) -> tuple[int, ...]:
+        time = (1 + (size.frames - 1) // self.frames_per_latent,) if self.frames_per_latent else ()
+        return *time, size.height // self.downscale, size.width // self.downscale
+
+    def basic_example(
+        self, size: Size, draw: Draw, channels: int, context_width: int, last_timestep: float = 1
+    ) -> Call:
+        return {
+            "x": draw.normal(size.rows, channels, *self.latent_size(size)),
+            "timestep": draw.timesteps(size.rows, last_timestep),
+            "context": draw.normal(size.rows, size.tokens, context_width),
+        }
 
     @abstractmethod
     def example(self, network: Network, size: Size, draw: Draw) -> Call:
@@ -87,6 +127,21 @@ class Draw:
 def for_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
     """A tensor that all rows share, as one that each row has."""
     return tensor if tensor.shape[0] == rows else tensor.expand(rows, *tensor.shape[1:])
+
+
+def row_inputs(call: Call, *names: str) -> dict[str, torch.Tensor]:
+    """Those of the named arguments that the call has, with one entry for each row."""
+    return {name: for_rows(call[name], len(call["x"])) for name in names if name in call}
+
+
+def seam_method(network_class: type) -> str:
+    """The method that an engine replaces. Where there is a `_forward`, `forward` only runs wrappers around it."""
+    return "_forward" if hasattr(network_class, "_forward") else "forward"
+
+
+def unchanged(tensor: torch.Tensor, *others: Any, **options: Any) -> torch.Tensor:
+    """Stands in for a layer that runs on the other side of the cut."""
+    return tensor
 
 
 def standing_in(network: Network, **replacements: Any) -> Network:

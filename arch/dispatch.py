@@ -16,9 +16,8 @@ def has_control(call: Call) -> bool:
 
 def size_needed(architecture: Architecture, call: Call, max_tokens: int) -> Size:
     """The call's size. Beyond `max_tokens`, only the prompts' own lengths count, not their repetition."""
-    for name in ("x", "context"):
-        if not isinstance(call.get(name), torch.Tensor):
-            raise UnsupportedError(f"The engine needs '{name}' as one tensor, but got {type(call.get(name)).__name__}.")
+    if not isinstance(call["x"], torch.Tensor):
+        raise UnsupportedError(f"The engine needs the latent as one tensor, but got a {type(call['x']).__name__}.")
     size = architecture.size(call)
     if size.tokens > max_tokens and architecture.repeats_prompts:
         return size._replace(tokens=max(own_lengths(call["context"])))
@@ -28,6 +27,12 @@ def size_needed(architecture: Architecture, call: Call, max_tokens: int) -> Size
 def run_on_engine(
     architecture: Architecture, network: Network, engine: Engine, profile: Profile, call: Call
 ) -> torch.Tensor:
+    def run_piece(piece: Call) -> torch.Tensor:
+        x = piece["x"]
+        return architecture.around(network, piece, lambda inputs: engine.run(inputs).to(x.device))
+
+    if not architecture.has_ranges:
+        return run_piece(call)
     if has_control(call) and not architecture.control:
         raise UnsupportedError(
             "This engine has no inputs for 'control', the ControlNet or T2I-Adapter residuals. "
@@ -36,12 +41,8 @@ def run_on_engine(
     size = size_needed(architecture, call, profile.max.tokens)
     profile.require(size)
 
-    def run_piece(piece: Call) -> torch.Tensor:
-        x = piece["x"]
-        return architecture.around(network, piece, lambda inputs: engine.run(inputs).to(x.device))
-
     def run_rows(rows: Call) -> torch.Tensor:
-        return run_in_pieces(run_piece, rows, profile.min.rows, profile.max.rows, len(call["x"]) // size.rows)
+        return run_in_pieces(run_piece, rows, profile.min.rows, profile.max.rows, architecture.rows_per_clip(size))
 
     if size.tokens != call["context"].shape[1]:
         return run_at_own_lengths(run_rows, call)

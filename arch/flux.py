@@ -12,6 +12,7 @@ from ..runtime.profile import Size
 from ..runtime.splitter import Call
 from .base import Architecture, Core, Draw, Network, for_rows, standing_in
 from .control import input_name, residual_input
+from .patches import patch_count
 
 
 class Flux(Architecture):
@@ -21,7 +22,7 @@ class Flux(Architecture):
     options = frozenset({"rope_options"})
     takes_control = True
     usual_tokens = 256
-    max_reference_tokens = 3 * 4096  # three images of a megapixel
+    reference_tokens = (0, 0, 3 * 4096)  # three images of a megapixel
 
     def size(self, call: Call) -> Size:
         tokens = sum(self._patches(*reference.shape[-2:]) for reference in call.get("ref_latents", ()))
@@ -29,11 +30,7 @@ class Flux(Architecture):
 
     def example(self, network: Network, size: Size, draw: Draw) -> Call:
         rows, params, patch = size.rows, network.params, network.patch_size
-        call: Call = {
-            "x": draw.normal(rows, params.in_channels, *self.latent_size(size)),
-            "timestep": draw.timesteps(rows, 1),
-            "context": draw.normal(rows, size.tokens, params.context_in_dim),
-        }
+        call = self.basic_example(size, draw, params.in_channels, params.context_in_dim)
         if params.vec_in_dim is not None:
             call["y"] = draw.normal(rows, params.vec_in_dim)
         if params.guidance_embed:
@@ -118,8 +115,7 @@ class Flux(Architecture):
         return core(inputs)
 
     def _patches(self, height: int, width: int) -> int:
-        patch: int = self.config["patch_size"]
-        return -(-height // patch) * -(-width // patch)
+        return patch_count(height, width, self.config["patch_size"])
 
 
 def _depths(network: Network) -> dict[str, int]:

@@ -9,7 +9,7 @@ from comfy.ldm.modules.diffusionmodules.openaimodel import Downsample, UNetModel
 from ..runtime.engine import Inputs, Shape
 from ..runtime.profile import Size
 from ..runtime.splitter import Call
-from .base import Architecture, Core, Draw, Network, for_rows
+from .base import Architecture, Core, Draw, Network, row_inputs
 from .control import input_name, residual_input
 
 
@@ -27,26 +27,19 @@ class UNet(Architecture):
         return super().describes(network, config) and not config.get("use_temporal_attention")
 
     def example(self, network: Network, size: Size, draw: Draw) -> Call:
-        x = draw.normal(size.rows, self.config["in_channels"], *self.latent_size(size))
-        call: Call = {
-            "x": x,
-            "timestep": draw.timesteps(size.rows, 1000),
-            "context": draw.normal(size.rows, size.tokens, self.config["context_dim"]),
-        }
+        call = self.basic_example(size, draw, self.config["in_channels"], self.config["context_dim"], 1000)
         if network.num_classes is not None:
             call["y"] = draw.normal(size.rows, self.config["adm_in_channels"])
         if self.control:
             call["control"] = {
                 group: [draw.normal(*shape, scale=0.3) for shape in reversed(shapes)]
-                for group, shapes in _residual_shapes(network, x).items()
+                for group, shapes in _residual_shapes(network, call["x"]).items()
             }
         return call
 
     def around(self, network: Network, call: Call, core: Core) -> torch.Tensor:
         x = call["x"]
-        inputs: Inputs = {
-            name: for_rows(call[name], len(x)) for name in ("x", "timestep", "context", "y") if name in call
-        }
+        inputs: Inputs = {**row_inputs(call, "x", "timestep", "context", "y")}
         if self.control:
             for group, shapes in _residual_shapes(network, x).items():
                 # The UNet takes residuals from the end of each list, until the list runs out.

@@ -96,10 +96,10 @@ class Accelerator:
         model = executor.class_obj
         try:
             live = self._checked_network(model, options=args[5])
+            seam = Seam(live.network, lambda network, call: self._run(model, live, call))
         except UnsupportedError as error:
             self._hand_to_pytorch(str(error))
             return executor(*args, **kwargs)
-        seam = Seam(live.network, lambda network, call: self._run(model, live, call))
         seam.install()
         try:
             return executor(*args, **kwargs)

@@ -45,7 +45,7 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
     def load(self, device_to: torch.device | None = None, *limits: Any, **named_limits: Any) -> None:
         device = device_to or self.load_device
         try:
-            self.engine.load(device)
+            self.engine.load(self.model.diffusion_model, device)
             self._apply_patches()
         except BaseException:
             # ComfyUI does not list a model whose load failed, so nothing else would free it.
@@ -94,7 +94,7 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
         state: dict[str, torch.Tensor] = super().model_state_dict(filter_prefix)
         try:
             return {
-                key: self.engine.base.get(key.removeprefix(PREFIX)) if value.is_meta else value
+                key: self.engine.base.get(key.removeprefix(PREFIX)) if key.startswith(PREFIX) else value
                 for key, value in state.items()
             }
         finally:

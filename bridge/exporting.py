@@ -8,12 +8,13 @@ from typing import Any
 import comfy.model_management
 import comfy.utils
 
-from ..arch import architecture_of
+from ..arch import ARCHITECTURES, architecture_of
 from ..arch.base import Architecture
 from ..export.build import FIXED, REFIT
 from ..export.bundle_export import export_bundle
 from ..export.graph import GraphSpec
 from ..export.twin import make_twin, weights_of
+from ..export.weights import refuse_packed_weights
 from ..runtime.bundle import Bundle
 from ..runtime.errors import AnvilError, UnsupportedError
 from ..runtime.profile import Profile, Size
@@ -49,20 +50,22 @@ class ExportSettings:
     backend: str = "auto"
 
     def profile(self, architecture: Architecture) -> Profile:
-        if self.frames > 1:
+        if self.frames > 1 and not architecture.is_video:
             raise AnvilError(f"`frames` is {self.frames}, but {architecture.name} makes still images. Set it to 1.")
+        # ComfyUI's latent nodes round sizes and lengths down in the same way.
+        step, frame_step = architecture.downscale, architecture.frames_per_latent or 1
+        frames = 1 + (self.frames - 1) // frame_step * frame_step
 
-        def size(rows: int, width: int, height: int, tokens: int, reference_tokens: int = 0) -> Size:
-            # ComfyUI's latent nodes round down in the same way.
-            step = architecture.downscale
+        def size(rows: int, width: int, height: int, tokens: int, reference_tokens: int) -> Size:
             width, height = (max(pixels // step, 1) * step for pixels in (width or self.width, height or self.height))
-            return Size(rows or self.batch_size, width, height, tokens, reference_tokens=reference_tokens)
+            return Size(rows or self.batch_size, width, height, tokens, frames, reference_tokens)
 
-        tokens = self.max_prompt_tokens
+        tokens = min(self.max_prompt_tokens, architecture.most_tokens)
+        fewest, usual, most = architecture.reference_tokens
         return Profile(
-            size(self.min_batch_size, self.min_width, self.min_height, 1),
-            size(self.batch_size, self.width, self.height, min(architecture.usual_tokens, tokens)),
-            size(self.max_batch_size, self.max_width, self.max_height, tokens, architecture.max_reference_tokens),
+            size(self.min_batch_size, self.min_width, self.min_height, 1, fewest),
+            size(self.batch_size, self.width, self.height, min(architecture.usual_tokens, tokens), usual),
+            size(self.max_batch_size, self.max_width, self.max_height, tokens, most),
         )
 
 
@@ -74,7 +77,13 @@ def export_model(patcher: Any, settings: ExportSettings) -> tuple[EnginePatcher,
     backend = backend_for(patcher, settings.backend)
     network, config = patcher.get_model_object("diffusion_model"), patcher.model.model_config.unet_config
     obstacles.refuse(obstacles.in_patcher(patcher), _ADVICE)
-    architecture = architecture_of(network, config)(config, settings.controlnet)
+    architecture = architecture_of(patcher.model, network, settings.controlnet)
+    if not architecture.has_ranges:
+        raise UnsupportedError(
+            f"AnvilExport does not know the network {type(network).__module__}.{type(network).__name__}. It knows: "
+            f"{', '.join(known.name for known in ARCHITECTURES)}. Use AnvilAccelerate, which tries any network."
+        )
+    refuse_packed_weights(network)
     if settings.controlnet and not architecture.takes_control:
         raise UnsupportedError(f"A {architecture.name} network takes no ControlNet residuals. Turn `controlnet` off.")
     profile = settings.profile(architecture)

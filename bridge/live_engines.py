@@ -11,6 +11,7 @@ import torch
 from ..arch.base import Architecture, Network
 from ..export.build import LIVE, build_checked
 from ..export.graph import GraphSpec, network_key
+from ..export.resources import needs_of_build, require_room
 from ..export.twin import META
 from ..runtime.bundle import Bundle, Manifest, open_bundle, write_bundle
 from ..runtime.cache import DiskCache, key_of
@@ -21,7 +22,7 @@ from .feedback import check_cancel, progress_bar
 
 ANY, EXACT = "any", "exact"
 USUAL_TOKENS = 1024
-_USUAL_PIXELS = (64, 2048)
+_SMALLEST_PIXELS = 64
 _KEPT_LOADED = 4
 
 
@@ -52,23 +53,22 @@ def unload_live_engines() -> None:
 
 def profile_for(architecture: Architecture, size: Size, shapes: str) -> Profile:
     """Even an exact engine takes any prompt, as the positive and the negative one often differ in length."""
-    low, high = size._replace(tokens=1), size._replace(tokens=max(size.tokens, USUAL_TOKENS))
+    if not architecture.has_ranges:
+        return Profile(size, size, size)
+    low = size._replace(tokens=1)
+    high = size._replace(tokens=max(size.tokens, min(USUAL_TOKENS, architecture.most_tokens)))
     if shapes == EXACT:
         return Profile(low, size, high)
-    smallest, largest = _USUAL_PIXELS
-    # Beyond the usual area, more rows at once could outgrow TensorRT's largest tensor.
-    rows = architecture.usual_rows if max(size.width, size.height) <= largest else 1
-    tuned = size._replace(rows=min(size.rows, rows))
-    return Profile(
-        low._replace(rows=1, width=min(size.width, smallest), height=min(size.height, smallest), reference_tokens=0),
-        tuned,
-        high._replace(
-            rows=rows,
-            width=max(size.width, largest),
-            height=max(size.height, largest),
-            reference_tokens=max(size.reference_tokens, architecture.max_reference_tokens),
-        ),
+    fewest, _, most = architecture.reference_tokens
+    frames = (1, architecture.usual_frames) if architecture.usual_frames else (size.frames, size.frames)
+    usual = Size(
+        architecture.usual_rows, architecture.usual_pixels, architecture.usual_pixels, high.tokens, frames[1], most
     )
+    low = Size(1, _SMALLEST_PIXELS, _SMALLEST_PIXELS, 1, frames[0], fewest)
+    # Beyond the usual range, the largest of everything at once could outgrow TensorRT's largest tensor.
+    high = usual if Profile(low, low, usual).covers(Size(*map(max, size, low))) else high._replace(rows=1)
+    tuned = size._replace(rows=min(size.rows, high.rows))
+    return Profile(Size(*map(min, low, tuned)), tuned, high)
 
 
 class EngineFamily:
@@ -84,7 +84,7 @@ class EngineFamily:
         shapes: str,
         cache: DiskCache,
     ) -> None:
-        self._architecture, self._twin, self._dtype = architecture, twin, dtype
+        self.architecture, self._twin, self._dtype = architecture, twin, dtype
         self._backend, self._shapes, self._cache = backend, shapes, cache
         self._layout = {
             name: torch.empty(weight.shape, dtype=weight.dtype, device=META) for name, weight in weights.items()
@@ -109,7 +109,8 @@ class EngineFamily:
             waited = True
             check_cancel()
 
-        with self._cache.building(self._key, wait):
+        reach = profile_for(self.architecture, size, self._shapes).max
+        with self._cache.building(key_of(self._key, reach, control), wait):
             return self._find(size, control) or self._load(self._build(size, control, weights, announce))
 
     def _find(self, size: Size, control: bool) -> LiveEngine | None:
@@ -148,9 +149,12 @@ class EngineFamily:
     def _build(
         self, size: Size, control: bool, weights: Mapping[str, torch.Tensor], announce: Callable[[str], None]
     ) -> Bundle:
-        architecture = dataclasses.replace(self._architecture, control=control)
+        architecture = dataclasses.replace(self.architecture, control=control)
         profile = profile_for(architecture, size, self._shapes)
-        announce(f"Building an engine for {profile.label()} with {self._backend.built_with}. This happens once.")
+        network = type(self._twin).__name__
+        announce(f"Building an engine, once, for {network} at {profile.label()} with {self._backend.built_with}.")
+        in_place = needs_of_build(plan_bytes=0, bound_bytes=0)
+        require_room(in_place, self._backend.device, self._cache.folder)
         spec = GraphSpec(architecture, self._twin, self._dtype, profile, self._layout)
         built = build_checked(spec, weights, LIVE, self._backend, self._backend.device, self._cache, progress_bar())
         identity = key_of(profile.to_json(), control)

@@ -1,6 +1,7 @@
 """Runs one of ComfyUI's networks on live engines, bound to its own weights."""
 
 import dataclasses
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..arch import architecture_of
 from ..arch.base import Network
 from ..arch.dispatch import has_control, run_on_engine, size_needed
 from ..export.twin import make_twin, weights_of
+from ..export.weights import refuse_packed_weights
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError, UnsupportedError
 from ..runtime.profile import Size
@@ -19,6 +21,8 @@ from .live_engines import USUAL_TOKENS, EngineFamily, LiveEngine
 from .resident_weights import ResidentWeights
 from .tampering import ModuleWatch, blueprint_of
 
+logger = logging.getLogger(__name__)
+
 
 class LiveNetwork:
     def __init__(
@@ -27,23 +31,28 @@ class LiveNetwork:
         self.network: Network = model.diffusion_model
         self.dtype = dtype
         config = model.model_config.unet_config
-        self.architecture = architecture_of(self.network, config)(config)
+        self.architecture = architecture_of(model, self.network)
+        refuse_packed_weights(self.network)
         self._twin = make_twin(type(self.network), config, dtype)
         self.watch = ModuleWatch(blueprint_of(self._twin))
         self._backend, self._shapes, self._announce = backend, shapes, announce
         self._family: EngineFamily | None = None
         self._weights: ResidentWeights | None = None
         self._live: LiveEngine | None = None
-        self._failed_builds: dict[tuple[Size, bool], str] = {}
+        self._failed_builds: dict[tuple[str, Size, bool], str] = {}
 
     def run(self, model: Any, call: Call, expects_control: bool) -> torch.Tensor:
         size = size_needed(self.architecture, call, USUAL_TOKENS)
         control = self.architecture.takes_control and (expects_control or has_control(call))
+        architecture = self.architecture.for_call(call)
         if self._weights is None or not self._weights.are_current(model):
             self.release()
             self._weights = ResidentWeights(model, self.network, weights_of(self._twin), self._backend.device)
+            self._family = None
+        if self._family is None or self._family.architecture.variant != architecture.variant:
+            self._let_go_of_engine()
             self._family = EngineFamily(
-                self.architecture,
+                architecture,
                 self._twin,
                 self.dtype,
                 self._weights.tensors,
@@ -51,13 +60,12 @@ class LiveNetwork:
                 self._shapes,
                 folders.cache(),
             )
-        assert self._family is not None
         live = self._bound_engine()
         if live is None or not self._family.suits(live.manifest, size, control):
             self._let_go_of_engine()
             live = self._live = self._obtain(self._family, size, control, self._weights)
             live.bind(self._weights.tensors)
-        architecture = dataclasses.replace(self.architecture, control=live.manifest.control)
+        architecture = dataclasses.replace(architecture, control=live.manifest.control)
         return run_on_engine(architecture, self.network, live.engine, live.manifest.profile, call).to(call["x"].dtype)
 
     def release(self) -> None:
@@ -80,9 +88,18 @@ class LiveNetwork:
 
     def _obtain(self, family: EngineFamily, size: Size, control: bool, weights: ResidentWeights) -> LiveEngine:
         # A build takes minutes, so one that failed is not tried again at every step.
-        if (size, control) not in self._failed_builds:
+        build = (family.architecture.variant, size, control)
+        if build not in self._failed_builds:
             try:
                 return family.obtain(size, control, weights.tensors, self._announce)
             except AnvilError as error:
-                self._failed_builds[size, control] = str(error)
-        raise UnsupportedError(f"No engine could be built. {self._failed_builds[size, control]}")
+                self._failed_builds[build] = str(error)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                # A network with no declaration can fail in any way when it is run apart from its model.
+                logger.warning("Building an engine failed.", exc_info=True)
+                self._failed_builds[build] = f"{type(error).__name__}: {error}"
+        raise UnsupportedError(
+            f"No engine could be built for {type(self.network).__name__}. {self._failed_builds[build]}"
+        )

@@ -1,5 +1,6 @@
 """The engine behind a MODEL from AnvilLoad, shared by all clones of that MODEL."""
 
+import contextlib
 import logging
 import math
 import time
@@ -11,7 +12,7 @@ import torch
 from ..arch import architecture_named
 from ..arch.base import Network
 from ..arch.dispatch import run_on_engine
-from ..export.twin import weights_of
+from ..export.twin import borrowing, weights_of
 from ..export.weights import PREFIX, WeightPatcher
 from ..refit.patched_engine import PatchedEngine
 from ..runtime.backends import open_backend
@@ -28,16 +29,17 @@ from .tampering import ModuleWatch, blueprint_of
 
 
 class LoadedEngine:
-    def __init__(
-        self, bundle: Bundle, network: Network, config: Mapping[str, Any], source: Any | None, node: str | None
-    ) -> None:
-        manifest = bundle.manifest
+    def __init__(self, bundle: Bundle, model: Any, source: Any | None, node: str | None) -> None:
+        manifest, network = bundle.manifest, model.diffusion_model
         self.bundle, self.node = bundle, node
-        self.architecture = architecture_named(manifest.architecture)(config, manifest.control)
+        self.architecture = architecture_named(manifest.architecture, model, manifest.control)
         self.base = base_weights(bundle, {name: weight.dtype for name, weight in weights_of(network).items()}, source)
-        self.size_bytes = sum(tensor.nbytes for name in ("plan", "bound") for tensor in bundle.section(name).values())
+        self.size_bytes = sum(
+            tensor.nbytes for name in ("plan", "bound", "outside") for tensor in bundle.section(name).values()
+        )
         self.watch = ModuleWatch(blueprint_of(network))
         self.resident: PatchedEngine | None = None
+        self._lending = contextlib.ExitStack()
         self._patching: WeightPatcher | None = None
 
     def backend_on(self, device: torch.device) -> Backend:
@@ -50,14 +52,17 @@ class LoadedEngine:
             )
         return backend
 
-    def load(self, device: torch.device) -> None:
+    def load(self, network: Network, device: torch.device) -> None:
         if self.resident is None:
             backend = self.backend_on(device)
-            self.resident = PatchedEngine(self.bundle, backend)
+            self.resident = PatchedEngine(self.bundle, backend, device)
+            lent = {**weights_of(network), **self.resident.outside}
+            self._lending.enter_context(borrowing(network, lent.__getitem__))
             self._patching = WeightPatcher(device)
 
     def unload(self) -> None:
         resident, self.resident = self.resident, None
+        self._lending.close()
         if resident is not None:
             resident.close()
 
@@ -110,6 +115,7 @@ class LoadedEngine:
         """Stands in for the model's estimate of PyTorch's needs: what was measured at export, scaled by area."""
         manifest = self.bundle.manifest
         profile, tuned = manifest.profile, manifest.profile.opt
-        rows = min(max(input_shape[0], profile.min.rows), profile.max.rows)
+        clips = input_shape[0] // self.architecture.rows_per_clip(tuned)
+        rows = min(max(clips, profile.min.rows), profile.max.rows)
         pixels = math.prod(input_shape[-2:]) * self.architecture.downscale**2
         return manifest.working_bytes * rows * pixels / (tuned.rows * tuned.width * tuned.height)

@@ -45,7 +45,7 @@ def model_from_bundle(bundle: Bundle, source: Any | None) -> EnginePatcher:
         comfy.model_management.get_torch_device(),
         comfy.model_management.unet_offload_device(),
     )
-    engine = LoadedEngine(bundle, network, model.model_config.unet_config, source, current_node())
+    engine = LoadedEngine(bundle, model, source, current_node())
     engine.backend_on(load_device)  # so that a missing backend stops this node, not the sampler
     Seam(network, engine.run).install()
     weakref.finalize(model, engine.unload).atexit = False

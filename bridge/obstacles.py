@@ -72,10 +72,9 @@ def in_hooks(patcher: Any, hooks: Any) -> Iterator[str]:
 
 def in_arguments(call: Call, architecture: Architecture) -> Iterator[str]:
     for name in call:
-        known = name in architecture.arguments or name == "transformer_options"
-        if not known and not (name == "control" and architecture.takes_control):
+        if name != "transformer_options" and not architecture.accepts(name):
             yield f"the input '{name}'"
-    for group, residuals in call.get("control", {}).items():
+    for group, residuals in call.get("control", {}).items() if architecture.takes_control else ():
         if residuals and group not in ("input", "middle", "output"):
             yield f"the ControlNet residuals '{group}'"
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ..arch.base import Network
+from ..arch.base import Network, seam_method
+from ..runtime.errors import UnsupportedError
 from ..runtime.splitter import Call
 
 Handler = Callable[[Network, Call], torch.Tensor | None]
@@ -40,6 +41,11 @@ class Seam:
 
 @functools.cache
 def _signature(network_class: type) -> tuple[str, tuple[str, ...]]:
-    method = "_forward" if hasattr(network_class, "_forward") else "forward"
-    _self, _latent, _timestep, *others = inspect.signature(getattr(network_class, method)).parameters
-    return method, ("x", "timestep", *others)
+    method = seam_method(network_class)
+    parameters = inspect.signature(getattr(network_class, method)).parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+    if len(names) < len(("self", "x", "timestep")) or any(each.kind is each.VAR_POSITIONAL for each in parameters):
+        raise UnsupportedError(
+            f"{network_class.__name__}.{method} does not name its arguments, so no engine can take them."
+        )
+    return method, ("x", "timestep", *names[3:])

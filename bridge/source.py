@@ -25,11 +25,7 @@ def base_weights(bundle: Bundle, dtypes: Mapping[str, torch.dtype], connected: A
 
     def open_source() -> Getters:
         weights = model_weights(find() if connected is None else connected)
-        return {
-            name: functools.partial(weights[name].unpatched, model_dtype, dtypes[name])
-            for name in dtypes
-            if name in weights
-        }
+        return {name: functools.partial(weights[name].unpatched, dtypes[name]) for name in dtypes if name in weights}
 
     return BaseWeights(bundle, open_source, "The checkpoint found" if connected is None else "The connected `model`")
 

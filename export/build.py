@@ -22,6 +22,7 @@ REFIT, FIXED, LIVE = "refit", "fixed", "live"
 class Built:
     plan: Plan
     bound: dict[str, torch.Tensor]  # the weights that the engine takes as inputs
+    outside: dict[str, torch.Tensor]  # those that the graph does not read, such as a text adapter's
     facts: dict[str, Any]  # the manifest's fields that the build decides
 
     def manifest(
@@ -76,4 +77,4 @@ def build_checked(
         "error": error,
         "working_bytes": working_bytes,
     }
-    return Built(plan, bound, facts)
+    return Built(plan, bound, {name: weight for name, weight in weights.items() if name not in used}, facts)

@@ -16,9 +16,10 @@ from ..runtime.dtypes import dtype_name
 from ..runtime.engine import Backend
 from ..runtime.errors import BundleError, UnsupportedError
 from ..runtime.progress import OnProgress, part_of
-from .build import REFIT, build_checked
+from .build import REFIT, build_checked, stays_an_input
 from .description import describe_model
 from .graph import GraphSpec
+from .resources import Needs, needs_of_build, require_room
 from .weights import ModelWeight, WeightPatcher, model_weights
 
 logger = logging.getLogger(__name__)
@@ -37,10 +38,11 @@ def export_bundle(
 ) -> Bundle:
     """The file's name ends in a digest of its weights and settings, so the same export twice builds once."""
     description, model_tensors = describe_model(patcher, spec.dtype)
-    model_dtype = patcher.model_dtype()
     sources = model_weights(patcher)
+    needs = _needs(spec, sources, weight_mode)
+    require_room(Needs(_conversion_bytes(spec, sources), 0, 0), backend.device, folder)
     patching = WeightPatcher(patcher.load_device)
-    weights = _effective_weights(spec, sources, model_dtype, patching, part_of(on_progress, 0, 0.02))
+    weights = _effective_weights(spec, sources, patching, part_of(on_progress, 0, 0.02))
     with ThreadPoolExecutor() as pool:
         digests = dict(zip(weights, pool.map(weight_digest, weights.values()), strict=True))
     model_digests = {name: weight_digest(tensor) for name, tensor in model_tensors.items()}
@@ -60,6 +62,7 @@ def export_bundle(
             announce("An earlier export of this model has the same settings, so nothing was built.")
             return existing
 
+        require_room(needs, backend.device, folder)
         built = build_checked(
             spec, weights, weight_mode, backend, patcher.load_device, cache, part_of(on_progress, 0.02, 0.97)
         )
@@ -73,20 +76,25 @@ def export_bundle(
             source={
                 "name": checkpoint and checkpoint.name,
                 "fingerprint": checkpoint and file_fingerprint(checkpoint),
-                "dtype": dtype_name(model_dtype),
+                "dtype": dtype_name(patcher.model_dtype()),
             },
         )
         # No checkpoint has the weights that a LoRA or merge changed, and later LoRAs must be added to them.
-        kept = {name: weights[name] for name in patched if weight_mode == REFIT and name not in built.bound}
+        kept = {
+            name: weights[name]
+            for name in patched
+            if weight_mode == REFIT and name not in {**built.bound, **built.outside}
+        }
         return write_bundle(
-            path, manifest, {"plan": built.plan, "bound": built.bound, "kept": kept, "model": model_tensors}
+            path,
+            manifest,
+            {"plan": built.plan, "bound": built.bound, "outside": built.outside, "kept": kept, "model": model_tensors},
         )
 
 
 def _effective_weights(
     spec: GraphSpec,
     sources: dict[str, ModelWeight],
-    model_dtype: torch.dtype,
     patching: WeightPatcher,
     on_progress: OnProgress,
 ) -> dict[str, torch.Tensor]:
@@ -100,11 +108,29 @@ def _effective_weights(
                 f"The model's configuration calls for a weight '{name}' of shape {list(layout.shape)}, but it has "
                 f"{found}. Check that the file is complete, and load it with one of ComfyUI's own loaders."
             )
-        weight = source.unpatched(model_dtype, model_dtype)
+        weight = source.unpatched()
         if source.patches:
             weight = patching.patched(name, weight, source.patches)
         weights[name] = weight.to("cpu", layout.dtype)
     return weights
+
+
+def _needs(spec: GraphSpec, sources: dict[str, ModelWeight], weight_mode: str) -> Needs:
+    in_plan = {name: weight.nbytes for name, weight in spec.weights.items() if not stays_an_input(weight, weight_mode)}
+    bound = sum(weight.nbytes for name, weight in spec.weights.items() if name not in in_plan)
+    kept = sum(
+        size for name, size in in_plan.items() if weight_mode == REFIT and name in sources and sources[name].patches
+    )
+    return needs_of_build(sum(in_plan.values()), bound, kept)
+
+
+def _conversion_bytes(spec: GraphSpec, sources: dict[str, ModelWeight]) -> int:
+    """Of the weights that need a copy in RAM. The others are read where ComfyUI has them."""
+    return sum(
+        spec.weights[name].nbytes
+        for name, source in sources.items()
+        if name in spec.weights and (source.patches or source.unpack or source.stored.dtype != spec.weights[name].dtype)
+    )
 
 
 def _checkpoint_of(patcher: Any) -> Path | None:

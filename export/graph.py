@@ -20,7 +20,7 @@ from .twin import META
 
 # Sizes to trace ranged axes at. They are odd at every level and unlike each other, so no shortcut gets baked in.
 _GENERIC = Size(rows=3, width=1160, height=1032, tokens=83, frames=21, reference_tokens=37)
-_OTHER_GENERIC = Size(rows=5, width=1544, height=1288, tokens=89, frames=29, reference_tokens=41)
+_OTHER_GENERIC = Size(rows=5, width=1544, height=1288, tokens=149, frames=29, reference_tokens=41)
 
 
 @dataclass(frozen=True)
@@ -86,12 +86,13 @@ def network_key(
     config = {**architecture.config, "dtype": dtype}
     layout = {name: (weight.shape, weight.dtype) for name, weight in weights.items()}
     classes = frozenset(type(module) for module in twin.modules())
-    return key_of(architecture.name, config, layout, _code_digest(classes, type(architecture)))
+    return key_of(architecture.name, architecture.variant, config, layout, _code_digest(classes, type(architecture)))
 
 
 @functools.cache
 def _code_digest(classes: frozenset[type], architecture: type) -> str:
     """Of the code that a trace runs, so that an update of ComfyUI or of this pack never meets a stale graph."""
     files = {Path(inspect.getfile(cls)) for cls in classes if not cls.__module__.startswith("torch.")}
-    files |= {Path(inspect.getfile(architecture)), Path(__file__).with_name("plain_forms.py")}
+    declaration = Path(inspect.getfile(architecture))
+    files |= {declaration, declaration.with_name("patches.py"), *Path(__file__).parent.glob("plain_*.py")}
     return key_of(sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in files))

@@ -1,40 +1,15 @@
-"""Plain PyTorch forms, which export to ONNX, of ComfyUI's attention and comfy_kitchen's fused ops."""
+"""Plain PyTorch forms, which export to ONNX, of comfy_kitchen's fused ops and of ops that export badly."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..runtime.errors import UnsupportedError
-
-
-def plain_options() -> dict[str, Any]:
-    """transformer_options under which the user's attention flag has no effect."""
-    return {"optimized_attention_override": _attention}
-
-
-def _attention(
-    chosen_by_flags: Any,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    heads: int,
-    mask: torch.Tensor | None = None,
-    attn_precision: Any = None,
-    skip_reshape: bool = False,
-    skip_output_reshape: bool = False,
-    scale: float | None = None,
-    **hints: Any,
-) -> torch.Tensor:
-    if not skip_reshape:
-        width = int(q.shape[-1]) // heads
-        q, k, v = (t.reshape(t.shape[0], t.shape[1], -1, width).transpose(1, 2) for t in (q, k, v))
-    if mask is not None and mask.ndim == 3:
-        mask = mask[:, None]
-    output = functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale)
-    return output if skip_output_reshape else output.transpose(1, 2).flatten(2)
 
 
 def _rope1(x: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
@@ -75,7 +50,74 @@ def _convolution(
     )
 
 
-_KITCHEN: dict[str, Callable[..., Any]] = {"apply_rope": _rope, "apply_rope1": _rope1}
+def _pad(x: torch.Tensor, pad: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Networks pad latents that the architecture has padded already, in a mode that TensorRT may lack."""
+    if all(
+        statically_known_true(amount == 0) if isinstance(amount, torch.SymInt) else int(amount) == 0 for amount in pad
+    ):
+        return x
+    return functional.pad(x, pad, *args, **kwargs)
+
+
+def _einsum(equation: str, *operands: Any) -> torch.Tensor:
+    given, _, wanted = equation.partition("->")
+    if given.isalpha() and sorted(given) == sorted(wanted) == sorted(set(given)):
+        return operands[0].permute([given.index(axis) for axis in wanted])
+    return torch.einsum(equation, *operands)
+
+
+def _repeat_interleave(x: torch.Tensor, repeats: Any, dim: int | None = None) -> torch.Tensor:
+    """The exporter's own form is wrong for a count that depends on the size."""
+    if not isinstance(repeats, torch.SymInt) or dim is None:
+        return torch.repeat_interleave(x, repeats, dim)
+    dim %= x.ndim
+    return x.unsqueeze(dim + 1).expand(*x.shape[: dim + 1], repeats, *x.shape[dim + 1 :]).flatten(dim, dim + 1)
+
+
+def _rope1_split_half(x: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """Pairs channel i with channel i + half."""
+    first, second = x.to(table.dtype).chunk(2, dim=-1)
+    halves = [table[..., row, 0] * first + table[..., row, 1] * second for row in (0, 1)]
+    return torch.cat(halves, dim=-1).to(x.dtype)
+
+
+def _normed(
+    rotate: Callable[..., torch.Tensor], x: torch.Tensor, table: torch.Tensor, scale: Any, eps: float = 1e-6
+) -> Any:
+    return rotate(_rms_norm(x, x.shape[-1:], scale, eps), table)
+
+
+def _normed_pair(
+    rotate: Callable[..., torch.Tensor],
+    q: Any,
+    k: Any,
+    table: Any,
+    q_scale: Any,
+    k_scale: Any,
+    eps: float,
+    rotated: int = 0,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if rotated not in (0, q.shape[-1]):
+        raise UnsupportedError("RoPE on only a part of each head has no ONNX form. Run this model in PyTorch.")
+    return _normed(rotate, q, table, q_scale, eps), _normed(
+        rotate, k, table, q_scale if k_scale is None else k_scale, eps
+    )
+
+
+_KITCHEN: dict[str, Callable[..., Any]] = {
+    "apply_rope": _rope,
+    "apply_rope1": _rope1,
+    "rms_rope": functools.partial(_normed_pair, _rope1),
+    "rms_rope1": functools.partial(_normed, _rope1),
+    "rms_rope_split_half": functools.partial(_normed_pair, _rope1_split_half),
+}
+# The exporters disagree with PyTorch about rms_norm's default epsilon, or lack the op altogether.
+_TORCH: dict[Any, Callable[..., Any]] = {
+    functional.rms_norm: _rms_norm,
+    functional.pad: _pad,
+    torch.einsum: _einsum,
+    torch.repeat_interleave: _repeat_interleave,
+}
 
 
 class PlainForms(TorchFunctionMode):
@@ -88,9 +130,8 @@ class PlainForms(TorchFunctionMode):
             return _reshape(func, *args, **(kwargs or {}))
         if func in (torch.conv1d, torch.conv2d, torch.conv3d) and torch.jit.is_tracing():
             func = _convolution
-        elif func is functional.rms_norm:
-            # The exporters disagree with PyTorch about its default epsilon, or lack it altogether.
-            func = _rms_norm
+        elif func in _TORCH:
+            func = _TORCH[func]
         elif (name := getattr(func, "_qualified_op_name", "")).startswith("comfy_kitchen::"):
             func = _KITCHEN.get(name.removeprefix("comfy_kitchen::"))
             if func is None:

@@ -4,8 +4,10 @@ import contextlib
 import importlib.metadata
 import io
 import logging
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +18,10 @@ from ..runtime.cache import DiskCache, key_of
 from ..runtime.errors import AnvilError, UnsupportedError
 from ..runtime.progress import OnProgress
 from .graph import GraphSpec
-from .plain_forms import PlainForms, plain_options
+from .plain_attention import plain_attention_in, plain_options
+from .plain_forms import PlainForms
 from .shapes_only import ShapesOnly, placeholder
-from .twin import borrowing, weights_of
+from .twin import META, borrowing, weights_of
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +42,8 @@ class Graph(NamedTuple):
 def obtain_graph(spec: GraphSpec, backend_opset: int, cache: DiskCache, on_progress: OnProgress) -> Graph:
     """From the cache, or by the architecture's exporter, or else by the other one."""
     failures = []
-    for exporter in dict.fromkeys((spec.architecture.exporter, DYNAMO, TRACING)):
+    others = (DYNAMO, TRACING) if spec.architecture.has_second_route else ()
+    for exporter in dict.fromkeys((spec.architecture.exporter, *others)):
         opset = min(spec.architecture.opset, backend_opset, _MAX_OPSET[exporter])
         name = f"{key_of(spec.key, exporter, opset, torch.__version__, _onnxscript_version())}.graph"
         try:
@@ -48,6 +52,8 @@ def obtain_graph(spec: GraphSpec, backend_opset: int, cache: DiskCache, on_progr
                 graph = trace(spec, exporter, opset, on_progress)
                 cache.write(name, graph)
             return Graph(graph, exporter, opset)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{type(spec.twin).__name__} could not be exported to ONNX. {error}") from error
         except AnvilError:
             raise
         except Exception as error:
@@ -62,8 +68,11 @@ def obtain_graph(spec: GraphSpec, backend_opset: int, cache: DiskCache, on_progr
 
 def trace(spec: GraphSpec, exporter: str, opset: int, on_progress: OnProgress) -> bytes:
     # ComfyUI runs nodes in inference mode, whose tensors the exporters cannot follow.
-    with torch.inference_mode(False), torch.no_grad(), _quiet():
-        examples = {name: torch.empty_like(value) for name, value in {**spec.trace_inputs, **spec.weights}.items()}
+    with torch.inference_mode(False), torch.no_grad(), plain_attention_in(spec.twin), _quiet():
+        examples = {
+            name: torch.empty(value.shape, dtype=value.dtype, device=META)
+            for name, value in {**spec.trace_inputs, **spec.weights}.items()
+        }
         module = _Traced(spec, list(examples), on_progress).eval()
         export = _with_dynamo if exporter == DYNAMO else _with_tracing
         return export(module, examples, spec.dynamic_axes, opset, on_progress)
@@ -134,7 +143,7 @@ def _with_dynamo(
     converted.optimize()
     graph = converted.model.graph
     for value in list(graph.inputs):
-        if not value.uses():
+        if not value.uses() and value.name in module.spec.weights:
             graph.inputs.remove(value)
     for node in graph:
         node.metadata_props.clear()  # stack traces, with this machine's paths
@@ -190,4 +199,8 @@ def _onnxscript_version() -> str:
 def _root_cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    return f"{type(error).__name__}: {str(error).strip()[:600]}"
+    summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:400]}"
+    # PyTorch's message often names only a symbol. The network's own line shows the op.
+    ours = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    return f"{summary} (at `{frames[-1].line}` in {Path(frames[-1].filename).name})" if frames else summary

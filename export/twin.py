@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..arch.base import Network
+from ..runtime.errors import UnsupportedError
 
 META = torch.device("meta")
 
@@ -29,8 +30,15 @@ class PlainOps:
     BatchNorm2d = torch.nn.BatchNorm2d
     GroupNorm = torch.nn.GroupNorm
     LayerNorm = torch.nn.LayerNorm
-    RMSNorm = torch.nn.RMSNorm
-    Embedding = torch.nn.Embedding
+
+    class RMSNorm(torch.nn.RMSNorm):
+        # Fused ops fetch this layer's weight through comfy.ops.cast_bias_weight, which reads these.
+        bias = None
+        weight_function = bias_function = ()
+
+    class Embedding(torch.nn.Embedding):
+        def forward(self, ids: torch.Tensor, out_dtype: torch.dtype | None = None) -> torch.Tensor:
+            return super().forward(ids).to(out_dtype)
 
     @classmethod
     def conv_nd(cls, dims: int, *args: Any, **kwargs: Any) -> torch.nn.Module:
@@ -41,8 +49,13 @@ def make_twin(network_class: type, config: Mapping[str, Any], dtype: torch.dtype
     settings = {**config, "dtype": dtype}
     key = (network_class, repr(sorted(settings.items())))
     if key not in _twins:
-        with torch.inference_mode(False):
-            _twins[key] = network_class(**settings, device=META, operations=PlainOps).eval().requires_grad_(False)
+        try:
+            with torch.inference_mode(False):
+                _twins[key] = network_class(**settings, device=META, operations=PlainOps).eval().requires_grad_(False)
+        except Exception as error:
+            raise UnsupportedError(
+                f"A {network_class.__name__} cannot be rebuilt from its configuration for tracing: {error!r}."
+            ) from error
     return _twins[key]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..arch.base import Draw
+from ..arch.base import Draw, seam_method, standing_in
 from ..arch.dispatch import run_on_engine
 from ..runtime.engine import Engine
 from ..runtime.errors import BackendError
@@ -14,7 +14,7 @@ from ..runtime.profile import Profile, Size
 from ..runtime.progress import OnProgress, part_of
 from ..runtime.splitter import Call, map_tensors
 from .graph import GraphSpec
-from .plain_forms import plain_options
+from .plain_attention import plain_options
 from .twin import borrowing, make_twin, weights_of
 
 # Beyond PyTorch's own rounding. An engine that has lost some of its constants is off by 0.03 or more.
@@ -39,12 +39,12 @@ def error_limit(dtype: torch.dtype, pytorch_error: float) -> float:
     return math.hypot(_ALLOWANCE[dtype], 1.25 * pytorch_error)
 
 
-def sizes_to_check(profile: Profile, downscale: int) -> list[Size]:
+def sizes_to_check(profile: Profile, downscale: int, frames_per_latent: int = 1) -> list[Size]:
     """The tuned size, and a second one that differs on every ranged axis, with odd latent sides."""
     second = {}
     for axis in profile.ranged_axes:
         low, tuned, high = (getattr(end, axis) for end in (profile.min, profile.opt, profile.max))
-        step = downscale if axis in ("width", "height") else 1
+        step = {"width": downscale, "height": downscale, "frames": frames_per_latent or 1}.get(axis, 1)
         # Staying near the tuned size keeps the check cheap.
         nearby = [tuned + offset * step for offset in ((-3, -4, 3, 4) if step > 1 else ()) + (-1, 1, -2, 2)]
         nearby = [value for value in nearby if low <= value <= high]
@@ -58,7 +58,7 @@ def expectations(
     """Run ComfyUI's own forward pass, one layer's weights at a time, so that it needs little VRAM."""
     architecture = spec.architecture
     wide = spec.twin if spec.dtype == torch.float32 else make_twin(type(spec.twin), architecture.config, torch.float32)
-    sizes = sizes_to_check(spec.profile, architecture.downscale)
+    sizes = sizes_to_check(spec.profile, architecture.downscale, architecture.frames_per_latent)
     results = []
     for index, size in enumerate(sizes):
         progress = part_of(on_progress, index / len(sizes), (index + 1) / len(sizes))
@@ -111,4 +111,6 @@ def _in_pytorch(
         return weights[name].to(x.device, own[name].dtype)
 
     with torch.no_grad(), borrowing(twin, lend):
-        return twin(x, timestep, **arguments, transformer_options=plain_options())
+        # A view, because some networks keep their latest activations as attributes.
+        forward = getattr(standing_in(twin), seam_method(type(twin)))
+        return forward(x, timestep, **arguments, transformer_options=plain_options())

@@ -12,36 +12,52 @@ import comfy.lora
 import comfy.model_management
 import comfy.utils
 import torch
+from comfy.quant_ops import QuantizedTensor
 
 from ..runtime.errors import UnsupportedError
+from .twin import weights_of
 
 PREFIX = "diffusion_model."
 
 
 @dataclass(frozen=True)
 class ModelWeight:
-    name: str
     stored: torch.Tensor
-    unpack: Any  # ComfyUI's convert function
+    unpack: Any  # ComfyUI's function for a quantised weight, or None
+    dtype: torch.dtype | None  # under dynamic VRAM, a weight stays in its file's dtype until it is used
     patches: Sequence[Any]
 
-    def unpatched(self, model_dtype: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
-        """As the model computes with it. Where no cast is needed, this is ComfyUI's own memory."""
-        weight = self.unpack(self.stored.detach(), inplace=False)
-        if type(weight) is not torch.Tensor:
+    def unpatched(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """As the model holds it, or in `dtype`. Where nothing needs converting, this is ComfyUI's own memory."""
+        weight = self.stored.detach()
+        weight = weight.to(self.dtype) if self.unpack is None else self.unpack(weight, inplace=False)
+        return weight.to(dtype)
+
+
+def refuse_packed_weights(network: torch.nn.Module) -> None:
+    """Such as a GGUF loader's. ComfyUI's own quantised weights say how to unpack them."""
+    for name, weight in weights_of(network).items():
+        if type(weight) not in (torch.Tensor, torch.nn.Parameter) and not isinstance(weight, QuantizedTensor):
             raise UnsupportedError(
-                f"'{self.name}' is kept packed, as a {type(weight).__name__}, and cannot be exported. "
+                f"'{name}' is kept packed by its loader, as a {type(weight).__name__}, which no engine can read. "
                 "Load a .safetensors copy of the model instead."
             )
-        return weight.to(model_dtype).to(dtype)
 
 
 def model_weights(patcher: Any) -> dict[str, ModelWeight]:
-    # Not model_state_dict(), which holds the patches of whichever clone sampled last.
-    return {
-        key.removeprefix(PREFIX): ModelWeight(key.removeprefix(PREFIX), stored, unpack, patches)
-        for key, ((stored, unpack), *patches) in patcher.get_key_patches(PREFIX).items()
-    }
+    """The modules hold the patches of whichever clone sampled last. The patcher keeps the true weights aside."""
+    network, weights = patcher.get_model_object("diffusion_model"), {}
+    for name, stored in weights_of(network).items():
+        path, _, attribute = name.rpartition(".")
+        module, key = network.get_submodule(path), PREFIX + name
+        if key in patcher.hook_backup:
+            stored = patcher.hook_backup[key][0]
+        if key in patcher.backup:
+            stored = patcher.backup[key].weight
+        unpack = getattr(module, f"convert_{attribute}", None)
+        dtype = getattr(module, f"{attribute}_comfy_model_dtype", None)
+        weights[name] = ModelWeight(stored, unpack, dtype, patcher.patches.get(key, ()))
+    return weights
 
 
 class WeightPatcher:

@@ -26,7 +26,11 @@ class BaseWeights:
     @property
     def stored(self) -> dict[str, torch.Tensor]:
         if self._stored is None:
-            self._stored = {**self._bundle.section("kept"), **self._bundle.section("bound")}
+            self._stored = {
+                name: weight
+                for part in ("kept", "bound", "outside")
+                for name, weight in self._bundle.section(part).items()
+            }
         return self._stored
 
     def get(self, name: str) -> torch.Tensor:

@@ -13,11 +13,9 @@ PIECE_BYTES = 256 * 2**20
 
 
 class PatchedEngine:
-    def __init__(self, bundle: Bundle, backend: Backend) -> None:
-        with torch.inference_mode(False):
-            self._bound = {
-                name: weight.to(backend.device, copy=True) for name, weight in bundle.section("bound").items()
-            }
+    def __init__(self, bundle: Bundle, backend: Backend, model_device: torch.device) -> None:
+        self._bound = _copied(bundle.section("bound"), backend.device)
+        self.outside = _copied(bundle.section("outside"), model_device)  # for the layers that run in PyTorch
         self.engine: Engine = backend.load(bundle.section("plan"), bundle.manifest.graph["key"])
         self.engine.bind(self._bound)
         self._applied: dict[str, Any] = {}
@@ -34,8 +32,8 @@ class PatchedEngine:
         for done, name in enumerate(changes):
             on_progress(done / len(changes))
             weight = compute(name)
-            if name in self._bound:
-                self._bound[name].copy_(weight)
+            if (in_place := self._bound.get(name, self.outside.get(name))) is not None:
+                in_place.copy_(weight)
                 continue
             piece[name] = weight
             piece_bytes += weight.nbytes
@@ -47,5 +45,10 @@ class PatchedEngine:
         self._applied = dict(wanted)
 
     def close(self) -> None:
-        self._bound = {}
+        self._bound, self.outside = {}, {}
         self.engine.close()
+
+
+def _copied(weights: Mapping[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
+    with torch.inference_mode(False):
+        return {name: weight.to(device, copy=True) for name, weight in weights.items()}

@@ -68,10 +68,6 @@ class Profile:
             f"{advice} AnvilAccelerate, which takes any size."
         )
 
-    def including(self, size: Size) -> Profile:
-        """This profile, widened just enough to cover `size`."""
-        return Profile(Size(*map(min, self.min, size)), self.opt, Size(*map(max, self.max, size)))
-
     def label(self) -> str:
         return f"{self._span('width', '-')}x{self._span('height', '-')}"
 

@@ -153,8 +153,10 @@ class TensorRTEngine(Engine):
         for name, value in inputs.items():
             shape = tuple(value.shape)
             check(context.set_input_shape(name, shape), f"take '{name}' with shape {list(shape)}", _REEXPORT)
-        output_shape = tuple(context.get_tensor_shape(self._output_name))
-        check(bool(output_shape) and min(output_shape) >= 0, "work out the output's shape", _REEXPORT)
+        dimensions = context.get_tensor_shape(self._output_name)
+        # Inputs that disagree with each other give a length of -1, on which len() would raise.
+        check(dimensions.__len__() > 0 and min(dimensions) >= 0, "work out the output's shape", _REEXPORT)
+        output_shape = tuple(dimensions)
 
         def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
             return torch.empty(shape, dtype=dtype, device=self.device)
