@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> int:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--checkpoint", type=Path, help="a checkpoint or diffusion model file")
     source.add_argument(
-        "--random", default="sd15", metavar="KIND", help="the random model: sd15 (default), sdxl or flux"
+        "--random", default="sd15", metavar="KIND", help="the random model: sd15 (default), sdxl, flux, ..."
     )
     parser.add_argument("--full-size", action="store_true", help="make the random model as large as the real one")
     parser.add_argument("--size", type=int, help="width and height in pixels")

@@ -31,14 +31,16 @@ def random_checkpoint(kind: str, seed: int = 0, full_size: bool = False) -> Weig
     def draw(name: str, shape: torch.Size) -> torch.Tensor:
         values = torch.randn(shape, generator=_generator(name, seed))
         if len(shape) > 1:
-            values *= shape[1:].numel() ** -0.5
+            values *= (shape[1:] if name.endswith("weight") else shape[-1:]).numel() ** -0.5
         else:
             values = values * 0.1 + (0 if name.endswith("bias") else 1)
         return values.to(supported[0])
 
     shapes = weight_shapes(kind, full_size)
     with ThreadPoolExecutor() as pool:
-        return dict(zip(shapes, pool.map(draw, shapes, shapes.values()), strict=True))
+        weights = dict(zip(shapes, pool.map(draw, shapes, shapes.values()), strict=True))
+    markers = {**MODELS[kind].markers, **({} if full_size else {f"narrow_{kind}": 0})}
+    return {**weights, **{name: torch.tensor([value], dtype=supported[0]) for name, value in markers.items()}}
 
 
 def random_lora(
@@ -58,8 +60,12 @@ def random_lora(
 
 
 def attention_and_feed_forward(shapes: dict[str, torch.Size]) -> list[str]:
-    parts = ("attn", ".ff.", "mlp", "linear1", "linear2")
-    return [name for name, shape in shapes.items() if len(shape) == 2 and any(part in name for part in parts)]
+    parts = ("attn", "attention", ".ff.", "ffn", "feed_forward", "mlp", "linear1", "linear2")
+    return [
+        name
+        for name, shape in shapes.items()
+        if len(shape) == 2 and name.endswith("weight") and any(part in name for part in parts)
+    ]
 
 
 def save(weights: Weights, path: Path) -> Path:

@@ -14,6 +14,8 @@ runpy.run_path(str(Path(__file__).parents[1] / "run.py"))["import_pack"]()
 
 from comfyui_tensorrt_anvil.benchmarks.comfyui import import_comfyui  # noqa: E402
 
+pytest.register_assert_rewrite("support")
+
 _SHARED_BASE = "ANVIL_TEST_BASE"
 
 
@@ -59,7 +61,7 @@ def comfyui():
     extras = Path(nodes.__file__).parent / "comfy_extras"
     for name in (
         "model_advanced", "model_merging", "freelunch", "pag", "model_downscale", "easycache", "cfg", "flux", "hooks",
-        "lora_debug", "torch_compile", "slg", "edit_model",
+        "lora_debug", "torch_compile", "slg", "edit_model", "sd3",
     ):  # fmt: skip
         assert asyncio.run(nodes.load_custom_node(str(extras / f"nodes_{name}.py"), module_parent="comfy_extras"))
     extension = asyncio.run(comfyui_tensorrt_anvil.comfy_entrypoint())

@@ -112,7 +112,7 @@ def test_two_rows_with_the_same_text_keep_their_own_reference(backend):
 @pytest.mark.parametrize("kind", ["sd15", "flux"])
 def test_the_tracing_exporter_is_a_second_route(kind, backend, monkeypatch):
     model = load(kind)
-    declared = architecture_of(model.model.diffusion_model, model.model.model_config.unet_config)
+    declared = type(architecture_of(model.model, model.model.diffusion_model))
     monkeypatch.setattr(declared, "exporter", "tracing")
     name = export(model, backend, filename_prefix="traced", **RANGED)
     assert (manifest_of(name).graph["exporter"], manifest_of(name).graph["opset"]) == ("tracing", 20)

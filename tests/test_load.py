@@ -60,8 +60,7 @@ def test_sampling_settings_from_a_node_come_back(comfyui, kind, node, settings):
 
 
 def test_only_the_file_is_needed_and_the_checkpoints_own_prediction_type_comes_back(comfyui):
-    weights = {**random_checkpoint("sdxl", seed=5), "v_pred": torch.zeros(1), "ztsnr": torch.zeros(1)}
-    path = save(weights, model_folder("diffusion_models") / f"{unique('v')}.safetensors")
+    path = save(random_checkpoint("sdxl_v", seed=5), model_folder("diffusion_models") / f"{unique('v')}.safetensors")
     model = load_file(path)
     expected, name = sample(model), export(model, "onnxruntime")
     path.unlink()

@@ -1,11 +1,15 @@
 """A real ComfyUI server, through its prompt queue. On a GPU it has its default flags, and so dynamic VRAM."""
 
+import re
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from comfyui_tensorrt_anvil.benchmarks import prompts
+from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
 from comfyui_tensorrt_anvil.benchmarks.prompts import node
 from comfyui_tensorrt_anvil.benchmarks.random_weights import save
 from comfyui_tensorrt_anvil.benchmarks.server import running_server
@@ -116,3 +120,19 @@ def test_the_cancel_button_stops_an_export(comfyui, tmp_path, empty_cache):
         outcome = server.attempt(prompts.export(name, SIDE, SIDE), lambda *_: server.request("/interrupt", {}))
         assert outcome.status == "interrupted" and not list(tmp_path.rglob("*.bundle"))
         assert server.run(prompts.export(name, SIDE, SIDE)).outputs["export"]["text"]
+
+
+@pytest.mark.full
+def test_the_demo_takes_a_checkpoint():
+    command = [
+        sys.executable,
+        PACK / "run.py",
+        "--no-setup",
+        "demo",
+        "--checkpoint",
+        checkpoint("flux"),
+        "--size",
+        "64",
+    ]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert re.search(r"(?s)Backend: +\w.*Error against PyTorch: \d.*PyTorch: +\d.*Engine: +\d", output)

@@ -7,7 +7,6 @@ import pytest
 import torch
 from onnx import TensorProto, helper
 
-from comfyui_tensorrt_anvil.benchmarks.stand_ins.models import MODELS
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
 from comfyui_tensorrt_anvil.runtime.backends import install_command, open_backend
@@ -18,8 +17,9 @@ from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
 from comfyui_tensorrt_anvil.runtime.trt_library import load_library
 
-from support import RANGED, engine, load, sample
+from support import engine, load, sample
 from support.graphs import spec_for, true_weights
+from support.table import CASES
 
 pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
 
@@ -67,11 +67,11 @@ def assert_computes(loaded, rows, weight=WEIGHT, extra=True):
     return output
 
 
-@pytest.mark.parametrize("kind", MODELS)
-def test_a_real_plan_builds_for_each_architecture(comfyui, rtx, kind):
-    model = load(kind)
+@pytest.mark.parametrize("case", [pytest.param(case, id=case.id) for case in CASES if case.quick])
+def test_a_real_plan_builds_for_each_architecture(comfyui, rtx, case):
+    model = load(case.kind)
     dtype = model.model.model_config.supported_inference_dtypes[0]
-    spec = spec_for(model, dtype, **(RANGED if kind == "flux" else {}))
+    spec = spec_for(model, dtype, **case.export)
     graph, weights, seen = (
         obtain_graph(spec, rtx.max_opset, folders.cache(), ignore_progress),
         true_weights(model, spec),
@@ -79,7 +79,7 @@ def test_a_real_plan_builds_for_each_architecture(comfyui, rtx, kind):
     )
     constants = {name: weights[name] for name in graph.input_names() & weights.keys()}
     plan = rtx.build(graph.onnx, spec.shape_ranges(), constants, (), seen.append)
-    assert plan["engine"].nbytes > sum(weight.nbytes for weight in constants.values()) * 0.95
+    assert plan["engine"].nbytes > sum(constants[name].nbytes for name in constants if name.endswith("weight")) * 0.95
     assert seen == sorted(seen) and 0 < seen[-1] <= 1
 
 

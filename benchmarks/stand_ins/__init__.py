@@ -7,18 +7,26 @@ import torch
 
 from .models import MODELS
 
+_CONTEXT_WIDTHS = (
+    "context_dim", "context_in_dim", "in_features", "cond_seq_dim", "crossattn_emb_channels", "text_dim",
+    "joint_attention_dim", "cap_feat_dim", "caption_channels",
+)  # fmt: skip
+_DEFAULT_WIDTHS = {"QwenImage": 3584}
+
 
 def random_conditioning(model: Any, seed: int, tokens: int) -> list[list[Any]]:
-    config = model.model.model_config.unet_config
+    config, kind = model.model.model_config.unet_config, type(model.model).__name__
     generator = torch.Generator().manual_seed(seed)
-    width = config.get("context_dim") or config["context_in_dim"]
+    widths = {**config, **config.get("context_embedder_config", {}).get("params", {})}
+    width = next((widths[key] for key in _CONTEXT_WIDTHS if key in widths), _DEFAULT_WIDTHS.get(kind, 4096))
     # What a prompt's tokens have in common survives attention's averaging, so prompts differ visibly.
     context = torch.randn(1, 1, width, generator=generator) + torch.randn(1, tokens, width, generator=generator)
-    extras = {}
-    if config.get("adm_in_channels"):
-        extras["pooled_output"] = torch.randn(1, config["adm_in_channels"] - 6 * 256, generator=generator)
-    elif config.get("vec_in_dim"):
-        extras["pooled_output"] = torch.randn(1, config["vec_in_dim"], generator=generator)
+    # The UNets append embeddings of the image's size to the pooled vector.
+    appended = {"SD3": 0, "SDXLRefiner": 5 * 256}.get(kind, 6 * 256)
+    pooled = config.get("vec_in_dim") or (config.get("adm_in_channels") or 0) - appended
+    extras = {"pooled_output": torch.randn(1, pooled, generator=generator)} if pooled > 0 else {}
+    if kind == "Anima":
+        extras.update(t5xxl_ids=torch.randint(32000, (tokens,), generator=generator), t5xxl_weights=torch.ones(tokens))
     return [[context, extras]]
 
 
@@ -35,23 +43,19 @@ class RandomConditioning:
 
 
 class _NarrowConfig:
-    """ComfyUI knows a UNet by its width. This entry in its list hands a narrow one to the real configuration class."""
+    """ComfyUI knows most models by their width. This entry in its list knows a narrow one by a key in its file."""
 
-    def __init__(self, config_class: Any, expected: dict[str, Any]) -> None:
-        self.__name__ = self.__qualname__ = f"Narrow{config_class.__name__}"
-        self._config_class, self._expected = config_class, expected
+    def __init__(self, kind: str) -> None:
+        self.__name__ = self.__qualname__ = f"narrow_{kind}"
+        self._model = MODELS[kind]
 
-    def matches(self, unet_config: dict[str, Any], *checkpoint: Any, **prefix: Any) -> bool:
-        return all(unet_config.get(key) == value for key, value in self._expected.items())
+    def matches(self, unet_config: dict[str, Any], state_dict: Any = None, unet_key_prefix: str = "") -> bool:
+        return state_dict is not None and unet_key_prefix + self.__name__ in state_dict
 
-    def __call__(self, unet_config: dict[str, Any]) -> Any:
-        return self._config_class(unet_config)
+    def __call__(self, detected: dict[str, Any]) -> Any:
+        return getattr(comfy.supported_models, self._model.config_class)({**detected, **self._model.narrow})
 
 
-for _model in MODELS.values():
-    _class = getattr(comfy.supported_models, _model.config_class)
-    _expected = {key: _model.narrow.get(key) for key in _class.unet_config}
-    if _expected != _class.unet_config:
-        comfy.supported_models.models.append(_NarrowConfig(_class, _expected))
+comfy.supported_models.models[:0] = map(_NarrowConfig, MODELS)
 
 NODE_CLASS_MAPPINGS = {"RandomConditioning": RandomConditioning}

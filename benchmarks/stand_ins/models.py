@@ -1,6 +1,6 @@
 """Network configurations: at full size for benchmarks, and narrow for tests."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -10,6 +10,7 @@ class Model:
     full: dict[str, Any]
     narrowed: dict[str, Any]
     pixels: int = 1024  # the side that the real model is made for
+    markers: dict[str, float] = field(default_factory=dict)  # keys that ComfyUI reads the prediction type from
 
     @property
     def narrow(self) -> dict[str, Any]:
@@ -95,8 +96,152 @@ _NARROW_FLUX = {
     "vec_in_dim": 32,
 }
 
+_SD2 = {**_SD15, "use_linear_in_transformer": True, "context_dim": 1024}
+_REFINER = {
+    **_SDXL,
+    "model_channels": 384,
+    "channel_mult": [1, 2, 4, 4],
+    "num_res_blocks": [2, 2, 2, 2],
+    "transformer_depth": [0, 0, 4, 4, 4, 4, 0, 0],
+    "transformer_depth_output": [0, 0, 0, 4, 4, 4, 4, 4, 4, 0, 0, 0],
+    "transformer_depth_middle": 4,
+    "context_dim": 1280,
+    "adm_in_channels": 2560,
+}
+_SSD1B = {
+    **_SDXL,
+    "transformer_depth": [0, 0, 2, 2, 4, 4],
+    "transformer_depth_output": [0, 0, 0, 1, 1, 2, 10, 4, 4],
+    "transformer_depth_middle": -1,
+}
+_SVD = {
+    **_SD2,
+    "in_channels": 8,
+    "num_classes": "sequential",
+    "adm_in_channels": 768,
+    "use_temporal_attention": True,
+    "use_temporal_resblock": True,
+    "extra_ff_mix_layer": True,
+    "use_spatial_context": True,
+    "merge_strategy": "learned_with_images",
+    "merge_factor": 0.0,
+    "video_kernel_size": [3, 1, 1],
+}
+_NARROW_SVD = {
+    **_NARROW_SD15,
+    "model_channels": 64,
+    "transformer_depth_output": [0] * 4,
+    "transformer_depth_middle": -1,
+}
+
+
+def _sd3(depth: int, context_width: int = 4096, side: int = 192, **others: Any) -> dict[str, Any]:
+    embedder = {"target": "torch.nn.Linear", "params": {"in_features": context_width, "out_features": 64 * depth}}
+    shape = {"in_channels": 16, "out_channels": 16, "patch_size": 2, "input_size": None, "adm_in_channels": 2048}
+    positions = {"num_patches": side**2, "pos_embed_max_size": side, "pos_embed_scaling_factor": None}
+    return {**shape, **positions, "depth": depth, "context_embedder_config": embedder, **others}
+
+
+_AURAFLOW = {"max_seq": 96**2, "cond_seq_dim": 2048, "n_double_layers": 4, "n_layers": 36}
+_NARROW_AURAFLOW = {
+    "max_seq": 8**2,
+    "n_double_layers": 1,
+    "n_layers": 2,
+    "dim": 512,
+    "global_conddim": 512,
+    "n_heads": 2,
+}
+_ANIMA = {
+    "image_model": "anima",
+    "max_img_h": 240,
+    "max_img_w": 240,
+    "max_frames": 128,
+    "in_channels": 16,
+    "out_channels": 16,
+    "patch_spatial": 2,
+    "patch_temporal": 1,
+    "model_channels": 2048,
+    "num_blocks": 28,
+    "num_heads": 16,
+    "pos_emb_cls": "rope3d",
+    "use_adaln_lora": True,
+    "crossattn_emb_channels": 1024,
+}
+_WAN = {
+    "image_model": "wan2.1",
+    "model_type": "t2v",
+    "dim": 1536,
+    "num_heads": 12,
+    "ffn_dim": 8960,
+    "num_layers": 30,
+    "in_dim": 16,
+    "out_dim": 16,
+    "text_dim": 4096,
+}
+_WAN_14B = {**_WAN, "dim": 5120, "num_heads": 40, "ffn_dim": 13824, "num_layers": 40}
+_WAN_5B = {**_WAN, "dim": 3072, "num_heads": 24, "ffn_dim": 14336, "in_dim": 48, "out_dim": 48}
+_NARROW_WAN = {"dim": 256, "num_heads": 2, "ffn_dim": 512, "num_layers": 2, "text_dim": 64}
+_QWEN = {"image_model": "qwen_image", "in_channels": 64, "num_layers": 60, "joint_attention_dim": 3584}
+_NARROW_QWEN = {"num_layers": 2, "num_attention_heads": 2, "joint_attention_dim": 64}
+_Z_IMAGE = {
+    "image_model": "lumina2",
+    "patch_size": 2,
+    "in_channels": 16,
+    "dim": 3840,
+    "cap_feat_dim": 2560,
+    "n_layers": 30,
+    "n_heads": 30,
+    "n_kv_heads": 30,
+    "qk_norm": True,
+    "axes_dims": [32, 48, 48],
+    "axes_lens": [1536, 512, 512],
+    "rope_theta": 256.0,
+    "ffn_dim_multiplier": 8 / 3,
+    "z_image_modulation": True,
+    "time_scale": 1000.0,
+    "pad_tokens_multiple": 32,
+}
+_NARROW_Z_IMAGE = {"dim": 256, "cap_feat_dim": 64, "n_layers": 1, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2}
+_PIXART = {
+    "image_model": "pixart_alpha",
+    "depth": 28,
+    "hidden_size": 1152,
+    "num_heads": 16,
+    "micro_condition": False,
+    "input_size": 128,
+    "pe_interpolation": 2,
+}
+
 MODELS = {
     "sd15": Model("SD15", _SD15, _NARROW_SD15, pixels=512),
+    "sd15_inpaint": Model("SD15", {**_SD15, "in_channels": 9}, _NARROW_SD15, pixels=512),
+    "sd15_pix2pix": Model("SD15_instructpix2pix", {**_SD15, "in_channels": 8}, _NARROW_SD15, pixels=512),
+    "sd2": Model("SD20", _SD2, _NARROW_SD15, pixels=768),
     "sdxl": Model("SDXL", _SDXL, _NARROW_SDXL),
+    "sdxl_v": Model("SDXL", _SDXL, _NARROW_SDXL, markers={"v_pred": 0, "ztsnr": 0}),
+    "sdxl_edm": Model("SDXL", _SDXL, _NARROW_SDXL, markers={"edm_mean": 0, "edm_std": 1}),
+    "sdxl_refiner": Model("SDXLRefiner", _REFINER, {**_NARROW_SDXL, "adm_in_channels": 1312}),
+    "ssd1b": Model("SSD1B", _SSD1B, {**_NARROW_SDXL, "transformer_depth_middle": -1}),
+    "svd": Model("SVD_img2vid", _SVD, _NARROW_SVD, pixels=576),
+    "sd3": Model("SD3", _sd3(24), _sd3(2, 64)),
+    "sd35_medium": Model(
+        "SD3",
+        _sd3(24, side=384, qk_norm="rms", x_block_self_attn_layers=list(range(13))),
+        _sd3(2, 64, x_block_self_attn_layers=[0]),
+    ),
+    "sd35_large": Model("SD3", _sd3(38, qk_norm="rms"), _sd3(2, 64)),
+    "auraflow": Model("AuraFlow", _AURAFLOW, _NARROW_AURAFLOW),
     "flux": Model("Flux", _FLUX, _NARROW_FLUX),
+    "flux_schnell": Model("FluxSchnell", {**_FLUX, "guidance_embed": False}, _NARROW_FLUX),
+    "flux_fill": Model("FluxInpaint", {**_FLUX, "in_channels": 96}, _NARROW_FLUX),
+    "anima": Model("Anima", _ANIMA, {"model_channels": 256, "num_blocks": 2, "num_heads": 2}),
+    "wan": Model("WAN21_T2V", _WAN, _NARROW_WAN, pixels=480),
+    "wan21_i2v": Model("WAN21_I2V", {**_WAN_14B, "model_type": "i2v", "in_dim": 36}, _NARROW_WAN, pixels=480),
+    "wan22_i2v": Model("WAN21_T2V", {**_WAN_14B, "in_dim": 36}, _NARROW_WAN, pixels=480),
+    "wan22_5b": Model("WAN22_T2V", _WAN_5B, _NARROW_WAN, pixels=704),
+    "qwen_image": Model("QwenImage", _QWEN, _NARROW_QWEN),
+    "qwen_edit_2511": Model("QwenImage", {**_QWEN, "default_ref_method": "index_timestep_zero"}, _NARROW_QWEN),
+    "z_image": Model("ZImage", _Z_IMAGE, _NARROW_Z_IMAGE),
+    # It has no declaration in arch/.
+    "pixart": Model("PixArtAlpha", _PIXART, {"depth": 2, "hidden_size": 128, "num_heads": 2, "caption_channels": 64}),
 }

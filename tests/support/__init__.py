@@ -103,7 +103,8 @@ def sample(model, width=SIDE, height=SIDE, batch=1, positive=None, negative=None
 def assert_matches(actual, expected, model):
     """`model` is the PyTorch model that gave `expected`."""
     assert actual.shape == expected.shape
-    assert relative_error(actual, expected) < TOLERANCE[model.model.get_dtype_inference()]
+    error, tolerance = relative_error(actual, expected), TOLERANCE[model.model.get_dtype_inference()]
+    assert error < tolerance
 
 
 def assert_same_picture(fast, model, **settings):
@@ -113,7 +114,8 @@ def assert_same_picture(fast, model, **settings):
 
 
 def assert_differs(first, second):
-    assert relative_error(first, second) > VISIBLE
+    difference = relative_error(first, second)
+    assert difference > VISIBLE
 
 
 def files_under(prefix):

@@ -11,7 +11,7 @@ from . import SIDE
 def spec_for(model, dtype, **settings):
     network, config = model.model.diffusion_model, model.model.model_config.unet_config
     export = ExportSettings(**{"filename_prefix": "", "width": SIDE, "height": SIDE, "batch_size": 2, **settings})
-    architecture = architecture_of(network, config)(config, export.controlnet)
+    architecture = architecture_of(model.model, network, export.controlnet)
     twin = make_twin(type(network), config, dtype)
     return GraphSpec(architecture, twin, dtype, export.profile(architecture), weights_of(twin))
 

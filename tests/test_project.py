@@ -1,0 +1,73 @@
+"""What users' workflows and installs depend on, and the rules of the layout."""
+
+import ast
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import nodes
+import pytest
+
+from comfyui_tensorrt_anvil.benchmarks.comfyui import find_comfyui
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["nodes", "bridge", "export", "refit", "arch", "runtime"]
+# Saved workflows store widget values by position, so new inputs may only be added at the end.
+RELEASED = {
+    "AnvilAccelerate": {
+        "model": None, "backend": "auto", "on_unsupported": "pytorch", "shapes": "any", "precision": "auto",
+    },
+    "AnvilExport": {
+        "model": None, "filename_prefix": "anvil", "width": 1024, "height": 1024, "batch_size": 1, "frames": 1,
+        "min_width": 0, "max_width": 0, "min_height": 0, "max_height": 0, "min_batch_size": 0, "max_batch_size": 0,
+        "max_prompt_tokens": 1024, "lora": True, "controlnet": False, "precision": "auto", "backend": "auto",
+    },
+    "AnvilLoad": {"engine_name": None, "model": None},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("node_id", RELEASED)
+def test_inputs_keep_their_names_order_and_defaults(comfyui, node_id):
+    inputs = nodes.NODE_CLASS_MAPPINGS[node_id].GET_SCHEMA().inputs
+    assert [(each.id, getattr(each, "default", None)) for each in inputs] == list(RELEASED[node_id].items())
+    assert all(each.tooltip for each in inputs)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_go_only_downwards(layer):
+    for path in (ROOT / layer).glob("*.py"):
+        for statement in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(statement, ast.ImportFrom) and statement.level == 2:
+                assert statement.module.split(".")[0] in LAYERS[LAYERS.index(layer) + 1 :], path
+            elif isinstance(statement, ast.Import | ast.ImportFrom) and not getattr(statement, "level", 0):
+                name = getattr(statement, "module", None) or statement.names[0].name
+                assert not name.startswith(("tensorrt", "comfyui_tensorrt_anvil")), path
+                assert layer not in ("refit", "runtime") or not name.startswith(("comfy", "folder_paths")), path
+
+
+def test_the_nodes_appear_without_importing_any_backend():
+    script = f"""
+        import asyncio, runpy, sys
+        runpy.run_path({str(ROOT / "run.py")!r})["import_pack"]()
+        sys.path.insert(0, {str(find_comfyui())!r})
+        sys.modules.update(dict.fromkeys(["tensorrt", "tensorrt_rtx", "onnxruntime", "onnx", "onnxscript"]))
+        import comfy.cli_args
+        comfy.cli_args.args.cpu = True
+        import comfyui_tensorrt_anvil as pack
+        extension = asyncio.run(pack.comfy_entrypoint())
+        print(*(node.GET_SCHEMA().node_id for node in asyncio.run(extension.get_node_list())))
+    """
+    result = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, check=True)
+    assert result.stdout.split()[-3:] == list(RELEASED)
+
+
+def test_the_requirements_leave_torch_alone_and_comfyui_reads_the_registry_fields():
+    from comfy_config.config_parser import extract_node_configuration
+
+    names = re.findall(r"^[a-z][\w-]*", (ROOT / "requirements.txt").read_text(), re.MULTILINE)
+    assert names == ["tensorrt-cu12", "onnx", "onnxscript", "onnxruntime-gpu", "safetensors", "numpy"]
+    project = extract_node_configuration(str(ROOT)).project
+    assert project.supported_comfyui_version == ">=0.30.0" and project.supported_accelerators == ["GPU :: NVIDIA CUDA"]
+    assert not any("torch" in requirement for requirement in project.dependencies)

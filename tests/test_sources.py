@@ -1,0 +1,132 @@
+"""Model files as people have them: each is converted correctly, or refused before any long work."""
+
+import dataclasses
+
+import comfy.ops
+import comfy.sd
+import pytest
+import torch
+
+from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
+from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.export.bundle_export import export_bundle
+from comfyui_tensorrt_anvil.export.resources import Needs, require_room
+from comfyui_tensorrt_anvil.runtime.backends import open_backend
+from comfyui_tensorrt_anvil.runtime.errors import AnvilError, UnsupportedError
+from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
+
+from support import (
+    accelerate,
+    assert_differs,
+    assert_matches,
+    assert_same_picture,
+    calls,
+    checkpoint,
+    export,
+    load,
+    load_file,
+    model_folder,
+    run_node,
+    sample,
+    unique,
+)
+from support.adapters import convolutions, kohya, lora_file, with_lora
+from support.graphs import spec_for
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".ckpt"])
+def test_a_whole_checkpoint_is_exported_and_found_again_for_a_lora(comfyui, suffix):
+    weights = {
+        f"model.diffusion_model.{name}": weight.float() for name, weight in random_checkpoint("sd15", 21).items()
+    }
+    path = model_folder("checkpoints") / f"{unique('whole')}{suffix}"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save(weights, path) if suffix == ".safetensors" else torch.save({"state_dict": weights}, path)
+    model, lora = run_node("CheckpointLoaderSimple", ckpt_name=path.name), lora_file(convolutions("sd15"))
+    fast = run_node("AnvilLoad", engine_name=export(model, "onnxruntime"))
+    assert_same_picture(fast, model)
+    assert_same_picture(with_lora(fast, lora), with_lora(model, lora))
+
+
+def as_fp8(weights, scaled):
+    """An fp8 file, and a 16-bit file of the values that it stands for."""
+    packed, plain = dict(weights), dict(weights)
+    for name in [name for name, weight in weights.items() if weight.ndim == 2]:
+        # A power of two, so that the 16-bit file is exact.
+        scale = torch.tensor(2.0**-8 if scaled else 1.0)
+        packed[name] = (weights[name].float() / scale).to(torch.float8_e4m3fn)
+        plain[name] = (packed[name].float() * scale).to(weights[name].dtype)
+        if scaled:
+            packed[name.removesuffix("weight") + "scale_weight"] = scale
+    if scaled:
+        packed["scaled_fp8"] = torch.zeros(2, dtype=torch.float8_e4m3fn)
+    return packed, plain
+
+
+@pytest.mark.parametrize("scaled", [False, True], ids=["fp8", "scaled fp8"])
+def test_fp8_files_are_converted_by_export_and_never_misread_by_accelerate(scaled, backend, log):
+    weights = {
+        name: weight.to(torch.float8_e4m3fn).to(weight.dtype) for name, weight in random_checkpoint("flux", 22).items()
+    }
+    model, plain = (
+        load_file(save(each, model_folder("diffusion_models") / f"{unique('fp8')}.safetensors"))
+        for each in as_fp8(weights, scaled)
+    )
+    fast, lora = run_node("AnvilLoad", engine_name=export(model, backend)), lora_file(kohya("flux"))
+    picture = assert_same_picture(fast, model)
+    assert_differs(assert_same_picture(with_lora(fast, lora), with_lora(plain, lora)), picture)
+
+    accelerated = accelerate(model, backend)
+    assert_matches(sample(accelerated), sample(model), model)
+    assert calls(accelerated) == (3, 0) or "Load the model in 16 bits, or use AnvilExport" in log.text
+
+
+class Packed(torch.Tensor):
+    """Bytes that only their loader's layers can read, as a GGUF loader keeps them."""
+
+
+class PackingOps(comfy.ops.manual_cast):
+    class Linear(comfy.ops.manual_cast.Linear):
+        def _load_from_state_dict(self, state, prefix, *args):
+            super()._load_from_state_dict(state, prefix, *args)
+            self.shape = self.weight.shape
+            self.weight = torch.nn.Parameter(self.weight.float().flatten().view(torch.uint8).as_subclass(Packed), False)
+
+        def forward(self, x):
+            weight = self.weight.as_subclass(torch.Tensor).view(torch.float32).view(self.shape)
+            return torch.nn.functional.linear(x, weight.to(x), self.bias if self.bias is None else self.bias.to(x))
+
+
+def test_packed_weights_are_refused_before_any_long_work(comfyui, empty_cache, log):
+    model = comfy.sd.load_diffusion_model(str(checkpoint("sd15")), {"custom_operations": PackingOps})
+    with pytest.raises(UnsupportedError, match=r"'time_embed.0.weight' is kept packed.*Packed.*\.safetensors"):
+        export(model, "onnxruntime")
+    fast = accelerate(model, "onnxruntime")
+    assert_matches(sample(fast), sample(load("sd15")), model)
+    assert calls(fast) == (0, 3) and "is kept packed" in log.text
+    assert not empty_cache.exists()
+
+
+def test_a_build_that_cannot_fit_is_refused_with_the_figures(backend, tmp_path):
+    device = load("sd15").load_device
+    require_room(Needs(1, 1, 1), device, tmp_path / "not yet there")
+    for needs, name in [
+        (Needs(10**15, 0, 0), "RAM"),
+        (Needs(0, 0, 10**15), "disk space"),
+        (Needs(0, 10**15, 0), "VRAM"),
+    ]:
+        if name != "VRAM" or device.type == "cuda":
+            with pytest.raises(AnvilError, match=rf"1000000\.0 GB of {name}.*\(\d+\.\d GB free\)"):
+                require_room(needs, device, tmp_path)
+
+
+def test_an_export_that_needs_more_ram_than_there_is_stops_before_it_converts_or_traces(comfyui, empty_cache, tmp_path):
+    model = load("sd15")
+    spec = spec_for(model, torch.float16)
+    huge = dataclasses.replace(
+        spec, weights={name: weight.expand(10**7, *weight.shape) for name, weight in spec.weights.items()}
+    )
+    opened = open_backend("onnxruntime", model.load_device, folders.cache())
+    with pytest.raises(AnvilError, match=r"needs at least \d+\.\d GB of RAM"):
+        export_bundle(model, huge, "refit", opened, tmp_path, "", folders.cache(), ignore_progress, print)
+    assert list(tmp_path.iterdir()) == []
