@@ -152,7 +152,7 @@ def reads_sigmas(x, options):
 
 
 def adds_noise(x, options):
-    return x + 10 * torch.empty_like(x).uniform_()
+    return x + 10 * torch.rand_like(x)
 
 
 @pytest.mark.parametrize(
