@@ -59,7 +59,7 @@ def measure(bench: Workbench, rank: int) -> None:
         outputs[label, "base"] = call(base)
         per_call = statistics.median(_timed(functools.partial(call, base)) for _ in range(_CALLS))
         print(
-            f"{label}: a call {per_call * 1e3:.1f} ms; reports {base.loaded_size() / 1e9:.2f} GB, took {taken / 1e9:.2f}"
+            f"{label}: a call {per_call * 1e3:.1f} ms; says {base.loaded_size() / 1e9:.2f} GB, took {taken / 1e9:.2f}"
         )
         if base is fixed:
             continue

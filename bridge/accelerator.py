@@ -13,7 +13,7 @@ from ..runtime.splitter import Call
 from . import obstacles
 from .engine_patcher import EnginePatcher
 from .feedback import announce, current_node, show
-from .live_engines import ANY, EXACT
+from .live_engines import ANY, EXACT, unload_live_engines
 from .live_network import LiveNetwork
 from .obstacles import OUR_KEY
 from .seam import Seam
@@ -33,12 +33,7 @@ def accelerate(
     if isinstance(patcher, EnginePatcher):
         announce("This MODEL is an engine already, so it passes through unchanged.")
         return patcher
-    opened = backend_for(patcher, backend)
-    if opened.device != patcher.load_device:
-        raise BackendError(
-            f"{opened.built_with} cannot read the model's weights on '{patcher.load_device}'. "
-            "Set `backend` to auto, or install onnxruntime-gpu."
-        )
+    opened = _backend_beside_weights(patcher, backend)
     engine_dtype(torch.float32, precision, opened)  # so that a wrong precision stops this node, not the sampler
     accelerator = Accelerator(opened, on_unsupported, shapes, precision, current_node())
     clone = patcher.clone()
@@ -58,6 +53,16 @@ def accelerate(
     return clone
 
 
+def _backend_beside_weights(patcher: Any, name: str) -> Backend:
+    backend = backend_for(patcher, name)
+    if backend.device != patcher.load_device:
+        raise BackendError(
+            f"{backend.built_with} cannot read the model's weights on '{patcher.load_device}'. "
+            "Set `backend` to auto, or install onnxruntime-gpu."
+        )
+    return backend
+
+
 class Accelerator:
     def __init__(self, backend: Backend, on_unsupported: str, shapes: str, precision: str, node: str | None) -> None:
         self._backend, self._on_unsupported, self._shapes, self._precision = backend, on_unsupported, shapes, precision
@@ -70,6 +75,8 @@ class Accelerator:
     def start_run(self, executor: Any, patcher: Any, noise_shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
         self.engine_calls = self.pytorch_calls = 0
         self.reasons = []
+        if patcher.load_device != self._backend.device:  # a later node chose another GPU
+            self._backend = _backend_beside_weights(patcher, self._backend.built_with.backend)
         # Known ahead, so that a ControlNet that starts late does not cause a second build.
         self._expects_control = any(cond.get("control") is not None for group in conds.values() for cond in group)
         return executor(patcher, noise_shape, conds, *args, **kwargs)
@@ -86,11 +93,11 @@ class Accelerator:
         # Without unpatch_all this is any clone being collected, which can happen in the middle of a call.
         if unpatch_all:
             self.release()
+            unload_live_engines()
 
     def release(self) -> None:
         if self._live is not None:
-            self._live.release()
-            self._live.watch.reset()
+            self._live.end_run()
 
     def apply_model(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         model = executor.class_obj
@@ -98,7 +105,7 @@ class Accelerator:
             live = self._checked_network(model, options=args[5])
             seam = Seam(live.network, lambda network, call: self._run(model, live, call))
         except UnsupportedError as error:
-            self._hand_to_pytorch(str(error))
+            self._hand_to_pytorch(str(error), model, args[0])
             return executor(*args, **kwargs)
         seam.install()
         try:
@@ -113,7 +120,7 @@ class Accelerator:
             obstacles.refuse(obstacles.in_patcher(model.current_patcher))
         dtype = engine_dtype(model.get_dtype_inference(), self._precision, self._backend)
         live = self._live
-        if live is None or live.network is not model.diffusion_model or live.dtype != dtype:
+        if live is None or (live.network, live.dtype, live.backend) != (model.diffusion_model, dtype, self._backend):
             self.release()
             node = self._node
             live = self._live = LiveNetwork(
@@ -128,21 +135,27 @@ class Accelerator:
             obstacles.refuse(obstacles.in_arguments(call, live.architecture))
             output = live.run(model, call, self._expects_control)
         except UnsupportedError as error:
-            self._hand_to_pytorch(str(error))
+            self._hand_to_pytorch(str(error), model, call["x"])
             return None
-        except comfy.model_management.OOM_EXCEPTION:
+        except Exception as error:
+            if not comfy.model_management.is_oom(error):
+                raise
             live.release()
             self._hand_to_pytorch(
-                "There is not enough VRAM for the engine beside all of the weights. Use a smaller size."
+                "There is too little VRAM for the engine beside all of the weights.", model, call["x"]
             )
             return None
         self.engine_calls += 1
         return output
 
-    def _hand_to_pytorch(self, reason: str) -> None:
+    def _hand_to_pytorch(self, reason: str, model: Any, x: Any) -> None:
         if self._on_unsupported == ERROR:
             raise UnsupportedError(f"{reason} Set `on_unsupported` to {PYTORCH} to run such calls in PyTorch.")
         self.pytorch_calls += 1
+        # The engine's scratch and pinned weights stay for its next call, unless PyTorch needs the room.
+        needed = model.memory_required(x.shape) if isinstance(x, torch.Tensor) else 0
+        if self._live is not None and comfy.model_management.get_free_memory(self._backend.device) < needed:
+            self._live.release()
         if reason not in self.reasons:
             self.reasons.append(reason)
             announce(f"Running in PyTorch where needed. {reason}", self._node, logging.WARNING)

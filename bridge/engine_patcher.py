@@ -32,9 +32,14 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
     ) -> int:
         """An engine is loaded whole or not at all."""
         before = self.loaded_size()
-        self._refuse_what_is_not_contained()
-        self.unpatch_model(unpatch_weights=False)
-        self.patch_model(device_to)
+        try:
+            self._refuse_what_is_not_contained()
+            self.unpatch_model(unpatch_weights=False)
+            self.patch_model(device_to)
+        except BaseException:
+            # ComfyUI does not list a model whose load failed, so nothing else would free it.
+            self.detach()
+            raise
         return self.loaded_size() - before
 
     def partially_unload(
@@ -44,13 +49,8 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
 
     def load(self, device_to: torch.device | None = None, *limits: Any, **named_limits: Any) -> None:
         device = device_to or self.load_device
-        try:
-            self.engine.load(self.model.diffusion_model, device)
-            self._apply_patches()
-        except BaseException:
-            # ComfyUI does not list a model whose load failed, so nothing else would free it.
-            self.detach()
-            raise
+        self.engine.load(self.model.diffusion_model, device)
+        self._apply_patches()
         self._move_the_rest(device)
         for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
             callback(self, device, 0, False, True)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management
@@ -26,6 +27,9 @@ from .settings import backend_for, engine_dtype
 from .tampering import ModuleWatch, blueprint_of
 
 _ADVICE = "Take it out of the MODEL that goes to AnvilExport, or use AnvilAccelerate."
+
+_written: set[Path] = set()
+_deleted: list[Path] = []
 
 
 @dataclass(frozen=True)
@@ -100,9 +104,18 @@ def export_model(patcher: Any, settings: ExportSettings) -> tuple[EnginePatcher,
         patcher, spec, weight_mode, backend, folder, prefix, folders.cache(), progress_bar(), announce
     )
 
+    _written.add(bundle.path)
     exported = model_from_bundle(bundle, patcher)
     _carry_sampler_settings(patcher, exported, bundle)
     return exported, folders.engine_name(bundle.path)
+
+
+def deleted_exports() -> int:
+    """How many of this process's exports have been deleted so far."""
+    gone = {path for path in _written if not path.exists()}
+    _written.difference_update(gone)
+    _deleted.extend(gone)
+    return len(_deleted)
 
 
 def _carry_sampler_settings(source: Any, exported: EnginePatcher, bundle: Bundle) -> None:

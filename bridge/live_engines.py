@@ -47,8 +47,9 @@ _loaded: OrderedDict[tuple[Path, torch.device], LiveEngine] = OrderedDict()
 
 
 def unload_live_engines() -> None:
-    while _loaded:
-        _loaded.popitem()[1].close()
+    """All but those that a sampler is using."""
+    for key in [key for key, live in _loaded.items() if live.bound_to is None]:
+        _loaded.pop(key).close()
 
 
 def profile_for(architecture: Architecture, size: Size, shapes: str) -> Profile:
@@ -95,6 +96,10 @@ class EngineFamily:
         rows_suit = self._shapes == ANY or size.rows == manifest.profile.opt.rows
         return rows_suit and manifest.profile.covers(size) and manifest.control >= control
 
+    def build_key(self, size: Size, control: bool) -> str:
+        """The same for all calls that one build would serve."""
+        return key_of(self._key, profile_for(self.architecture, size, self._shapes).max, control)
+
     def obtain(
         self, size: Size, control: bool, weights: Mapping[str, torch.Tensor], announce: Callable[[str], None]
     ) -> LiveEngine:
@@ -109,8 +114,7 @@ class EngineFamily:
             waited = True
             check_cancel()
 
-        reach = profile_for(self.architecture, size, self._shapes).max
-        with self._cache.building(key_of(self._key, reach, control), wait):
+        with self._cache.building(self.build_key(size, control), wait):
             return self._find(size, control) or self._load(self._build(size, control, weights, announce))
 
     def _find(self, size: Size, control: bool) -> LiveEngine | None:

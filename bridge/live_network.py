@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+import comfy.model_management
 import torch
 
 from ..arch import architecture_of
@@ -13,7 +14,7 @@ from ..arch.dispatch import has_control, run_on_engine, size_needed
 from ..export.twin import make_twin, weights_of
 from ..export.weights import refuse_packed_weights
 from ..runtime.engine import Backend
-from ..runtime.errors import AnvilError, UnsupportedError
+from ..runtime.errors import AnvilError, ShortageError, UnsupportedError
 from ..runtime.profile import Size
 from ..runtime.splitter import Call
 from . import folders
@@ -35,11 +36,12 @@ class LiveNetwork:
         refuse_packed_weights(self.network)
         self._twin = make_twin(type(self.network), config, dtype)
         self.watch = ModuleWatch(blueprint_of(self._twin))
-        self._backend, self._shapes, self._announce = backend, shapes, announce
+        self.backend, self._shapes, self._announce = backend, shapes, announce
         self._family: EngineFamily | None = None
         self._weights: ResidentWeights | None = None
         self._live: LiveEngine | None = None
-        self._failed_builds: dict[tuple[str, Size, bool], str] = {}
+        self._failures: dict[str, str] = {}
+        self._shortages: dict[str, str] = {}  # these are tried again in the next run
 
     def run(self, model: Any, call: Call, expects_control: bool) -> torch.Tensor:
         size = size_needed(self.architecture, call, USUAL_TOKENS)
@@ -47,7 +49,7 @@ class LiveNetwork:
         architecture = self.architecture.for_call(call)
         if self._weights is None or not self._weights.are_current(model):
             self.release()
-            self._weights = ResidentWeights(model, self.network, weights_of(self._twin), self._backend.device)
+            self._weights = ResidentWeights(model, self.network, weights_of(self._twin), self.backend.device)
             self._family = None
         if self._family is None or self._family.architecture.variant != architecture.variant:
             self._let_go_of_engine()
@@ -56,7 +58,7 @@ class LiveNetwork:
                 self._twin,
                 self.dtype,
                 self._weights.tensors,
-                self._backend,
+                self.backend,
                 self._shapes,
                 folders.cache(),
             )
@@ -67,6 +69,11 @@ class LiveNetwork:
             live.bind(self._weights.tensors)
         architecture = dataclasses.replace(architecture, control=live.manifest.control)
         return run_on_engine(architecture, self.network, live.engine, live.manifest.profile, call).to(call["x"].dtype)
+
+    def end_run(self) -> None:
+        self.release()
+        self.watch.reset()
+        self._shortages.clear()
 
     def release(self) -> None:
         """Let ComfyUI move the weights again, and give back the engine's working memory."""
@@ -87,19 +94,16 @@ class LiveNetwork:
             live.bind(None)
 
     def _obtain(self, family: EngineFamily, size: Size, control: bool, weights: ResidentWeights) -> LiveEngine:
-        # A build takes minutes, so one that failed is not tried again at every step.
-        build = (family.architecture.variant, size, control)
-        if build not in self._failed_builds:
+        # A build takes minutes, so one that failed is not tried again at every step and size.
+        build = family.build_key(size, control)
+        if build not in self._failures and build not in self._shortages:
             try:
                 return family.obtain(size, control, weights.tensors, self._announce)
-            except AnvilError as error:
-                self._failed_builds[build] = str(error)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:
-                # A network with no declaration can fail in any way when it is run apart from its model.
-                logger.warning("Building an engine failed.", exc_info=True)
-                self._failed_builds[build] = f"{type(error).__name__}: {error}"
-        raise UnsupportedError(
-            f"No engine could be built for {type(self.network).__name__}. {self._failed_builds[build]}"
-        )
+                # Not only our own errors: a network with no declaration can fail in any way.
+                is_shortage = isinstance(error, ShortageError) or comfy.model_management.is_oom(error)
+                logger.debug("Building an engine failed.", exc_info=True)
+                reason = str(error) if isinstance(error, AnvilError) else f"{type(error).__name__}: {error}"
+                (self._shortages if is_shortage else self._failures)[build] = reason
+        reason = self._failures.get(build) or self._shortages[build]
+        raise UnsupportedError(f"No engine could be built for {type(self.network).__name__}. {reason}")

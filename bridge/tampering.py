@@ -1,7 +1,8 @@
-"""Notices changes made directly to a network's modules, which go around ComfyUI's patch lists."""
+"""Notices changes made directly to a network's modules or classes, which go around ComfyUI's patch lists."""
 
+import inspect
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,41 +22,26 @@ def blueprint_of(twin: Network) -> Blueprint:
 
 
 class ModuleWatch:
-    """A full comparison at the start of a run, and at each call a quick one that finds hooks and swapped parts."""
+    """A full comparison is slow, so it is repeated only when a quick one finds that something has changed."""
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
-        self.reset()
+        self._clean: _Snapshot | None = None
 
     def reset(self) -> None:
-        self._clean = False
-        self._attributes: list[dict[str, Any]] = []
-        self._attribute_count = 0
-        self._hooks: list[dict[int, Any]] = []
-        self._children: list[dict[str, Any]] = []
-        self._children_then: list[dict[str, Any]] = []
+        self._clean = None
 
     def changes(self, network: Network) -> list[str]:
-        if self._clean and self._looks_untouched():
+        if self._clean is not None and self._clean.still_holds():
             return []
         modules = dict(network.named_modules(remove_duplicate=False))
+        classes = {base for module in modules.values() for base in type(module).__mro__} - {torch.nn.Module, object}
         changes = [f"the removal of '{name}'" for name in self._blueprint if name not in modules]
         for name, module in modules.items():
             changes.extend(self._changes_to(name, module))
-        self._clean = not changes
-        self._attributes = [vars(module) for module in modules.values()]
-        self._attribute_count = sum(map(len, self._attributes))
-        self._hooks = [each[table] for each in self._attributes for table in ("_forward_hooks", "_forward_pre_hooks")]
-        self._children = list(filter(None, map(operator.itemgetter("_modules"), self._attributes)))
-        self._children_then = [dict(children) for children in self._children]
+        changes.extend(sorted(change for cls in classes for change in _rewritten_methods(cls)))
+        self._clean = None if changes else _Snapshot(modules, classes, self._blueprint)
         return changes
-
-    def _looks_untouched(self) -> bool:
-        return (
-            sum(map(len, self._attributes)) == self._attribute_count
-            and not any(self._hooks)
-            and self._children == self._children_then
-        )
 
     def _changes_to(self, name: str, module: torch.nn.Module) -> Iterator[str]:
         where = f"'{name}'" if name else "the network"
@@ -63,19 +49,59 @@ class ModuleWatch:
             yield f"the added module {where}"
             return
         expected_class, settings = self._blueprint[name]
-        found_class, attributes = type(module), vars(module)
-        if found_class is not expected_class and not (
-            found_class.__module__ == "comfy.ops" and found_class.__name__ == expected_class.__name__
-        ):
+        found_class = type(module)
+        is_comfys_layer = found_class.__module__ == "comfy.ops" and found_class.__name__ == expected_class.__name__
+        if found_class is not expected_class and not is_comfys_layer:
             yield f"the class {found_class.__module__}.{found_class.__qualname__} of {where}"
         if module._forward_hooks or module._forward_pre_hooks:
             yield f"a forward hook on {where}"
-        for key, value in attributes.items():
+        for key, value in vars(module).items():
             if key in settings:
                 if not _is_setting(key, value) or value != settings[key]:
                     yield f"the setting {key} = {value!r:.40} of {where}"
-            elif callable(value) and not isinstance(value, Seam) and callable(getattr(found_class, key, None)):
+            # Undoing a patch leaves the module's own method behind as an attribute.
+            elif _shadows_method(module, key) and value != getattr(found_class, key).__get__(module):
                 yield f"the replaced method '{key}' of {where}"
+
+
+class _Snapshot:
+    """Flat lists, so that comparing thousands of modules at each call runs in C."""
+
+    def __init__(self, modules: Mapping[str, torch.nn.Module], classes: set[type], blueprint: Blueprint) -> None:
+        self._attributes = [vars(module) for module in modules.values()]
+        self._hooks = [each[table] for each in self._attributes for table in ("_forward_hooks", "_forward_pre_hooks")]
+        slots: list[tuple[Mapping[str, Any], str]] = []
+        for name, module in modules.items():
+            slots += [
+                (vars(module), key) for key in vars(module) if key in blueprint[name][1] or _shadows_method(module, key)
+            ]
+            slots += [(module._modules, key) for key in module._modules]
+        slots += [(vars(cls), key) for cls in classes for key, value in vars(cls).items() if inspect.isfunction(value)]
+        self._tables, self._keys = [table for table, _ in slots], [key for _, key in slots]
+        self._values = list(map(operator.getitem, self._tables, self._keys))
+        self._sized = [*self._attributes, *(module._modules for module in modules.values() if module._modules)]
+        self._entries = sum(map(len, self._sized))
+
+    def still_holds(self) -> bool:
+        try:
+            same = all(map(operator.is_, map(operator.getitem, self._tables, self._keys), self._values))
+        except KeyError:
+            return False
+        return same and sum(map(len, self._sized)) == self._entries and not any(self._hooks)
+
+
+def _shadows_method(module: torch.nn.Module, key: str) -> bool:
+    return inspect.isfunction(getattr(type(module), key, None)) and not isinstance(vars(module)[key], Seam)
+
+
+def _rewritten_methods(cls: type) -> Iterator[str]:
+    home = cls.__module__.split(".")[0]
+    for key, value in vars(cls).items():
+        # A function's globals tell where it was written, whatever name it has been given.
+        if inspect.isfunction(value) and not key.startswith("__"):
+            origin = value.__globals__.get("__name__", "")
+            if origin.split(".")[0] not in (home, "torch", "comfy"):
+                yield f"{cls.__name__}.{key} as rewritten by {origin}"
 
 
 def _is_setting(key: str, value: Any) -> bool:

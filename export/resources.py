@@ -8,7 +8,7 @@ import comfy.model_management
 import psutil
 import torch
 
-from ..runtime.errors import AnvilError
+from ..runtime.errors import ShortageError
 
 _GB = 10**9
 # Lower bounds, so that nothing that could fit is refused: the exporter's RAM, and the kernels' and activations' VRAM.
@@ -41,7 +41,7 @@ def require_room(needs: Needs, device: torch.device, folder: Path) -> None:
         if needed > free
     ]
     if short:
-        raise AnvilError(
+        raise ShortageError(
             f"This engine needs at least {' and '.join(short)}, so nothing was built. Free some and try again."
         )
 

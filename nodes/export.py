@@ -2,7 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
-from ..bridge.exporting import ExportSettings, export_model
+from ..bridge.exporting import ExportSettings, deleted_exports, export_model
 from .inputs import CATEGORY, backend_input, precision_input
 
 _MAX_PIXELS, _MAX_ROWS = 16384, 256
@@ -101,6 +101,11 @@ class AnvilExport(io.ComfyNode):
                 io.String.Output(display_name="engine_name", tooltip="The file's name, as AnvilLoad lists it."),
             ],
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> int:
+        """So that ComfyUI does not answer from its cache with an engine whose file is gone."""
+        return deleted_exports()
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:

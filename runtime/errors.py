@@ -13,6 +13,10 @@ class BundleError(AnvilError):
     """A file is not a bundle that can be used here."""
 
 
+class ShortageError(AnvilError):
+    """There is too little RAM, VRAM or disk space just now."""
+
+
 class UnsupportedError(AnvilError):
     """PyTorch could run this call, but the engine cannot."""
 

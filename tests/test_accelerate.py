@@ -2,7 +2,7 @@ import comfy.model_management
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.bridge import folders, live_engines
 from comfyui_tensorrt_anvil.bridge.live_engines import EngineFamily, unload_live_engines
 from comfyui_tensorrt_anvil.export.twin import weights_of
 from comfyui_tensorrt_anvil.runtime.backends import open_backend
@@ -187,3 +187,21 @@ def test_an_engine_passes_through_and_a_second_node_replaces_the_first(comfyui):
     second = accelerate(first, "auto")
     sample(second)
     assert (calls(first), calls(second)) == ((0, 0), (3, 0))
+
+
+def test_unloading_models_unloads_their_engines(backend):
+    fast = accelerate(load("sd15"), backend)
+    sample(fast)
+    assert live_engines._loaded
+    comfy.model_management.unload_all_models()
+    assert not live_engines._loaded
+
+
+def test_a_failed_build_is_not_repeated_at_other_steps_and_sizes(comfyui, log, empty_cache):
+    model = load("sd15").clone()
+    model.add_patches({"diffusion_model.out.2.bias": (torch.full((4,), torch.inf),)})
+    fast = accelerate(model, "onnxruntime")
+    for width in (SIDE, 72):
+        sample(fast, width)
+        assert calls(fast) == (0, 3)
+    assert "non-finite" in log.text and builds(log) == 1

@@ -63,18 +63,13 @@ def test_the_table_covers_the_registry_and_is_the_one_in_the_docs(comfyui):
     assert re.findall(r"^\| (.+?) \| `(\w+)` \|", page, re.MULTILINE) == [(case.title, case.id) for case in CASES]
 
 
-def test_animas_text_adapter_travels_in_the_bundle_runs_once_per_prompt_and_takes_a_lora(backend, monkeypatch):
+def test_animas_text_adapter_travels_in_the_bundle_runs_once_per_prompt_and_takes_a_lora(backend):
     case = BY_ID["anima"]
     model, fast, lora = load("anima"), engine("anima", backend, **case.export), lora_on("anima", in_adapter=True)
-    adapter, devices = type(fast.model.diffusion_model.llm_adapter), []
-    forward = adapter.forward
-
-    def counted(self, *args):
-        devices.append(self.out_proj.weight.device)
-        return forward(self, *args)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(adapter, "forward", counted)
+    adapter, devices = fast.model.diffusion_model.llm_adapter, []
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, inputs, output: devices.append(adapter.out_proj.weight.device) if module is adapter else None
+    ):
         plain = sample(fast, **case.inputs(model))
     assert devices == [fast.load_device] * 2
     assert_differs(assert_same_picture(with_lora(fast, lora), with_lora(model, lora), **case.inputs(model)), plain)

@@ -3,6 +3,7 @@
 import comfy.controlnet
 import pytest
 
+from comfyui_tensorrt_anvil.bridge import live_engines
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
 from support import RANGED, accelerate, assert_differs, assert_same_picture, calls, engine, load, sample
@@ -41,12 +42,13 @@ def test_partial_lists_at_an_odd_size_in_a_split_batch(kind, shapes, speed_up):
     assert_differs(picture, sample(model, **size))
 
 
-def test_steps_without_control_run_on_the_same_engine(comfyui, empty_cache, log):
+def test_steps_without_control_run_on_the_same_engine(backend):
     model = load("flux")
-    fast = accelerate(model, "onnxruntime")
+    fast = accelerate(model, backend)
+    live_engines.unload_live_engines()
     sample(fast, **controlled(model, controlnet_for(model), start=0.5))
     assert_same_picture(fast, model)
-    assert log.text.count("Building an engine") == 1 and calls(fast) == (3, 0)
+    assert [live.manifest.control for live in live_engines._loaded.values()] == [True] and calls(fast) == (3, 0)
 
 
 def test_an_engine_without_control_inputs_names_the_setting(backend):

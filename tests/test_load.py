@@ -105,7 +105,8 @@ def test_the_memory_manager_sees_the_engine_unloads_it_and_reloads_it(backend):
     assert fast.loaded_size() == 0
     first = sample(fast)
     assert fast in comfy.model_management.loaded_models()
-    assert 0.95 < fast.loaded_size() / model.model_size() < 1.5
+    assert fast.loaded_size() == fast.model_size() >= model.model_size()
+    assert fast.loaded_size() == pytest.approx(fast.engine.bundle.path.stat().st_size, rel=0.01)
 
     comfy.model_management.unload_all_models()
     assert fast.loaded_size() == 0 and fast.engine.resident is None

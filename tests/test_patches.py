@@ -1,6 +1,8 @@
 """No patch is lost: it runs around the engine, or in PyTorch with a notice, or stops with its name."""
 
 import comfy.conds
+import comfy.ldm.modules.attention
+import comfy.model_management
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
@@ -15,6 +17,7 @@ from support import (
     assert_same_picture,
     calls,
     engine,
+    export,
     load,
     prompt,
     run_node,
@@ -77,6 +80,19 @@ def hook_from_the_second_step(model):
     return model, {}
 
 
+def setting_from_the_second_step(model):
+    def wrapper(apply_model, args):
+        norm.eps = 9000.0 if args["timestep"][0] < 10 else 1e-5
+        try:
+            return apply_model(args["input"], args["timestep"], **args["c"])
+        finally:
+            norm.eps = 1e-5
+
+    model, norm = model.clone(), model.model.diffusion_model.out[0]
+    model.set_model_unet_function_wrapper(wrapper)
+    return model, {}
+
+
 DEEP_SHRINK = {
     "block_number": 1, "downscale_factor": 2.0, "start_percent": 0.0, "end_percent": 1.0, "downscale_after_skip": True,
     "downscale_method": "bicubic", "upscale_method": "bicubic",
@@ -98,6 +114,7 @@ NOT_CONTAINED = {
     "hook": (hooked_lora, "weight hook", (3, 3)),
     "bypass": (bypass_lora, "injection 'bypass_lora'", (0, 3)),
     "module setting": (circular_padding, "padding_mode = 'circular' of 'out.2'", (0, 3)),
+    "late setting": (setting_from_the_second_step, "eps = 9000.0 of 'out.0'", (1, 2)),
     "forward hook": (hook_from_the_second_step, "forward hook on 'out'", (1, 2)),
 }  # fmt: skip
 
@@ -118,11 +135,32 @@ def test_accelerate_runs_just_those_calls_in_pytorch_and_says_so_once(case, back
 def test_load_stops_and_names_the_patch_and_the_next_prompt_works(case, backend):
     patch, name, _ = NOT_CONTAINED[case]
     fast = engine("sd15", backend)
+    sample(fast)
     patched, settings = patch(fast)
     with pytest.raises(UnsupportedError, match=name):
         sample(patched, **settings)
+    comfy.model_management.unload_all_models()
+    assert fast.loaded_size() == 0
     fast.model.diffusion_model.out[2].padding_mode = "zeros"
     assert_same_picture(fast, load("sd15"))
+
+
+def test_a_bypass_lora_that_has_been_removed_leaves_no_obstacle(comfyui):
+    model = load("sd15")
+    sample(bypass_lora(model)[0])
+    assert_same_picture(accelerate(model, "onnxruntime", on_unsupported="error"), model)
+    assert_same_picture(run_node("AnvilLoad", engine_name=export(model, "onnxruntime")), model)
+
+
+def test_a_class_that_another_pack_has_rewritten_is_noticed(comfyui, monkeypatch):
+    model, loaded = load("sd15"), engine("sd15", "onnxruntime")
+    monkeypatch.setattr(comfy.ldm.modules.attention.FeedForward, "forward", lambda self, x: self.net(x) * 3)
+    fast = accelerate(model, "onnxruntime")
+    assert_same_picture(fast, model)
+    assert calls(fast) == (0, 3)
+    for attempt in (lambda: sample(loaded), lambda: export(model, "onnxruntime")):
+        with pytest.raises(UnsupportedError, match=r"FeedForward\.forward as rewritten by test_patches"):
+            attempt()
 
 
 def future_option(model):

@@ -95,9 +95,9 @@ def test_only_changed_weights_are_sent(backend, log):
     assert sent(log) == [4, 4]
 
 
-def test_a_lora_node_that_runs_again_unchanged_sends_nothing(comfyui, log):
+def test_a_lora_node_that_runs_again_unchanged_sends_nothing(backend, log):
 
-    fast, name, loader = engine("sd15", "onnxruntime"), everywhere(1), nodes.LoraLoaderModelOnly()
+    fast, name, loader = engine("sd15", backend), everywhere(1), nodes.LoraLoaderModelOnly()
     for strength in (1.0, 1.0, 0.5):
         sample(loader.load_lora_model_only(fast, name, strength)[0])
     assert len(sent(log)) == 2
@@ -161,17 +161,17 @@ def test_what_was_exported_with_the_model_stays_under_later_loras(how, backend):
     assert_same_picture(fast, baked)
 
 
-def test_an_engine_merges_on_either_side(comfyui):
-    fast, model, other = engine("sd15", "onnxruntime"), load("sd15"), load("sd15", seed=1)
+def test_an_engine_merges_on_either_side(backend):
+    fast, model, other = engine("sd15", backend), load("sd15"), load("sd15", seed=1)
     expected = sample(run_node("ModelMergeSimple", model1=model, model2=other, ratio=0.5))
     for first, second in ((fast, other), (other, fast)):
         assert_matches(sample(run_node("ModelMergeSimple", model1=first, model2=second, ratio=0.5)), expected, model)
 
 
-def test_weights_that_a_lora_misses_are_counted(comfyui, log):
+def test_weights_that_a_lora_misses_are_counted(backend, log):
     weights = convolutions("sd15")
     weights["lora_unet_out_2.lora_up.weight"] = torch.zeros(9, 4, 1, 1)
-    name, fast = lora_file(weights), engine("sd15", "onnxruntime")
+    name, fast = lora_file(weights), engine("sd15", backend)
     assert_same_picture(with_lora(fast, name), with_lora(load("sd15"), name))
     assert "3 of 4 patched weights reached the engine. The others, such as 'out.2.weight'" in log.text
     with_lora(fast, lora_file(kohya("flux")))

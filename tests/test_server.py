@@ -113,26 +113,20 @@ def test_accelerate_behind_a_lora_in_two_servers_that_share_a_cache(comfyui, tmp
         assert "and 4 in PyTorch" in outcome.texts["model"][-1] and "PerturbedAttention" in outcome.texts["model"][-1]
 
 
-@pytest.mark.full
-def test_the_cancel_button_stops_an_export(comfyui, tmp_path, empty_cache):
+def test_the_cancel_button_stops_an_export_and_a_deleted_engine_is_made_again(comfyui, tmp_path, empty_cache):
     name, _ = install(tmp_path, "sdxl")
     with running_server(tmp_path, ["--cpu"]) as server:
         outcome = server.attempt(prompts.export(name, SIDE, SIDE), lambda *_: server.request("/interrupt", {}))
         assert outcome.status == "interrupted" and not list(tmp_path.rglob("*.bundle"))
-        assert server.run(prompts.export(name, SIDE, SIDE)).outputs["export"]["text"]
+        for _ in range(2):
+            (engine_name,) = server.run(prompts.export(name, SIDE, SIDE)).outputs["export"]["text"]
+            (tmp_path / "models" / "tensorrt" / engine_name).unlink()
 
 
-@pytest.mark.full
-def test_the_demo_takes_a_checkpoint():
-    command = [
-        sys.executable,
-        PACK / "run.py",
-        "--no-setup",
-        "demo",
-        "--checkpoint",
-        checkpoint("flux"),
-        "--size",
-        "64",
-    ]
+@pytest.mark.parametrize("with_checkpoint", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_the_demo(with_checkpoint):
+    command = [sys.executable, PACK / "run.py", "--no-setup", "demo", "--size", str(SIDE), "--steps", "2"]
+    command += ["--checkpoint", checkpoint("flux")] if with_checkpoint else []
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert re.search(r"(?s)Backend: +\w.*Error against PyTorch: \d.*PyTorch: +\d.*Engine: +\d", output)
+    assert ("small sd15 with random weights" in output) != with_checkpoint

@@ -8,6 +8,7 @@ import torch
 from onnx import TensorProto, helper
 
 from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.export.build import REFIT, stays_an_input
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
 from comfyui_tensorrt_anvil.runtime.backends import install_command, open_backend
 from comfyui_tensorrt_anvil.runtime.cache import DiskCache
@@ -77,9 +78,12 @@ def test_a_real_plan_builds_for_each_architecture(comfyui, rtx, case):
         true_weights(model, spec),
         [],
     )
-    constants = {name: weights[name] for name in graph.input_names() & weights.keys()}
+    # As AnvilExport places them, though without a GPU none can be marked refittable.
+    constants = {
+        name: weights[name] for name in graph.input_names() & weights.keys() if not stays_an_input(weights[name], REFIT)
+    }
     plan = rtx.build(graph.onnx, spec.shape_ranges(), constants, (), seen.append)
-    assert plan["engine"].nbytes > sum(constants[name].nbytes for name in constants if name.endswith("weight")) * 0.95
+    assert plan["engine"].nbytes > sum(constants[name].nbytes for name in constants if name.endswith("weight")) + 2**14
     assert seen == sorted(seen) and 0 < seen[-1] <= 1
 
 
