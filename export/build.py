@@ -61,8 +61,7 @@ def build_checked(
     try:
         on_progress(0.9)
         engine.bind({name: weight.to(backend.device).contiguous() for name, weight in bound.items()})
-        error = verify(spec, engine, expected, weights)
-        working_bytes = engine.working_bytes()
+        error, working_bytes = verify(spec, engine, expected, weights)
     finally:
         engine.close()
     on_progress(1.0)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -49,6 +50,8 @@ def sizes_to_check(profile: Profile, downscale: int, frames_per_latent: int = 1)
         nearby = [tuned + offset * step for offset in ((-3, -4, 3, 4) if step > 1 else ()) + (-1, 1, -2, 2)]
         nearby = [value for value in nearby if low <= value <= high]
         second[axis] = next((value for value in nearby if value // step % 2), nearby[0])
+    if profile.min.rows < profile.opt.rows:
+        second["rows"] = profile.min.rows
     return [profile.opt, profile.opt._replace(**second)] if second else [profile.opt]
 
 
@@ -77,10 +80,17 @@ def expectations(
     return results
 
 
-def verify(spec: GraphSpec, engine: Engine, expected: list[Expectation], weights: Mapping[str, torch.Tensor]) -> float:
-    """The worst relative error. The tuned size runs last, so the engine is left holding its working memory."""
-    worst = 0.0
-    for case in reversed(expected):
+class Verdict(NamedTuple):
+    error: float  # the worst of the sizes
+    working_bytes: int  # at the tuned size
+
+
+def verify(
+    spec: GraphSpec, engine: Engine, expected: list[Expectation], weights: Mapping[str, torch.Tensor]
+) -> Verdict:
+    worst, working_bytes = 0.0, 0
+    # Fewest rows first, which shows a kernel that was compiled for one row and then reused for more.
+    for case in sorted(expected, key=lambda case: case.size.rows):
         own = weights_of(spec.twin)
         device = case.call["x"].device
         with borrowing(spec.twin, lambda name: weights[name].to(device, own[name].dtype)):  # noqa: B023
@@ -93,7 +103,9 @@ def verify(spec: GraphSpec, engine: Engine, expected: list[Expectation], weights
                 "Try a wider `precision`, another `backend`, or another version of TensorRT."
             )
         worst = max(worst, error)
-    return worst
+        if case.size == spec.profile.opt:
+            working_bytes = engine.working_bytes()
+    return Verdict(worst, working_bytes)
 
 
 def _in_pytorch(

@@ -12,6 +12,7 @@ from .engine import Backend, BuiltWith, Engine, Plan, ShapeRange
 from .errors import BackendError
 from .progress import OnProgress
 from .trt_engine import TensorRTEngine
+from .trt_graph import for_tensorrt
 from .trt_library import Library
 
 _BUILD_ADVICE = "Try a smaller size or range, free some VRAM, or choose another `precision` or `backend`."
@@ -77,7 +78,7 @@ class TensorRTBackend(Backend):
         return TensorRTEngine(self.library, plan["engine"], self.device, self.cache, kernels_name)
 
     def _parse(self, parser: Any, graph: bytes, constants: Mapping[str, torch.Tensor]) -> None:
-        loaded = parser.load_model_proto(_for_tensorrt(graph, constants)) and all(
+        loaded = parser.load_model_proto(for_tensorrt(graph, constants)) and all(
             parser.load_initializer(name, weight.data_ptr(), weight.nbytes) for name, weight in constants.items()
         )
         if not (loaded and parser.parse_model_proto()):
@@ -106,25 +107,6 @@ class TensorRTBackend(Backend):
             if timings is not None and config.set_timing_cache(timings, ignore_mismatch=False):
                 return timings
         return self.library.check(None, "create a timing cache")
-
-
-def _for_tensorrt(graph: bytes, constants: Mapping[str, torch.Tensor]) -> bytes:
-    """Declare the constants as initializers without data, and let attention run unfused where no kernel fits."""
-    import onnx
-
-    model = onnx.load_from_string(graph)
-    inputs = list(model.graph.input)
-    del model.graph.input[:]
-    for value in inputs:
-        if value.name in constants:
-            dims = constants[value.name].shape
-            model.graph.initializer.add(name=value.name, data_type=value.type.tensor_type.elem_type, dims=dims)
-        else:
-            model.graph.input.append(value)
-    for node in model.graph.node:
-        if node.op_type == "Attention":
-            node.attribute.append(onnx.helper.make_attribute("TRT_decomposable", 1))
-    return bytes(model.SerializeToString())
 
 
 def _make_monitor(trt: Any, on_progress: OnProgress) -> Any:

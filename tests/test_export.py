@@ -79,7 +79,7 @@ def test_the_last_token_counts_at_every_call(backend):
     model, fast = load("sd15"), engine("sd15", backend)
     positive = prompt(model, 1, 154)
     before = assert_same_picture(fast, model, positive=positive)
-    positive[0][0][:, -1] = 40  # the same tensor at the same address
+    positive[0][0][:, -1] = 8  # the same tensor at the same address
     assert_differs(assert_same_picture(fast, model, positive=positive), before)
 
 
@@ -178,7 +178,7 @@ def test_the_check_catches_an_error_of_three_hundredths(kind, backend):
     expected = expectations(spec, weights, model.load_device, ignore_progress)
     loaded = opened.load(bundle.section("plan"), bundle.manifest.graph["key"])
     loaded.bind({name: weight.to(opened.device) for name, weight in bundle.section("bound").items()})
-    assert verify(spec, loaded, expected, weights) < 0.015
+    assert verify(spec, loaded, expected, weights).error < 0.015
 
     bias = "out.2.bias" if kind == "sd15" else "final_layer.linear.bias"
     loaded.refit({bias: weights[bias] + 0.03 * max(float(case.output.square().mean().sqrt()) for case in expected)})
@@ -187,8 +187,8 @@ def test_the_check_catches_an_error_of_three_hundredths(kind, backend):
     loaded.close()
 
 
-def test_a_range_is_also_checked_at_an_odd_size():
-    profile = Profile(Size(1, 512, 1024, 1), Size(2, 1024, 1024, 77), Size(2, 1024, 1536, 1024))
+def test_a_range_is_also_checked_at_an_odd_size_with_its_fewest_rows():
+    profile = Profile(Size(1, 512, 1024, 1), Size(4, 1024, 1024, 77), Size(4, 1024, 1536, 1024))
     assert sizes_to_check(profile, 8) == [profile.opt, Size(1, 125 * 8, 131 * 8, 75)]
 
 

@@ -3,9 +3,11 @@
 import gc
 
 import comfy.model_management
+import onnx
 import pytest
 import torch
 from onnx import TensorProto, helper
+from onnx.reference import ReferenceEvaluator
 
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export.build import REFIT, stays_an_input
@@ -16,6 +18,7 @@ from comfyui_tensorrt_anvil.runtime.engine import ShapeRange, Zeros
 from comfyui_tensorrt_anvil.runtime.errors import BackendError
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
+from comfyui_tensorrt_anvil.runtime.trt_graph import for_tensorrt
 from comfyui_tensorrt_anvil.runtime.trt_library import load_library
 
 from support import engine, load, sample
@@ -92,6 +95,21 @@ def test_a_failed_parse_and_a_failed_build_show_tensorrts_own_words(rtx):
         rtx.build(small_graph("NoSuchOperator"), SHAPES, {"weight": WEIGHT}, (), ignore_progress)
     with pytest.raises(BackendError, match=r"(?s)could not build the engine.*Error Code.*extra"):
         rtx.build(small_graph(), {"x": SHAPES["x"]}, {"weight": WEIGHT}, (), ignore_progress)
+
+
+@pytest.mark.parametrize(("transposed", "bias"), [(1, ["bias"]), (0, [])])
+def test_a_gemm_reaches_tensorrt_as_an_equal_batched_product(transposed, bias):
+    values = {"x": torch.randn(3, 8), "weight": torch.randn(8, 8), "bias": torch.randn(8)}
+    inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, value.shape) for name, value in values.items()]
+    gemm = helper.make_node("Gemm", ["x", "weight", *bias], ["output"], transB=transposed)
+    graph = helper.make_graph(
+        [gemm], "gemm", inputs, [helper.make_tensor_value_info("output", TensorProto.FLOAT, [3, 8])]
+    )
+    changed = onnx.load_from_string(for_tensorrt(helper.make_model(graph).SerializeToString(), {}))
+    (output,) = ReferenceEvaluator(changed).run(None, {name: value.numpy() for name, value in values.items()})
+    expected = values["x"] @ (values["weight"].T if transposed else values["weight"]) + values["bias"] * len(bias)
+    assert "Gemm" not in [node.op_type for node in changed.graph.node]
+    torch.testing.assert_close(torch.from_numpy(output), expected)
 
 
 def test_cancel_comes_out_of_a_build(rtx):
@@ -171,20 +189,22 @@ def test_tensorrts_refusals_are_errors(rtx, small_engine):
 def test_caches_are_saved_and_read_back_and_a_damaged_one_is_replaced(rtx, monkeypatch, log):
     monkeypatch.setattr(rtx.library, "times_kernels", True)  # classic TensorRT's path, which RTX also has
 
-    def start():
-        loaded = rtx.load(rtx.build(small_graph(), SHAPES, {"weight": WEIGHT}, (), ignore_progress), "small")
-        restored = loaded._kernels.serialize().nbytes
-        assert_computes(loaded, 4)
-        assert_computes(loaded, 33)
+    def start(operator="Relu", key="small"):
+        """The size of the kernel cache once this graph is loaded."""
+        loaded = rtx.load(rtx.build(small_graph(operator), SHAPES, {"weight": WEIGHT}, (), ignore_progress), key)
+        size = loaded._kernels.serialize().nbytes
+        loaded.run({"x": WEIGHT[:4].cuda(), "extra": Zeros((4, 256))})
         loaded.close()
-        return restored
+        return size
 
-    cold = start()
+    start()
     assert sorted(path.suffix for path in rtx.cache.folder.iterdir()) == [".kernels", ".timings"]
-    assert start() > cold
+    # Under the same key, another graph's cache also holds the first one's kernels.
+    assert start("Tanh") > start("Tanh", key="cold")
     for path in rtx.cache.folder.iterdir():
         path.write_bytes(b"damaged" * 100)
     start()
+    start(key="cold")
     assert all(not path.read_bytes().startswith(b"damaged") for path in rtx.cache.folder.iterdir())
 
 
