@@ -10,6 +10,8 @@ from ..runtime.engine import Backend, Engine
 from ..runtime.progress import OnProgress
 
 PIECE_BYTES = 256 * 2**20
+# TensorRT-RTX compiles a kernel for each weight that it first refits, and Cancel works only between pieces.
+_PIECE_WEIGHTS = 32
 
 
 class PatchedEngine:
@@ -37,7 +39,7 @@ class PatchedEngine:
                 continue
             piece[name] = weight
             piece_bytes += weight.nbytes
-            if piece_bytes >= PIECE_BYTES:
+            if piece_bytes >= PIECE_BYTES or len(piece) == _PIECE_WEIGHTS:
                 self.engine.refit(piece)
                 piece, piece_bytes = {}, 0
         if piece:
