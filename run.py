@@ -59,12 +59,14 @@ def set_up() -> Path:
 
 def test(arguments: list[str]) -> int:
     """ComfyUI picks its device once per process, so the GPU tests get a run of their own."""
+    import psutil
     import torch
 
     def pytest(*options: str) -> int:
         return subprocess.call([sys.executable, "-m", "pytest", *options], cwd=ROOT)
 
-    workers = ["-n", str(min(os.cpu_count() or 1, 2))]
+    # Each worker is a ComfyUI that builds engines, which takes about 4 GB of RAM.
+    workers = ["-n", str(max(1, min(os.cpu_count() or 1, psutil.virtual_memory().total // 2**32 - 1, 14)))]
     if set(arguments) - {"--full"}:
         return pytest(*arguments)
     status = pytest(*workers, *arguments)

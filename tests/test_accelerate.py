@@ -58,7 +58,7 @@ def test_the_same_picture_with_the_input_left_untouched(kind, backend):
     fast = accelerate(model, backend)
     assert_matches(sample(fast), before, model)
     assert calls(fast) == (3, 0)
-    assert torch.equal(sample(model), before)
+    assert_matches(sample(model), before, model)  # on a GPU, PyTorch's first run differs from later ones
     assert (model.wrappers, model.callbacks, set(vars(model.model.diffusion_model))) == ({}, {}, attributes)
 
 

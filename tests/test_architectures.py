@@ -146,8 +146,8 @@ def reads_sigmas(x, options):
     return x * options["sigmas"][0] if "sigmas" in options else x
 
 
-def adds_noise(x, options):
-    return x + 10 * torch.rand_like(x)
+def differs_when_traced(x, options):
+    return -x if torch.compiler.is_compiling() else x
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def adds_noise(x, options):
     [
         (branches_on_values, r"PixArtMS could not be exported.*`return x \* 2 if x.mean\(\) > 0 else x`"),
         (reads_sigmas, r"PixArtMS could not be exported.*reads the transformer option 'sigmas'"),
-        pytest.param(adds_noise, r"PixArtMS.*does not match PyTorch", marks=pytest.mark.full),
+        pytest.param(differs_when_traced, r"PixArtMS.*does not match PyTorch", marks=pytest.mark.full),
     ],
 )
 def test_an_undeclared_network_that_an_engine_cannot_match_stays_in_pytorch(comfyui, step, message, log):

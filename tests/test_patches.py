@@ -102,7 +102,7 @@ NOT_CONTAINED = {
     "attention": (
         changed(lambda m: m.set_model_attn2_replace(image_prompt, "input", 1)), "'attn2' from image_prompt", (0, 3)
     ),
-    "pag": (by_node("PerturbedAttentionGuidance", scale=8.0), "'attn1' from PerturbedAttentionGuidance", (3, 3)),
+    "pag": (by_node("PerturbedAttentionGuidance", scale=3.0), "'attn1' from PerturbedAttentionGuidance", (3, 3)),
     "freeu": (by_node("FreeU", b1=1.6, b2=1.9, s1=0.2, s2=0.1), "'output_block_patch' from FreeU", (0, 3)),
     "deep shrink": (by_node("PatchModelAddDownscale", **DEEP_SHRINK), "from PatchModelAddDownscale", (0, 3)),
     "wrapper": (
