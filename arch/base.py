@@ -49,6 +49,7 @@ class Architecture(ABC):
     frames_per_latent: ClassVar[int] = 0  # after the first frame; 0 if latents have no time axis
 
     usual_tokens: ClassVar[int] = 77  # what engines are tuned for
+    image_tokens: ClassVar[int] = 0  # that the text encoder may add for images, on top of any prompt limit
     most_tokens: ClassVar[int] = 2**20
     # The upper ends of AnvilAccelerate's range. No tensor may reach 2**31 elements within it.
     usual_rows: ClassVar[int] = 2

@@ -18,7 +18,9 @@ class QwenImage(Architecture):
     network_class = QwenImageTransformer2DModel
     arguments = frozenset({"x", "timestep", "context", "ref_latents", "ref_latents_method"})
     frames_per_latent = 4
+    is_video = True  # the Layered model's frames are its layers
     usual_tokens = 128
+    image_tokens = 2048  # Edit's text encoder turns a megapixel into 1369
     reference_tokens = (0, 0, 4 * 4096)  # each of up to three images is scaled to about a megapixel
 
     def size(self, call: Call) -> Size:

@@ -16,7 +16,7 @@ class SVD(Architecture):
     network_class = UNetModel
     arguments = frozenset({"x", "timestep", "context", "y", "num_video_frames"})
     is_video = True
-    usual_pixels = 1280
+    usual_rows, usual_pixels = 1, 1280
     usual_tokens = most_tokens = 1  # one image embedding
 
     @classmethod

@@ -64,7 +64,7 @@ class ExportSettings:
             width, height = (max(pixels // step, 1) * step for pixels in (width or self.width, height or self.height))
             return Size(rows or self.batch_size, width, height, tokens, frames, reference_tokens)
 
-        tokens = min(self.max_prompt_tokens, architecture.most_tokens)
+        tokens = min(self.max_prompt_tokens + architecture.image_tokens, architecture.most_tokens)
         fewest, usual, most = architecture.reference_tokens
         return Profile(
             size(self.min_batch_size, self.min_width, self.min_height, 1, fewest),

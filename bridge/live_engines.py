@@ -57,7 +57,9 @@ def profile_for(architecture: Architecture, size: Size, shapes: str) -> Profile:
     if not architecture.has_ranges:
         return Profile(size, size, size)
     low = size._replace(tokens=1)
-    high = size._replace(tokens=max(size.tokens, min(USUAL_TOKENS, architecture.most_tokens)))
+    # Rounded up, or every slightly longer prompt would cause another build.
+    tokens = -(-max(size.tokens, USUAL_TOKENS + architecture.image_tokens) // USUAL_TOKENS) * USUAL_TOKENS
+    high = size._replace(tokens=max(size.tokens, min(tokens, architecture.most_tokens)))
     if shapes == EXACT:
         return Profile(low, size, high)
     fewest, _, most = architecture.reference_tokens

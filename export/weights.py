@@ -42,6 +42,12 @@ def refuse_packed_weights(network: torch.nn.Module) -> None:
                 f"'{name}' is kept packed by its loader, as a {type(weight).__name__}, which no engine can read. "
                 "Load a .safetensors copy of the model instead."
             )
+    for name, module in network.named_modules():
+        if getattr(module, "pre_quant_scale", None) is not None:
+            raise UnsupportedError(
+                f"'{name}' is quantised with a pre_quant_scale on its input, which no engine contains. "
+                "Load a 16-bit or fp8 copy of the model instead."
+            )
 
 
 def model_weights(patcher: Any) -> dict[str, ModelWeight]:

@@ -11,6 +11,7 @@ from comfyui_tensorrt_anvil.arch import ARCHITECTURES, architecture_of
 from comfyui_tensorrt_anvil.benchmarks.random_weights import attention_and_feed_forward, random_lora, weight_shapes
 from comfyui_tensorrt_anvil.bridge import live_engines
 from comfyui_tensorrt_anvil.runtime.errors import OutOfProfileError, UnsupportedError
+from comfyui_tensorrt_anvil.runtime.profile import Size
 
 from support import (
     accelerate,
@@ -126,6 +127,19 @@ def test_qwens_references_and_their_timestep_both_count(backend):
     )
     assert_differs(at_zero, at_the_step)
     assert_differs(at_zero, sample(model, **still(8)(model)))
+
+
+def test_qwen_edits_image_tokens_fit_by_default(comfyui):
+    case = BY_ID["qwen_edit_2511"]
+    model = load(case.kind)
+    assert_same_picture(engine(case.kind, "onnxruntime", **case.export), model, **still(1369 + 200)(model), steps=1)
+
+
+def test_a_slightly_longer_prompt_needs_no_new_engine_and_svd_xt_stays_within_tensorrts_largest_tensor(comfyui):
+    flux, svd = (architecture_of(model, model.diffusion_model) for model in (load("flux").model, load("svd").model))
+    assert live_engines.profile_for(flux, Size(1, 512, 512, 1380), "any").max.tokens == 2048
+    largest = live_engines.profile_for(svd, Size(2, 1024, 576, 1, frames=25), "any").max
+    assert largest.rows * largest.frames * largest.width * largest.height // 64 * 8 * 320 < 2**31
 
 
 def test_a_network_with_no_declaration_is_tried_by_accelerate(backend, log):

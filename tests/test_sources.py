@@ -107,6 +107,13 @@ def test_packed_weights_are_refused_before_any_long_work(comfyui, empty_cache, l
     assert not empty_cache.exists()
 
 
+def test_a_quantised_layers_input_scale_is_not_dropped(comfyui):
+    model = load("flux")
+    model.model.diffusion_model.img_in.pre_quant_scale = torch.full((64,), 2.0)
+    with pytest.raises(UnsupportedError, match=r"'img_in' is quantised with a pre_quant_scale"):
+        export(model, "onnxruntime")
+
+
 def test_a_build_that_cannot_fit_is_refused_with_the_figures(backend, tmp_path):
     device = load("sd15").load_device
     require_room(Needs(1, 1, 1), device, tmp_path / "not yet there")
