@@ -82,7 +82,7 @@ class Accelerator:
         return executor(patcher, noise_shape, conds, *args, **kwargs)
 
     def end_run(self, patcher: Any) -> None:
-        self.release()
+        self._reset_network()
         self._expects_control = False
         text = f"{self.engine_calls} calls ran on {self._backend.built_with}, and {self.pytorch_calls} in PyTorch."
         announce(text, self._node)
@@ -92,10 +92,10 @@ class Accelerator:
     def on_detach(self, patcher: Any, unpatch_all: bool) -> None:
         # Without unpatch_all this is any clone being collected, which can happen in the middle of a call.
         if unpatch_all:
-            self.release()
+            self._reset_network()
             unload_live_engines()
 
-    def release(self) -> None:
+    def _reset_network(self) -> None:
         if self._live is not None:
             self._live.end_run()
 
@@ -113,7 +113,7 @@ class Accelerator:
         finally:
             seam.remove()
             if model.current_patcher is None:  # no sampler, so no cleanup will follow
-                self.release()
+                self._reset_network()
 
     def _checked_network(self, model: Any, options: dict[str, Any]) -> LiveNetwork:
         if model.current_patcher is not None:
@@ -121,7 +121,7 @@ class Accelerator:
         dtype = engine_dtype(model.get_dtype_inference(), self._precision, self._backend)
         live = self._live
         if live is None or (live.network, live.dtype, live.backend) != (model.diffusion_model, dtype, self._backend):
-            self.release()
+            self._reset_network()
             node = self._node
             live = self._live = LiveNetwork(
                 model, dtype, self._backend, self._shapes, lambda text: announce(text, node)

@@ -120,13 +120,10 @@ class EngineFamily:
             return self._find(size, control) or self._load(self._build(size, control, weights, announce))
 
     def _find(self, size: Size, control: bool) -> LiveEngine | None:
-        for key, live in reversed(_loaded.items()):
-            is_ours = live.path.name.startswith(self._key) and key == (
-                self._cache.folder / live.path.name,
-                self._backend.device,
-            )
-            if is_ours and self.suits(live.manifest, size, control):
-                _loaded.move_to_end(key)
+        for (path, device), live in reversed(_loaded.items()):
+            is_ours = path.parent == self._cache.folder and path.name.startswith(self._key)
+            if is_ours and device == self._backend.device and self.suits(live.manifest, size, control):
+                _loaded.move_to_end((path, device))
                 self._cache.mark_used(live.path)
                 return live
         for bundle in sorted(self._on_disk(), key=lambda bundle: bundle.manifest.control):

@@ -80,11 +80,8 @@ def export_bundle(
             },
         )
         # No checkpoint has the weights that a LoRA or merge changed, and later LoRAs must be added to them.
-        kept = {
-            name: weights[name]
-            for name in patched
-            if weight_mode == REFIT and name not in {**built.bound, **built.outside}
-        }
+        beside_plan = {*built.bound, *built.outside}
+        kept = {name: weights[name] for name in patched if weight_mode == REFIT and name not in beside_plan}
         return write_bundle(
             path,
             manifest,

@@ -89,9 +89,9 @@ def verify(
     spec: GraphSpec, engine: Engine, expected: list[Expectation], weights: Mapping[str, torch.Tensor]
 ) -> Verdict:
     worst, working_bytes = 0.0, 0
+    own = weights_of(spec.twin)
     # Fewest rows first, which shows a kernel that was compiled for one row and then reused for more.
     for case in sorted(expected, key=lambda case: case.size.rows):
-        own = weights_of(spec.twin)
         device = case.call["x"].device
         with borrowing(spec.twin, lambda name: weights[name].to(device, own[name].dtype)):  # noqa: B023
             output = run_on_engine(spec.architecture, spec.twin, engine, spec.profile, case.call)

@@ -9,7 +9,7 @@ _FIRST_AXIS = "anvil/first_axis"
 
 
 def for_tensorrt(graph: bytes, constants: Mapping[str, torch.Tensor]) -> bytes:
-    """Declare the constants as initializers without data, and let attention run unfused where no kernel fits."""
+    """Constants become initializers without data, Gemm goes, and attention may run unfused where no kernel fits."""
     import onnx
 
     model = onnx.load_from_string(graph)
