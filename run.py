@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent
 PACKAGE = "comfyui_tensorrt_anvil"
 VENV = ROOT / ".venv"
 SOURCE = ("__init__.py", "run.py", "nodes", "bridge", "export", "refit", "arch", "runtime", "benchmarks")
-SCRIPTS = {"demo": "demo", "bench-refit": "refit", "bench-routes": "routes"}
+SCRIPTS = {"demo": "demo", "bench-refit": "refit", "bench-routes": "routes", "bench-vae": "vae"}
 # Hundreds of megabytes of example pictures, which ComfyUI runs without.
 UNNEEDED = re.compile(r"comfyui-workflow-templates")
 
