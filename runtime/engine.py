@@ -12,6 +12,7 @@ from .progress import OnProgress
 Shape = tuple[int, ...]
 Plan = dict[str, torch.Tensor]
 """A built engine, as the tensors that a bundle stores."""
+TITLES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX", "onnxruntime": "ONNX Runtime"}
 
 
 class ShapeRange(NamedTuple):
@@ -37,8 +38,7 @@ class BuiltWith(NamedTuple):
     platform: str
 
     def __str__(self) -> str:
-        title = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX", "onnxruntime": "ONNX Runtime"}
-        return f"{title.get(self.backend, self.backend)} {self.version} on {self.gpu} ({self.platform})"
+        return f"{TITLES.get(self.backend, self.backend)} {self.version} on {self.gpu} ({self.platform})"
 
 
 class Engine(ABC):
@@ -55,6 +55,18 @@ class Engine(ABC):
     @abstractmethod
     def run(self, inputs: Inputs) -> torch.Tensor:
         """The graph's output, in memory that later calls leave alone."""
+
+    @abstractmethod
+    def run_all(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Every output by name. For large tensors: inputs are read in place, and no memory is held afterwards."""
+
+    @abstractmethod
+    def input_shapes(self) -> dict[str, ShapeRange]:
+        """What the plan itself says that it takes. Weights that are constants of the plan are not listed."""
+
+    @abstractmethod
+    def input_dtypes(self) -> dict[str, torch.dtype]:
+        """With the names of `input_shapes`."""
 
     @abstractmethod
     def working_bytes(self) -> int:

@@ -13,6 +13,7 @@ from .progress import OnProgress
 ONNXRUNTIME = "onnxruntime"
 _OLDEST = (1, 23)  # the first with opset 23's Attention
 _CONSTANT = "constant/"
+_ANY_LENGTH = 2**31 - 1
 # ONNX's element type numbers.
 _TYPES = {
     "tensor(float)": (torch.float32, 1),
@@ -93,6 +94,10 @@ class OnnxRuntimeEngine(Engine):
             self._constants[name] = weight.to(self.device, copy=True).contiguous()
 
     def run(self, inputs: Inputs) -> torch.Tensor:
+        return next(iter(self.run_all(inputs).values()))
+
+    def run_all(self, inputs: Mapping[str, torch.Tensor | Zeros]) -> dict[str, torch.Tensor]:
+        names = [value.name for value in self._session.get_outputs()]
         binding = self._session.io_binding()
         alive = []
         try:
@@ -106,13 +111,27 @@ class OnnxRuntimeEngine(Engine):
                 binding.bind_input(
                     name, self.device.type, self.device.index or 0, element_type, shape, tensor.data_ptr()
                 )
-            binding.bind_output(self._session.get_outputs()[0].name)
+            for name in names:
+                binding.bind_output(name)
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)
             self._session.run_with_iobinding(binding)
         except Exception as error:
             raise BackendError(f"ONNX Runtime could not run the graph: {error!r}\nExport the model again.") from error
-        return torch.from_numpy(binding.copy_outputs_to_cpu()[0]).to(self.device)
+        outputs = zip(names, binding.copy_outputs_to_cpu(), strict=True)
+        return {name: torch.from_numpy(values).to(self.device) for name, values in outputs}
+
+    def input_shapes(self) -> dict[str, ShapeRange]:
+        def ends(shape: list[Any]) -> ShapeRange:
+            return ShapeRange(
+                *(tuple(n if isinstance(n, int) else free for n in shape) for free in (1, 1, _ANY_LENGTH))
+            )
+
+        inputs = self._session.get_inputs()
+        return {value.name: ends(value.shape) for value in inputs if value.name not in self._constants}
+
+    def input_dtypes(self) -> dict[str, torch.dtype]:
+        return {name: dtype for name, (dtype, _) in self._types.items() if name not in self._constants}
 
     def working_bytes(self) -> int:
         return 0  # ONNX Runtime does not tell

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from .cache import DiskCache
-from .engine import Engine, Inputs, Zeros
+from .engine import Engine, Inputs, Shape, ShapeRange, Zeros
 from .errors import BackendError
 from .trt_library import Library
 
 logger = logging.getLogger(__name__)
 
 _REEXPORT = "Export the model again on this machine."
+_ALIGNMENT = 256  # bytes, of every address that TensorRT is given
 
 
 @dataclass
@@ -42,24 +43,20 @@ class TensorRTEngine(Engine):
         self._bound: dict[str, torch.Tensor] = {}
         self._refitter: Any = None
         self._layouts_met: set[tuple[Any, ...]] = set()
+        self._layout: tuple[Any, ...] | None = None  # the one that the context is set to
         self._kernels_unsaved = False
         self._captures = True
         trt, check = library.trt, library.check
         with torch.cuda.device(device):
             self._side_stream = torch.cuda.Stream(device)
-            self._runtime = trt.Runtime(library.logger)
-            self._engine = check(
-                self._runtime.deserialize_cuda_engine(plan.numpy().data),
-                "load the engine",
-                f"If VRAM is short, free some. Otherwise the plan does not suit this GPU or version. {_REEXPORT}",
-            )
+            self._runtime, self._engine = library.deserialize(plan.numpy().data, device)
             self._config = check(self._engine.create_runtime_config(), "configure the engine")
             self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
             self._kernels = library.attach_kernel_cache(self._config, cache.read(kernels_name))
             self._context = check(self._engine.create_execution_context(self._config), "start the engine")
         names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
         self._dtypes = {name: library.dtypes[self._engine.get_tensor_dtype(name)] for name in names}
-        (self._output_name,) = (name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT)
+        self._output_names = [name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT]
 
     @property
     def replays_cuda_graph(self) -> bool:
@@ -100,7 +97,7 @@ class TensorRTEngine(Engine):
     def run(self, inputs: Inputs) -> torch.Tensor:
         with torch.cuda.device(self.device):
             stream = torch.cuda.current_stream()
-            layout = tuple((name, tuple(value.shape), isinstance(value, Zeros)) for name, value in inputs.items())
+            layout = _layout_of(inputs)
             space = self._workspace
             if space is None or space.layout != layout or space.stream != stream:
                 if space is not None:
@@ -119,6 +116,34 @@ class TensorRTEngine(Engine):
                 space.has_run = True
             return space.output.clone()
 
+    def run_all(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        with torch.cuda.device(self.device):
+            if self._workspace is not None:
+                self.rest()
+            if _layout_of(inputs) != self._layout:
+                self._side_stream.synchronize()  # the context's shapes must not change under a running call
+            outputs = {name: self._allocate(name, shape) for name, shape in self._set_shapes(inputs).items()}
+            given = {name: _aligned(value.to(self.device, self._dtypes[name])) for name, value in inputs.items()}
+            for name, tensor in {**given, **outputs}.items():
+                self._set_address(name, tensor)
+            scratch = self._attach_scratch()
+            # One stream for all callers. Its fences keep torch from reusing `given` and `scratch` too early.
+            self._launch_aside(torch.cuda.current_stream())
+            del scratch
+            return outputs
+
+    def input_shapes(self) -> dict[str, ShapeRange]:
+        def ends(name: str) -> ShapeRange:
+            shape = tuple(self._engine.get_tensor_shape(name))
+            if -1 not in shape:
+                return ShapeRange(shape, shape, shape)
+            return ShapeRange(*map(tuple, self._engine.get_tensor_profile_shape(name, 0)))
+
+        return {name: ends(name) for name in self.input_dtypes()}
+
+    def input_dtypes(self) -> dict[str, torch.dtype]:
+        return {name: dtype for name, dtype in self._dtypes.items() if name not in self._output_names}
+
     def working_bytes(self) -> int:
         space = self._workspace
         if space is None:
@@ -136,6 +161,7 @@ class TensorRTEngine(Engine):
 
     def close(self) -> None:
         try:
+            self._side_stream.synchronize()
             self.rest()
         finally:
             with torch.cuda.device(self.device):
@@ -147,20 +173,9 @@ class TensorRTEngine(Engine):
             self._bound = {}
 
     def _prepare(self, inputs: Inputs, layout: tuple[Any, ...], stream: torch.cuda.Stream) -> _Workspace:
-        context, check = self._context, self._library.check
-        if unset := self._dtypes.keys() ^ {*inputs, *self._bound, self._output_name}:
-            raise BackendError(f"The engine and the call disagree on the inputs {sorted(unset)[:5]}. {_REEXPORT}")
-        for name, value in inputs.items():
-            shape = tuple(value.shape)
-            check(context.set_input_shape(name, shape), f"take '{name}' with shape {list(shape)}", _REEXPORT)
-        dimensions = context.get_tensor_shape(self._output_name)
-        # Inputs that disagree with each other give a length of -1, on which len() would raise.
-        check(dimensions.__len__() > 0 and min(dimensions) >= 0, "work out the output's shape", _REEXPORT)
-        output_shape = tuple(dimensions)
-
-        def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-            return torch.empty(shape, dtype=dtype, device=self.device)
-
+        if len(self._output_names) != 1:
+            raise BackendError(f"The engine has the outputs {self._output_names[:5]}, not a model's one. {_REEXPORT}")
+        ((output_name, output_shape),) = self._set_shapes(inputs).items()
         unused = {name: value for name, value in inputs.items() if isinstance(value, Zeros)}
         zero_bytes = max((math.prod(unused[name].shape) * self._dtypes[name].itemsize for name in unused), default=0)
         # Outside inference mode, so that callers in either mode can write to the buffers.
@@ -168,18 +183,42 @@ class TensorRTEngine(Engine):
             space = _Workspace(
                 layout,
                 stream,
-                {name: allocate(shape, self._dtypes[name]) for name, shape, is_zero in layout if not is_zero},
-                allocate((zero_bytes,), torch.uint8).zero_(),
-                allocate(output_shape, self._dtypes[self._output_name]),
-                allocate((max(context.update_device_memory_size_for_shapes(), 1),), torch.uint8),
+                {name: self._allocate(name, shape) for name, shape, is_zero in layout if not is_zero},
+                torch.zeros(zero_bytes, dtype=torch.uint8, device=self.device),
+                self._allocate(output_name, output_shape),
+                self._attach_scratch(),
             )
         for name in inputs:
             self._set_address(name, space.inputs.get(name, space.zeros))
-        self._set_address(self._output_name, space.output)
-        context.set_device_memory(space.scratch.data_ptr(), space.scratch.nbytes)
+        self._set_address(output_name, space.output)
+        return space
+
+    def _set_shapes(self, inputs: Mapping[str, torch.Tensor | Zeros]) -> dict[str, Shape]:
+        """Returns the shapes of the outputs."""
+        context, check = self._context, self._library.check
+        if unset := self._dtypes.keys() ^ {*inputs, *self._bound, *self._output_names}:
+            raise BackendError(f"The engine and the call disagree on the inputs {sorted(unset)[:5]}. {_REEXPORT}")
+        layout = self._layout = _layout_of(inputs)
+        for name, shape, _ in layout:
+            check(context.set_input_shape(name, shape), f"take '{name}' with shape {list(shape)}", _REEXPORT)
+        shapes = {}
+        for name in self._output_names:
+            dimensions = context.get_tensor_shape(name)
+            # Inputs that disagree with each other give a length of -1, on which len() would raise.
+            check(dimensions.__len__() > 0 and min(dimensions) >= 0, "work out the output's shape", _REEXPORT)
+            shapes[name] = tuple(dimensions)
         self._kernels_unsaved |= layout not in self._layouts_met
         self._layouts_met.add(layout)
-        return space
+        return shapes
+
+    def _allocate(self, name: str, shape: Shape) -> torch.Tensor:
+        return torch.empty(shape, dtype=self._dtypes[name], device=self.device)
+
+    def _attach_scratch(self) -> torch.Tensor:
+        size = max(self._context.update_device_memory_size_for_shapes(), 1)
+        scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
+        self._context.set_device_memory(scratch.data_ptr(), scratch.nbytes)
+        return scratch
 
     def _set_address(self, name: str, tensor: torch.Tensor) -> None:
         if not self._context.set_tensor_address(name, tensor.data_ptr()):
@@ -188,8 +227,11 @@ class TensorRTEngine(Engine):
     def _launch(self, stream: torch.cuda.Stream) -> None:
         if stream.cuda_stream != 0:
             self._enqueue(stream)
-            return
-        # Given the default stream, TensorRT stalls the host. Fences keep the same order without that.
+        else:
+            # Given the default stream, TensorRT stalls the host. Fences keep the same order without that.
+            self._launch_aside(stream)
+
+    def _launch_aside(self, stream: torch.cuda.Stream) -> None:
         self._side_stream.wait_stream(stream)
         self._enqueue(self._side_stream)
         stream.wait_stream(self._side_stream)
@@ -213,3 +255,12 @@ class TensorRTEngine(Engine):
 
     def _enqueue(self, stream: torch.cuda.Stream) -> None:
         self._library.check(self._context.execute_async_v3(stream.cuda_stream), "run the engine")
+
+
+def _layout_of(inputs: Mapping[str, torch.Tensor | Zeros]) -> tuple[Any, ...]:
+    return tuple((name, tuple(value.shape), isinstance(value, Zeros)) for name, value in inputs.items())
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor

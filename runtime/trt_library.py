@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from .engine import TITLES
 from .errors import BackendError
 
 logger = logging.getLogger(__name__)
@@ -17,12 +18,20 @@ T = TypeVar("T")
 CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
 _OLDEST = {CLASSIC: (10, 15), RTX: (1, 4)}
 _HOPPER = (9, 0)
+_DIAGNOSES = {
+    "VERSION_MISMATCH": "It was built with another version.",
+    "UNSUPPORTED_CC": "It was built for another GPU.",
+    "OLD_CUDA_DRIVER": "It needs a newer NVIDIA driver.",
+    "OLD_CUDA_RUNTIME": "It needs a newer CUDA.",
+    "INSUFFICIENT_GPU_MEMORY": "It needs more VRAM than this GPU has.",
+    "MALFORMED_ENGINE": "It is damaged, or is not a TensorRT-RTX plan.",
+}
 
 
 class Library:
     def __init__(self, flavour: str) -> None:
         self.flavour = flavour
-        self.title = "TensorRT-RTX" if flavour == RTX else "TensorRT"
+        self.title = TITLES[flavour]
         try:
             self.trt: Any = importlib.import_module(flavour)
             self.version: str = self.trt.__version__
@@ -83,6 +92,30 @@ class Library:
         if self.flavour == RTX and capability == _HOPPER and self.release > (1, 4):
             return "On this GPU only TensorRT-RTX 1.4 builds refittable engines: install it, or turn `lora` off. "
         return ""
+
+    def deserialize(self, plan: memoryview, device: torch.device) -> tuple[Any, Any]:
+        """The runtime, which must outlive its engine, and the engine."""
+        runtime = self.trt.Runtime(self.logger)
+        runtime.engine_host_code_allowed = False  # a plan may come from anyone
+        engine = runtime.deserialize_cuda_engine(plan)
+        if engine is None:
+            reasons = self.take_errors()
+            raise BackendError(
+                f"{self.title} {self.version} on {torch.cuda.get_device_name(device)} could not load the engine. "
+                f"{self.diagnose(runtime, plan)} Its message: {reasons or '(none)'}\n"
+                "If VRAM is short, free some. Otherwise export it again on this machine."
+            )
+        return runtime, engine
+
+    def diagnose(self, runtime: Any, plan: memoryview) -> str:
+        """Asked only after a failure, as NVIDIA does not list every GPU on which RTX's plans run."""
+        found = []
+        if self.flavour == RTX and len(plan) >= runtime.engine_header_size:
+            flags = int(runtime.get_engine_validity(plan[: runtime.engine_header_size])[1])
+            known = self.trt.EngineInvalidityDiagnostics
+            found = [text for name, text in _DIAGNOSES.items() if flags & int(getattr(known, name, 0))]
+            self.take_errors()
+        return " ".join(found) or "It is damaged, or was built for another GPU, platform or version."
 
     def attach_kernel_cache(self, config: Any, saved: bytes | None) -> Any | None:
         """RTX's cache of compiled kernels. Classic plans hold their kernels already."""
