@@ -94,5 +94,8 @@ def _code_digest(classes: frozenset[type], architecture: type) -> str:
     """Of the code that a trace runs, so that an update of ComfyUI or of this pack never meets a stale graph."""
     files = {Path(inspect.getfile(cls)) for cls in classes if not cls.__module__.startswith("torch.")}
     declaration = Path(inspect.getfile(architecture))
-    files |= {declaration, declaration.with_name("patches.py"), *Path(__file__).parent.glob("plain_*.py")}
+    files |= {declaration, *(declaration.with_name(name) for name in ("base.py", "control.py", "patches.py"))}
+    files |= {
+        path for pattern in ("plain_*.py", "twin.py", "tracing.py") for path in Path(__file__).parent.glob(pattern)
+    }
     return key_of(sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in files))
