@@ -1,0 +1,173 @@
+"""SeedVR2's video VAE. Only its convolutions cross time, so with their last input frames a clip can go on exactly."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from ...runtime.vae_layout import (
+    CELL,
+    DECODER,
+    ENCODER,
+    FRAMES_PER_LATENT,
+    INPUT,
+    ONE_PASS,
+    ONE_PASS_TENSORS,
+    OUTPUT,
+    PAST,
+    PRESENT,
+    STEP,
+    VaeLayout,
+    frames_for,
+    latents_for,
+)
+from .base import VaeFamily, numbered
+from .graph import SIDES, Graph, Side
+
+# A one-pass plan streams inside itself, in pieces of this many pixels times latents, to stay below 2^31 elements.
+_PIECE = 2**20
+
+
+@dataclass(frozen=True)
+class _Frames:
+    name: str
+    count: int
+    level: int = 0  # how often the sides have been doubled, or if negative halved
+
+
+class _Network:
+    """One direction. Each call of `run` continues the clip of the one before."""
+
+    def __init__(self, graph: Graph, direction: str, resumes: bool) -> None:
+        self._graph, self._direction = graph, direction
+        self._at_start = not resumes
+        self.caches: dict[str, str] = {}
+
+    def run(self, x: _Frames) -> _Frames:
+        side = self._direction
+        x = self._conv(x, f"{side}.conv_in")
+        if side == DECODER:
+            x = self._middle(x)
+        stages = "encoder.down_blocks.{}" if side == ENCODER else "decoder.up_blocks.{}"
+        for stage in numbered(self._graph, stages, "resnets.0.conv1"):
+            for block in numbered(self._graph, stage + ".resnets.{}", "conv1"):
+                x = self._residual(x, block)
+            if self._graph.has(f"{stage}.downsamplers.0.conv"):
+                x = self._conv(x, f"{stage}.downsamplers.0.conv", halve=True)
+            if self._graph.has(f"{stage}.upsamplers.0.conv"):
+                x = self._conv(self._upsample(x, f"{stage}.upsamplers.0.upscale_conv"), f"{stage}.upsamplers.0.conv")
+        if side == ENCODER:
+            x = self._middle(x)
+        x = self._conv(self._activated(x, f"{side}.conv_norm_out"), f"{side}.conv_out")
+        self._at_start = False
+        return x
+
+    def _conv(self, x: _Frames, layer: str, halve: bool = False) -> _Frames:
+        """As a sum of 2-D convolutions, so that frames stay on the batch axis, where the norms need them."""
+        graph = self._graph
+        kernel, bias = graph.weight(f"{layer}.weight"), graph.weight(f"{layer}.bias")
+        taps, level = kernel.shape[2], x.level - halve
+        if taps == 1:
+            return _Frames(graph.conv(x.name, layer, halve), x.count, level)
+        stride = 2 if halve else 1
+        kept = taps - stride
+        if self._at_start and x.count == 1:  # every tap sees the same frame
+            self.caches[layer] = graph.op("Concat", *[x.name] * kept, axis=0)
+            return _Frames(graph.convolve(x.name, f"{layer}/sum", kernel.float().sum(2), bias, halve), 1, level)
+        if self._at_start:
+            before, length = [graph.slice(x.name, 0, 1)] * (taps - 1), x.count + taps - 1
+        else:
+            shape = (kept, kernel.shape[1], Side("height", x.level), Side("width", x.level))
+            before, length = [self.caches.get(layer) or graph.input(PAST + layer, shape)], x.count + kept
+        padded = graph.op("Concat", *before, x.name, axis=0)
+        self.caches[layer] = graph.slice(padded, length - kept, length)
+        count = (length - taps) // stride + 1
+        total = ""
+        for tap in range(taps):
+            seen = graph.slice(padded, tap, tap + (count - 1) * stride + 1, stride)
+            term = graph.convolve(seen, f"{layer}/{tap}", kernel[:, :, tap], None if total else bias, halve)
+            total = graph.op("Add", total, term) if total else term
+        return _Frames(total, count, level)
+
+    def _activated(self, x: _Frames, norm: str) -> _Frames:
+        return replace(x, name=self._graph.silu(self._graph.group_norm(x.name, norm)))
+
+    def _residual(self, x: _Frames, block: str) -> _Frames:
+        y = x
+        for index in (1, 2):
+            y = self._conv(self._activated(y, f"{block}.norm{index}"), f"{block}.conv{index}")
+        if self._graph.has(f"{block}.conv_shortcut"):
+            x = self._conv(x, f"{block}.conv_shortcut")
+        return replace(x, name=self._graph.op("Add", x.name, y.name))
+
+    def _middle(self, x: _Frames) -> _Frames:
+        graph, middle = self._graph, f"{self._direction}.mid_block"
+        x, layer = self._residual(x, f"{middle}.resnets.0"), f"{middle}.attentions.0"
+        normed = graph.group_norm(x.name, f"{layer}.group_norm")
+        query, key, value = (graph.conv(normed, f"{layer}.to_{part}") for part in "qkv")
+        mixed = graph.attention(query, key, value, len(graph.weight(f"{layer}.to_q.bias")))
+        x = replace(x, name=graph.op("Add", x.name, graph.conv(mixed, f"{layer}.to_out.0")))
+        return self._residual(x, f"{middle}.resnets.1")
+
+    def _upsample(self, x: _Frames, layer: str) -> _Frames:
+        graph = self._graph
+        widened, channels = graph.weight(f"{layer}.weight").shape[:2]
+        # The channels' order is height, width, time, channel.
+        spread = graph.op("DepthToSpace", graph.conv(x.name, layer), blocksize=2, mode="DCR")
+        if widened == 4 * channels:
+            return _Frames(spread, x.count, x.level + 1)
+        count = 2 * x.count
+        spread = graph.op("Reshape", spread, graph.integers(count, channels, 0, 0))
+        if not self._at_start:
+            return _Frames(spread, count, x.level + 1)
+        # A clip's first frame is not doubled.
+        rest = [graph.slice(spread, 2)] if count > 2 else []
+        return _Frames(graph.op("Concat", graph.slice(spread, 0, 1), *rest, axis=0), count - 1, x.level + 1)
+
+
+def _write(graph: Graph, layout: VaeLayout, engine: str) -> None:
+    channels = graph.weight(f"{layout.direction}.conv_in.weight").shape[1]
+    if layout.mode == ONE_PASS:
+        _write_one_pass(graph, layout, channels)
+        return
+    count = FRAMES_PER_LATENT if engine == STEP and layout.direction == ENCODER else 1
+    network = _Network(graph, layout.direction, resumes=engine == STEP)
+    output = network.run(_Frames(graph.input(INPUT, (count, channels, *SIDES)), count)).name
+    if layout.direction == ENCODER:  # the other half is the variance
+        output = graph.slice(output, 0, len(graph.weight("encoder.conv_out.bias")) // 2, axis=1)
+    graph.output(OUTPUT, output)
+    for layer, frames in network.caches.items():
+        graph.output(PRESENT + layer, frames)
+
+
+def _write_one_pass(graph: Graph, layout: VaeLayout, channels: int) -> None:
+    latents = latents_for(layout.frames)
+    ends = [*range(0, latents, max(_PIECE // layout.tile**2, 1))][1:] + [latents]
+    if layout.direction == ENCODER:
+        ends = [frames_for(end) for end in ends]
+    side = layout.tile if layout.direction == ENCODER else layout.tile // CELL
+    input_name, output_name = ONE_PASS_TENSORS[layout.direction]
+    clip = graph.cast(graph.input(input_name, (1, channels, ends[-1], side, side), torch.float16), graph.dtype)
+    clip = graph.op("Transpose", graph.op("Squeeze", clip, graph.integers(0)), perm=[1, 0, 2, 3])
+    network = _Network(graph, layout.direction, resumes=False)
+    pieces = [
+        network.run(_Frames(graph.slice(clip, start, end), end - start)).name
+        for start, end in zip([0, *ends], ends, strict=False)
+    ]
+    output = graph.op("Transpose", graph.op("Concat", *pieces, axis=0), perm=[1, 0, 2, 3])
+    graph.output(output_name, graph.op("Unsqueeze", output, graph.integers(0)), torch.float16, rank=5)
+
+
+def _recognises(weights: Mapping[str, torch.Tensor]) -> bool:
+    return "decoder.up_blocks.2.upsamplers.0.upscale_conv.weight" in weights
+
+
+SEEDVR2 = VaeFamily(
+    "seedvr2",
+    "SeedVR2",
+    _recognises,
+    _write,
+    {ENCODER: r"decoder\.", DECODER: r"encoder\."},
+    takes_clips=True,
+    latent_scale=0.9152,
+)
