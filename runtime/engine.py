@@ -52,6 +52,10 @@ class Engine(ABC):
     def refit(self, weights: Mapping[str, torch.Tensor]) -> None:
         """Replace weights inside the plan. After a failure the engine must be closed."""
 
+    def companions(self, weights: Mapping[str, torch.Tensor]) -> list[str]:
+        """The weights that the plan has fused with these, and that a refit of these must bring along."""
+        return []
+
     @abstractmethod
     def run(self, inputs: Inputs) -> torch.Tensor:
         """The graph's output, in memory that later calls leave alone."""

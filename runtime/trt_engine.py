@@ -94,6 +94,18 @@ class TensorRTEngine(Engine):
             for name in sent:
                 check(self._refitter.unset_named_weights(name), f"let go of '{name}'")
 
+    def companions(self, weights: Mapping[str, torch.Tensor]) -> list[str]:
+        trt = self._library.trt
+        trt_dtypes = {torch_dtype: trt_dtype for trt_dtype, torch_dtype in self._library.dtypes.items()}
+        with torch.cuda.device(self.device):
+            offered = {name: weight.to(self.device).contiguous() for name, weight in weights.items()}
+            trial = trt.Refitter(self._engine, self._library.logger)  # never committed
+            for name, weight in offered.items():
+                values = trt.Weights(trt_dtypes[weight.dtype], weight.data_ptr(), weight.numel())
+                accepted = trial.set_named_weights(name, values, trt.TensorLocation.DEVICE)
+                self._library.check(accepted, f"take new values for '{name}'", _REEXPORT)
+            return list(trial.get_missing_weights())
+
     def run(self, inputs: Inputs) -> torch.Tensor:
         with torch.cuda.device(self.device):
             stream = torch.cuda.current_stream()
