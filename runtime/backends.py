@@ -1,29 +1,38 @@
 """Chooses a backend by name, or says how to install one."""
 
-import sys
+import functools
+import logging
 
 import torch
 
 from .cache import DiskCache
 from .engine import Backend
 from .errors import BackendError
+from .installing import Python
+from .native_libraries import conflict_notice
 from .ort_backend import ONNXRUNTIME, OnnxRuntimeBackend
 from .trt_backend import TensorRTBackend
 from .trt_library import CLASSIC, RTX, load_library
+
+logger = logging.getLogger(__name__)
 
 AUTO = "auto"
 BACKEND_NAMES = (AUTO, CLASSIC, RTX, ONNXRUNTIME)
 
 
-def open_backend(name: str, device: torch.device, cache: DiskCache) -> Backend:
+def require_backend_name(name: str) -> None:
     if name not in BACKEND_NAMES:
         raise BackendError(f"There is no backend '{name}'. Choose one of: {', '.join(BACKEND_NAMES)}.")
+
+
+def open_backend(name: str, device: torch.device, cache: DiskCache) -> Backend:
+    require_backend_name(name)
     on_nvidia = device.type == "cuda" and torch.version.cuda is not None
     if name == ONNXRUNTIME or (name == AUTO and device.type == "cpu"):
         try:
             return OnnxRuntimeBackend(device)
         except BackendError as error:
-            raise BackendError(f"{error} Install it with:\n{_pip('onnxruntime')}") from error
+            raise BackendError(f"{error} Install it with:\n{install_command(ONNXRUNTIME)}") from error
     if not on_nvidia:
         raise BackendError(
             f"Backend '{name}' needs an NVIDIA GPU, but the model runs on '{device}'. "
@@ -33,9 +42,12 @@ def open_backend(name: str, device: torch.device, cache: DiskCache) -> Backend:
     reasons = []
     for flavour in flavours:
         try:
-            return TensorRTBackend(load_library(flavour), device, cache)
+            backend = TensorRTBackend(load_library(flavour), device, cache)
         except BackendError as error:
-            reasons.append(str(error))
+            reasons.append(f"{error} {conflict_notice(flavour)}".strip())
+        else:
+            _warn_of_conflict(flavour)
+            return backend
     capability = torch.cuda.get_device_capability(device)
     commands = "\nor\n".join(install_command(flavour, capability) for flavour in flavours)
     raise BackendError(
@@ -44,12 +56,16 @@ def open_backend(name: str, device: torch.device, cache: DiskCache) -> Backend:
     )
 
 
-def install_command(flavour: str, capability: tuple[int, int]) -> str:
-    cuda = (torch.version.cuda or "12").split(".")[0]
-    if flavour == CLASSIC:
-        return _pip(f"tensorrt-cu{cuda}>=10.15")
-    return _pip(f"tensorrt-rtx-cu{cuda}" + ("==1.4.*" if capability == (9, 0) else ">=1.4"))
+def install_command(name: str, capability: tuple[int, int] | None = None) -> str:
+    python, cuda = Python.running(), (torch.version.cuda or "12").split(".")[0]
+    if name == ONNXRUNTIME:
+        return python.install("onnxruntime>=1.23")
+    if name == CLASSIC:
+        return python.install_from_source(f"tensorrt-cu{cuda}>=10.15")
+    return python.install_from_source(f"tensorrt-rtx-cu{cuda}" + ("==1.4.*" if capability == (9, 0) else ">=1.4"))
 
 
-def _pip(requirement: str) -> str:
-    return f'"{sys.executable}" -m pip install --upgrade "{requirement}"'
+@functools.cache
+def _warn_of_conflict(flavour: str) -> None:
+    if notice := conflict_notice(flavour):
+        logger.warning("TensorRT Anvil: %s", notice)

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
@@ -23,6 +23,12 @@ CACHED_SUFFIXES = (".graph", ".live", ".kernels", ".timings")
 
 def key_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+class Entry(NamedTuple):
+    last_used: float
+    size: int
+    path: Path
 
 
 @dataclass(frozen=True)
@@ -52,18 +58,23 @@ class DiskCache:
         with contextlib.suppress(OSError):
             os.utime(path)
 
-    def trim(self, keep: Path) -> None:
-        """Delete the least recently used files until the rest fit under the cap."""
-        files = []
-        for path in self.folder.iterdir():
+    def entries(self) -> list[Entry]:
+        """The least recently used first."""
+        found = []
+        for path in self.folder.iterdir() if self.folder.is_dir() else ():
             # Another process may delete a file at any moment.
             with contextlib.suppress(OSError):
                 if path.is_file() and path.suffix in CACHED_SUFFIXES:
                     status = path.stat()
-                    files.append((status.st_mtime, status.st_size, path))
-        excess = sum(size for _, size, _ in files) - self.max_bytes
-        for _, size, path in sorted(files):
-            if excess > 0 and path != keep:
+                    found.append(Entry(status.st_mtime, status.st_size, path))
+        return sorted(found)
+
+    def trim(self, keep: Path | None = None) -> None:
+        """Delete the least recently used files until the rest fit under the cap."""
+        entries = self.entries()
+        excess = sum(entry.size for entry in entries) - self.max_bytes
+        for _, size, path in entries:
+            if (excess > 0 or not size) and path != keep:
                 # Windows refuses while another process has it open.
                 with contextlib.suppress(OSError):
                     path.unlink()
