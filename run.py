@@ -1,4 +1,7 @@
-"""Runs the demo, the tests, the linters or a benchmark, in a virtual environment that it sets up in .venv."""
+"""Runs the demo, the tests, the linters or a benchmark, in a virtual environment that it sets up in .venv.
+
+`run.py trt-anvil` is that command for a copy that pip has not installed. It uses this Python as it is.
+"""
 
 import argparse
 import hashlib
@@ -16,8 +19,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 PACKAGE = "comfyui_tensorrt_anvil"
 VENV = ROOT / ".venv"
-SOURCE = ("__init__.py", "run.py", "nodes", "bridge", "export", "refit", "arch", "runtime", "benchmarks")
-SCRIPTS = {"demo": "demo", "bench-refit": "refit", "bench-routes": "routes", "bench-vae": "vae"}
+SOURCE = ("__init__.py", "run.py", "nodes", "bridge", "export", "refit", "arch", "runtime", "benchmarks", "cli")
+SCRIPTS = {
+    "demo": "demo",
+    "bench-refit": "refit",
+    "bench-routes": "routes",
+    "bench-startup": "startup",
+    "bench-vae": "vae",
+}
 # Hundreds of megabytes of example pictures, which ComfyUI runs without.
 UNNEEDED = re.compile(r"comfyui-workflow-templates")
 
@@ -89,17 +98,20 @@ def lint(arguments: list[str]) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-setup", action="store_true", help="use this Python as it is")
-    parser.add_argument("command", choices=["test", "lint", *SCRIPTS])
+    parser.add_argument("command", choices=["test", "lint", "bench", *SCRIPTS, "trt-anvil"])
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for the command: try `demo --help`")
     options = parser.parse_args()
     import_pack()
-    if not options.no_setup:
+    if not options.no_setup and options.command != "trt-anvil":
         try:
             python = set_up()
         except subprocess.CalledProcessError:
             print("Set-up failed; pip's message is above. Run the command again to resume.", file=sys.stderr)
             return 1
         return subprocess.call([python, ROOT / "run.py", "--no-setup", options.command, *options.arguments])
+    if options.command in ("bench", "trt-anvil"):
+        subcommand = ["bench"] if options.command == "bench" else []
+        return int(importlib.import_module(f"{PACKAGE}.cli").main([*subcommand, *options.arguments]))
     if options.command in SCRIPTS:
         return int(importlib.import_module(f"{PACKAGE}.benchmarks.{SCRIPTS[options.command]}").main(options.arguments))
     return {"test": test, "lint": lint}[options.command](options.arguments)

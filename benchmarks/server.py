@@ -6,15 +6,15 @@ import asyncio
 import contextlib
 import importlib.util
 import json
+import os
 import shutil
 import socket
 import subprocess
-import sys
 import time
 import urllib.error
 import urllib.request
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ import aiohttp
 import safetensors.torch
 import torch
 
-from .comfyui import PACK, find_comfyui
+from .comfyui import FOLDER_NAME, PACK, copy_pack, find_comfyui, this_python
 
 Prompt = dict[str, dict[str, Any]]
 _TEXT_MESSAGE = 3  # of the websocket's binary messages, the kind that is text for a node
@@ -105,21 +105,36 @@ class Server:
 
 
 @contextlib.contextmanager
-def running_server(base: Path, flags: Sequence[str] = ()) -> Iterator[Server]:
+def running_server(
+    base: Path,
+    flags: Sequence[str] = (),
+    *,
+    comfyui: Path | None = None,
+    environment: Mapping[str, str] | None = None,
+    installs_pack: bool = True,
+) -> Iterator[Server]:
     """No flag here touches memory or attention, so ComfyUI computes as it does by default."""
-    unwanted = shutil.ignore_patterns(".*", "__pycache__", "tests", "build", "*.egg-info")
-    shutil.copytree(PACK, base / "custom_nodes" / "ComfyUI-TensorRT-Anvil", ignore=unwanted, dirs_exist_ok=True)
+    if installs_pack:
+        copy_pack(base / "custom_nodes" / FOLDER_NAME)
     shutil.copytree(PACK / "benchmarks" / "stand_ins", base / "custom_nodes" / "stand_ins", dirs_exist_ok=True)
     (base / "user").mkdir(exist_ok=True)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, str(find_comfyui() / "main.py"), "--listen", "127.0.0.1", "--port", str(port)]
+    command = [
+        *this_python(),
+        str((comfyui or find_comfyui()) / "main.py"),
+        "--listen",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
     command += ["--base-directory", str(base), "--database-url", "sqlite:///:memory:", "--disable-api-nodes", *flags]
     if importlib.util.find_spec("comfyui_frontend_package") is None:
         command += ["--front-end-root", str(base / "user")]
     with (base / "server.log").open("wb") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, cwd=base)
+        variables = {**os.environ, **(environment or {})}
+        process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, cwd=base, env=variables)
     try:
         server = Server(base, port, process)
         _wait_until_ready(server)

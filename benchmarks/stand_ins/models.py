@@ -232,6 +232,7 @@ MODELS = {
     "sd35_large": Model("SD3", _sd3(38, qk_norm="rms"), _sd3(2, 64)),
     "auraflow": Model("AuraFlow", _AURAFLOW, _NARROW_AURAFLOW),
     "flux": Model("Flux", _FLUX, _NARROW_FLUX),
+    "flux_shallow": Model("Flux", {**_FLUX, "depth": 5, "depth_single_blocks": 10}, _NARROW_FLUX),
     "flux_schnell": Model("FluxSchnell", {**_FLUX, "guidance_embed": False}, _NARROW_FLUX),
     "flux_fill": Model("FluxInpaint", {**_FLUX, "in_channels": 96}, _NARROW_FLUX),
     "anima": Model("Anima", _ANIMA, {"model_channels": 256, "num_blocks": 2, "num_heads": 2}),

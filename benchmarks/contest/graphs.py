@@ -1,0 +1,45 @@
+"""The prompts that a contender is measured with."""
+
+from .. import prompts
+from ..prompts import node
+from ..server import Prompt
+from .entries import ACCELERATE, COMPILE, COMPILE_GRAPH, EXPORTED, LOAD_RANGE, PYTORCH, Subject
+
+
+def export(contender: str, checkpoint: str, subject: Subject, backend: str) -> Prompt:
+    settings = {"batch_size": subject.rows, "frames": subject.frames, "max_prompt_tokens": max(subject.tokens, 1024)}
+    if contender == LOAD_RANGE:
+        settings.update(min_batch_size=1, max_batch_size=2 * subject.rows)
+        for side, pixels in (("width", subject.width), ("height", subject.height)):
+            settings.update({f"min_{side}": pixels // 2, f"max_{side}": pixels * 3 // 2})
+    return prompts.export(checkpoint, subject.width, subject.height, backend=backend, **settings)
+
+
+def model(contender: str, checkpoint: str, engine_name: str, backend: str) -> Prompt:
+    """Its node 'model' is the contender."""
+    if contender in EXPORTED:
+        return {"model": node("AnvilLoad", engine_name=engine_name)}
+    if contender == PYTORCH:
+        return {"model": prompts.unet_loader(checkpoint)}
+    source = ("loader", 0)
+    wrapper = {
+        COMPILE: node("TorchCompileModel", model=source, backend="inductor"),
+        COMPILE_GRAPH: node("CompileInCudaGraph", model=source),
+        ACCELERATE: node("AnvilAccelerate", model=source, backend=backend, on_unsupported="error"),
+    }[contender]
+    return {"loader": prompts.unet_loader(checkpoint), "model": wrapper}
+
+
+def sampling(subject: Subject, seed: int, steps: int) -> Prompt:
+    graph = prompts.sampling("model", subject.width, subject.height, seed, steps, (subject.tokens, subject.tokens))
+    graph["sampler"]["inputs"]["cfg"] = subject.cfg
+    if subject.frames > 1:
+        graph["latent"] = node("EmptyHunyuanLatentVideo", length=subject.frames, **graph["latent"]["inputs"])
+    return graph
+
+
+def probing(probe: str, subject: Subject, calls: int) -> Prompt:
+    """One of the probes in the sampler's place. The node 'save' stores what the denoiser returned."""
+    graph = sampling(subject, seed=0, steps=1)
+    inputs = {name: graph["sampler"]["inputs"][name] for name in ("model", "positive", "negative", "latent_image")}
+    return {**graph, "sampler": node(probe, cfg=subject.cfg, calls=calls, **inputs)}

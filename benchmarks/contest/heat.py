@@ -1,0 +1,175 @@
+"""One contender on one model, in servers that share a folder and nothing else."""
+
+import contextlib
+import json
+import shutil
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from ...runtime.bundle import open_bundle
+from ..server import Outcome, Prompt, Server, running_server
+from ..workbench import polling, vram_in_use
+from . import graphs
+from .entries import COMPILE_GRAPH, ENGINES, EXPORTED, Settings, Subject
+
+Figures = dict[str, Any]
+_CACHES = ("ANVIL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+# A CUDA graph needs weights that stay where they are, and replays fastest from PyTorch's own allocator.
+_FLAGS = {COMPILE_GRAPH: ["--disable-dynamic-vram", "--disable-cuda-malloc"]}
+_VRAM_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Venue:
+    comfyui: Path
+    cpu: bool
+    settings: Settings
+
+
+class Heat(contextlib.ExitStack):
+    _server: Server
+
+    def __init__(self, venue: Venue, subject: Subject, checkpoint: Path, contender: str, base: Path) -> None:
+        super().__init__()
+        self._venue, self._subject, self._checkpoint, self._contender = venue, subject, checkpoint, contender
+        self._settings, self._base = venue.settings, base
+        self._primed = base / "primed.txt"  # written after a first image, with the engine's name if there is one
+        self._engine_name, self._has_sampled, self._vram_of_others = "", False, 0
+
+    def cold(self) -> Figures:
+        self.close()
+        if self._base.exists():
+            shutil.rmtree(self._base)
+        return self._first_image(self._settings.steps)
+
+    def warm(self) -> Figures:
+        if not self._is_primed():
+            self._first_image(_VRAM_STEPS)
+        return self._first_image(self._settings.steps)
+
+    def steady(self) -> tuple[Figures, dict[str, torch.Tensor]]:
+        if not self._has_sampled:
+            self._first_image(_VRAM_STEPS)
+        figures: Figures = {"peak_vram_bytes": None}
+        # Each run has its own seed, or ComfyUI would answer from its cache. Reading the VRAM would disturb a timed one.
+        with polling(self._vram) as readings:
+            self._sample(1, _VRAM_STEPS)
+        if not self._venue.cpu:
+            figures["peak_vram_bytes"] = max(readings) - self._vram_of_others
+        runs = [self._sample(2 + run, self._settings.steps) for run in range(self._settings.runs)]
+        figures.update(_spread("sampler", [outcome.seconds["sampler"] for outcome in runs]))
+        timed = self._probe("TimeDenoiser")
+        calls = timed.outputs["sampler"]
+        figures.update(_spread("call", calls["seconds"]), calls_per_step=calls["calls_per_step"][0])
+        outputs = {"latent": self._server.latent(runs[-1]), "call": self._server.latent(timed)}
+        if broken := [kind for kind, values in outputs.items() if not values.isfinite().all()]:
+            raise RuntimeError(f"Its {broken[0]} holds NaN or infinity, so its times mean nothing.")
+        if self._contender in ENGINES:
+            host = self._probe("TimeHost").outputs["sampler"]
+            outside = [own - engine for own, engine in zip(host["seconds"], host["engine_seconds"], strict=True)]
+            figures.update(
+                host_seconds=statistics.median(host["seconds"]),
+                host_seconds_outside_engine=statistics.median(outside),
+                **{name: int(host[name][0]) for name in ("synchronisations", "waits") if name in host},
+            )
+        return figures, outputs
+
+    def log(self) -> bytes:
+        file = self._base / "server.log"
+        return file.read_bytes() if file.exists() else b""
+
+    def _is_primed(self) -> bool:
+        return self._primed.exists()
+
+    def _first_image(self, steps: int) -> Figures:
+        """In a new server, from the first prompt to the first latent."""
+        self.close()
+        self._vram_of_others = self._vram()
+        figures: Figures = {"seconds": 0.0}
+        with _timed(figures, "server_start_seconds"):
+            self._server = self.enter_context(self._started())
+        if self._is_primed():
+            self._engine_name = self._primed.read_text(encoding="utf-8")
+        elif self._contender in EXPORTED:
+            figures["export"] = self._export()
+        with _timed(figures, "seconds"):
+            self._sample(0, steps)
+        figures["seconds"] += figures.get("export", {}).get("seconds", 0)
+        self._primed.write_text(self._engine_name, encoding="utf-8")
+        self._has_sampled = True
+        return figures
+
+    def _export(self) -> Figures:
+        process = psutil.Process(self._server.process.pid)
+        prompt = graphs.export(self._contender, self._checkpoint.name, self._subject, self._settings.backend)
+        figures: Figures = {}
+        with polling(lambda: _ram(process)) as ram, polling(self._vram) as vram, _timed(figures, "seconds"):
+            (self._engine_name,) = self._server.run(prompt).outputs["export"]["text"]
+        file = self._base / "models" / "tensorrt" / self._engine_name
+        manifest = open_bundle(file).manifest
+        elements = sum(torch.Size(weight["shape"]).numel() for weight in manifest.weights.values())
+        return {
+            **figures,
+            "built_with": str(manifest.built_with),
+            "dtype": manifest.dtype,
+            "weight_bytes": elements * getattr(torch, manifest.dtype).itemsize,
+            "file_bytes": file.stat().st_size,
+            "idle_ram_bytes": ram[0],
+            "peak_ram_bytes": max(ram),
+            "idle_vram_bytes": None if self._venue.cpu else vram[0] - self._vram_of_others,
+            "peak_vram_bytes": None if self._venue.cpu else max(vram) - self._vram_of_others,
+        }
+
+    def _sample(self, seed: int, steps: int) -> Outcome:
+        return self._run(graphs.sampling(self._subject, seed, steps))
+
+    def _probe(self, probe: str) -> Outcome:
+        return self._run(graphs.probing(probe, self._subject, self._settings.calls))
+
+    def _run(self, graph: Prompt) -> Outcome:
+        model = graphs.model(self._contender, self._checkpoint.name, self._engine_name, self._settings.backend)
+        return self._server.run({**model, **graph})
+
+    def _vram(self) -> int:
+        return 0 if self._venue.cpu else vram_in_use()
+
+    @contextlib.contextmanager
+    def _started(self) -> Iterator[Server]:
+        base = self._base
+        shutil.copytree(Path(__file__).parent / "probes", base / "custom_nodes" / "probes", dirs_exist_ok=True)
+        paths = {"bench": {"diffusion_models": str(self._checkpoint.parent), "is_default": True}}
+        (base / "paths.yaml").write_text(json.dumps(paths, ensure_ascii=False), encoding="utf-8")
+        flags = ["--cpu"] if self._venue.cpu else _FLAGS.get(self._contender, [])
+        flags = [*flags, "--extra-model-paths-config", str(base / "paths.yaml")]
+        caches = {name: str(base / name.partition("_")[0].lower()) for name in _CACHES}
+        try:
+            with running_server(base, flags, comfyui=self._venue.comfyui, environment=caches) as server:
+                yield server
+        finally:
+            self._has_sampled = False
+
+
+@contextlib.contextmanager
+def _timed(figures: Figures, name: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    figures[name] = time.perf_counter() - started
+
+
+def _spread(name: str, seconds: list[float]) -> Figures:
+    return {f"{name}_seconds": statistics.median(seconds), f"{name}_range": [min(seconds), max(seconds)]}
+
+
+def _ram(process: psutil.Process) -> int:
+    """With its children, as on Windows a virtual environment's python.exe only starts the real one."""
+    try:
+        return sum(each.memory_info().rss for each in (process, *process.children()))
+    except psutil.Error:  # one of them has just ended
+        return 0

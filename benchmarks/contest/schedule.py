@@ -1,0 +1,89 @@
+"""Goes through the chosen models, contenders and parts, and skips what the results hold already."""
+
+import contextlib
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+
+from ...runtime.cache import key_of
+from .entries import COLD, PARTS, WARM, Subject
+from .heat import Heat, Venue
+from .results import Results
+
+
+@dataclass(frozen=True)
+class Schedule:
+    subjects: Mapping[str, Subject]
+    checkpoint: Path | None  # without one, a subject's name is a kind of random model
+    contenders: Sequence[str]
+    parts: Sequence[str]
+    again: bool
+    folder: Path | None  # keeps weights, engines and caches
+
+
+def run_schedule(schedule: Schedule, venue: Venue, results: Results) -> list[str]:
+    """Returns what failed. One contender's failure does not stop the others."""
+    for name, subject in schedule.subjects.items():
+        results.enter(name, subject)
+    results.save()
+    failures = []
+    for name, subject in schedule.subjects.items():
+        with _kept_or_temporary(schedule.folder) as folder:
+            for contender in schedule.contenders:
+                chosen = [part for part in PARTS if part in schedule.parts]
+                parts = [part for part in chosen if schedule.again or not results.has(name, contender, part)]
+                if kept := [part for part in chosen if part not in parts]:
+                    print(f"{name}, {contender}: keeping {', '.join(kept)} from {results.file}", flush=True)
+                if not parts:
+                    continue
+                checkpoint = schedule.checkpoint or _random_model(name, subject, folder)
+                # An engine or a cache that was made for other settings must not count as this one's.
+                key = key_of(name, dataclasses.asdict(subject), venue.settings.backend, results.data["machine"])
+                base = folder / f"{contender}-{key[:8]}"
+                with Heat(venue, subject, checkpoint, contender, base) as heat:
+                    failures += _measure(heat, results, name, contender, parts)
+                if schedule.folder is None:
+                    shutil.rmtree(base, ignore_errors=True)
+    return failures
+
+
+def _measure(heat: Heat, results: Results, name: str, contender: str, parts: Sequence[str]) -> list[str]:
+    for part in parts:
+        print(f"{name}, {contender}: measuring {part}", flush=True)
+        try:
+            if part in (COLD, WARM):
+                figures = heat.cold() if part == COLD else heat.warm()
+            else:
+                figures, outputs = heat.steady()
+                results.keep_outputs(name, contender, outputs)
+        except (RuntimeError, ConnectionError, aiohttp.ClientError) as error:
+            log = results.folder / f"{name}-{contender}.log"
+            log.write_bytes(heat.log())
+            reason = f"{str(error).strip().splitlines()[0][:400]} The server's log is {log.name}."
+            results.record(name, contender, part, {"failed": reason})
+            failure = f"{name}, {contender}, {part}: {reason}"
+            print(failure, flush=True)
+            return [failure]
+        results.record(name, contender, part, figures)
+    return []
+
+
+def _random_model(kind: str, subject: Subject, folder: Path) -> Path:
+    from ..random_weights import random_checkpoint, save
+
+    path = folder / "weights" / f"{kind}-{'narrow' if subject.narrow else 'full-size'}.safetensors"
+    if not path.exists():
+        print(f"{kind}: drawing random weights", flush=True)
+        save(random_checkpoint(kind, full_size=not subject.narrow), path)
+    return path
+
+
+@contextlib.contextmanager
+def _kept_or_temporary(folder: Path | None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="anvil-", ignore_cleanup_errors=True) as temporary:
+        yield (folder or Path(temporary)).absolute()

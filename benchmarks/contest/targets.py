@@ -1,0 +1,75 @@
+"""The project's targets, each beside what was measured."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .entries import ACCELERATE, COLD, COMPILE_GRAPH, CONTENDERS, ENGINES, LOAD, LOAD_RANGE, PYTORCH, STEADY, WARM
+from .figures import Data, difference, figure, model_title, ratio
+
+_COMPARISONS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "under": operator.lt}
+
+
+class Target(NamedTuple):
+    model: str
+    what: str
+    value: float
+    unit: str
+    goal: str
+    met: bool | None  # None where the goal does not apply: they are set for full-size models on a GPU
+
+
+class _Reading(NamedTuple):
+    what: str
+    value: float | None
+    unit: str
+    comparison: str
+    bound: float
+    applies: bool = True
+
+
+def targets(data: Data) -> Iterator[Target]:
+    """Only those whose figures have been measured."""
+    on_gpu = data["machine"]["gpu"] is not None
+    for name, model in data["models"].items():
+        judged = on_gpu and not model["subject"]["narrow"]
+        for what, value, unit, comparison, bound, applies in (*_speed(model, on_gpu), *_starts(name, model)):
+            if value is not None:
+                met = _COMPARISONS[comparison](value, bound) if judged and applies else None
+                yield Target(model_title(model), what, value, unit, f"{comparison} {bound:.3g}{unit}", met)
+
+
+def _speed(model: Data, on_gpu: bool) -> Iterator[_Reading]:
+    def steady(contender: str, name: str = "call_seconds") -> Any:
+        return figure(model, contender, STEADY, name)
+
+    for ours in (LOAD, ACCELERATE):
+        title = CONTENDERS[ours]
+        peer = "torch.compile in a CUDA graph" if on_gpu else "torch.compile"
+        yield _Reading(f"{title}: speed against {peer}", ratio(steady(COMPILE_GRAPH), steady(ours)), "x", "at least", 1)
+        yield _Reading(f"{title}: speed against ComfyUI", ratio(steady(PYTORCH), steady(ours)), "x", "above", 1)
+        # ONNX Runtime on the CPU computes within `run`.
+        host = steady(ours, "host_seconds" if on_gpu else "host_seconds_outside_engine")
+        what = "host time in a call" if on_gpu else "host time in a call, outside the engine"
+        yield _Reading(f"{title}: {what}", ratio(host, 1e-3), " ms", "under", 0.3)
+        seen = [count for name in ("synchronisations", "waits") if (count := steady(ours, name)) is not None]
+        yield _Reading(f"{title}: device synchronisations in a call", max(seen, default=None), "", "at most", 0)
+    for other, what in ((ACCELERATE, "AnvilAccelerate against AnvilLoad"), (LOAD_RANGE, "A range against one size")):
+        yield _Reading(f"{what}: time of a call", ratio(steady(other), steady(LOAD)), "x", "at most", 1.1)
+    for ours in ENGINES:
+        # The demo's limit. A speed counts only if the picture is the same.
+        yield _Reading(f"{CONTENDERS[ours]}: error of the latent", steady(ours, "latent_error"), "", "at most", 0.05)
+
+
+def _starts(name: str, model: Data) -> Iterator[_Reading]:
+    for ours in (LOAD, ACCELERATE) if name == "sdxl" else ():
+        title = CONTENDERS[ours]
+        yield _Reading(f"{title}: cold start", figure(model, ours, COLD, "seconds"), " s", "under", 120)
+        later = difference(figure(model, ours, WARM, "seconds"), figure(model, PYTORCH, WARM, "seconds"))
+        yield _Reading(f"{title}: warm start, beyond ComfyUI's", later, " s", "under", 10)
+    if export := figure(model, LOAD, COLD, "export"):
+        weights, is_flux = export["weight_bytes"] / 1e9, name == "flux"
+        yield _Reading("Export: peak RAM", export["peak_ram_bytes"] / 1e9, " GB", "at most", 2 * weights + 4, is_flux)
+        # Twice the weights is what PyTorch's copy and the engine would take together.
+        taken = ratio(difference(export["peak_vram_bytes"], export["idle_vram_bytes"]), 1e9)
+        yield _Reading("Export: peak VRAM beyond the idle server's", taken, " GB", "under", 2 * weights, is_flux)

@@ -1,0 +1,72 @@
+"""What loading the pack adds to ComfyUI's start, in seconds and in modules."""
+
+import argparse
+import asyncio
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .comfyui import FOLDER_NAME, command_calling, copy_pack, find_comfyui, import_comfyui
+from .machine import describe_machine
+
+_TARGET_SECONDS = 0.3
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="run.py bench-startup", description=__doc__)
+    parser.add_argument("--runs", type=int, choices=range(1, 100), default=5, metavar="N", help="after the first")
+    options = parser.parse_args(arguments)
+    print(json.dumps(describe_machine(find_comfyui(), cpu=True)), flush=True)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base:
+        first, *later = (start(Path(base)) for _ in range(options.runs + 1))
+    seconds, comfyui = (statistics.median(each[name] for each in later) for name in ("seconds", "comfyui_seconds"))
+    slowest = max(each["seconds"] for each in later)
+    print(f"First start, which compiles the pack's bytecode: {first['seconds']:.3f} s")
+    print(f"Later starts: {seconds:.3f} s (median of {len(later)}, slowest {slowest:.3f}; target {_TARGET_SECONDS})")
+    print(f"ComfyUI's own imports and nodes: {comfyui:.1f} s, to which the pack adds {seconds / comfyui:.1%}")
+    print(f"Modules that only the pack needs: {', '.join(first['imported']) or 'none'}")
+    return 0
+
+
+def start(base: Path, environment: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """Load ComfyUI and then the pack in a new process."""
+    if not (pack := base / "custom_nodes" / FOLDER_NAME).exists():
+        copy_pack(pack)
+    command = command_calling("benchmarks.startup.load_here", base, find_comfyui())
+    variables = {**os.environ, **(environment or {})}
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", env=variables)
+    if result.returncode:
+        raise RuntimeError(f"ComfyUI did not load the pack:\n{result.stderr[-4000:]}")
+    return dict(json.loads(result.stdout.splitlines()[-1]))
+
+
+def load_here(base: str, comfyui: str) -> None:
+    started = time.perf_counter()
+    import_comfyui(Path(base), cpu=True, comfyui=Path(comfyui))
+    # In main.py's order: `nodes` puts a folder on sys.path whose `utils` would hide this one.
+    __import__("utils.extra_config")
+    import nodes
+    import server
+
+    loop = asyncio.new_event_loop()
+    (Path(base) / "user").mkdir(exist_ok=True)
+    server.args.front_end_root = str(Path(base) / "user")
+    server.PromptServer(loop)
+    loop.run_until_complete(nodes.init_extra_nodes(init_custom_nodes=False, init_api_nodes=False))
+    modules, node_ids, pack = set(sys.modules), set(nodes.NODE_CLASS_MAPPINGS), Path(base, "custom_nodes", FOLDER_NAME)
+    sys.dont_write_bytecode = False
+    ready = time.perf_counter()
+    if not loop.run_until_complete(nodes.load_custom_node(str(pack), node_ids)):
+        sys.exit(1)
+    seconds = time.perf_counter() - ready
+    added = sorted(set(nodes.NODE_CLASS_MAPPINGS) - node_ids)
+    own = nodes.NODE_CLASS_MAPPINGS["AnvilLoad"].__module__.partition(".")[0]
+    imported = sorted(name for name in set(sys.modules) - modules if not name.startswith(own))
+    print(json.dumps({"seconds": seconds, "comfyui_seconds": ready - started, "nodes": added, "imported": imported}))
