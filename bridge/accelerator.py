@@ -12,7 +12,7 @@ from ..runtime.errors import AnvilError, BackendError, UnsupportedError
 from ..runtime.splitter import Call
 from . import obstacles
 from .engine_patcher import EnginePatcher
-from .feedback import announce, current_node, show
+from .feedback import Status, announce, current_node, log
 from .live_engines import ANY, EXACT, unload_live_engines
 from .live_network import LiveNetwork
 from .obstacles import OUR_KEY
@@ -66,7 +66,7 @@ def _backend_beside_weights(patcher: Any, name: str) -> Backend:
 class Accelerator:
     def __init__(self, backend: Backend, on_unsupported: str, shapes: str, precision: str, node: str | None) -> None:
         self._backend, self._on_unsupported, self._shapes, self._precision = backend, on_unsupported, shapes, precision
-        self._node = node
+        self._status = Status(node)
         self._live: LiveNetwork | None = None
         self._expects_control = False
         self.engine_calls = self.pytorch_calls = 0  # in the latest run
@@ -75,6 +75,7 @@ class Accelerator:
     def start_run(self, executor: Any, patcher: Any, noise_shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
         self.engine_calls = self.pytorch_calls = 0
         self.reasons = []
+        self._status.show("Getting ready.")
         if patcher.load_device != self._backend.device:  # a later node chose another GPU
             self._backend = _backend_beside_weights(patcher, self._backend.built_with.backend)
         # Known ahead, so that a ControlNet that starts late does not cause a second build.
@@ -85,9 +86,8 @@ class Accelerator:
         self._reset_network()
         self._expects_control = False
         text = f"{self.engine_calls} calls ran on {self._backend.built_with}, and {self.pytorch_calls} in PyTorch."
-        announce(text, self._node)
-        if self.reasons:
-            show(" ".join([text, *self.reasons]), self._node)
+        log(text)
+        self._status.show(" ".join([text, *self.reasons]))
 
     def on_detach(self, patcher: Any, unpatch_all: bool) -> None:
         # Without unpatch_all this is any clone being collected, which can happen in the middle of a call.
@@ -122,10 +122,7 @@ class Accelerator:
         live = self._live
         if live is None or (live.network, live.dtype, live.backend) != (model.diffusion_model, dtype, self._backend):
             self._reset_network()
-            node = self._node
-            live = self._live = LiveNetwork(
-                model, dtype, self._backend, self._shapes, lambda text: announce(text, node)
-            )
+            live = self._live = LiveNetwork(model, dtype, self._backend, self._shapes, self._status.announce)
         obstacles.refuse(obstacles.in_options(options, live.architecture))
         obstacles.refuse(live.watch.changes(live.network))
         return live
@@ -146,10 +143,12 @@ class Accelerator:
             )
             return None
         self.engine_calls += 1
+        self._show_route()
         return output
 
     def _hand_to_pytorch(self, reason: str, model: Any, x: Any) -> None:
         if self._on_unsupported == ERROR:
+            self.reasons.append(f"Stopped. {reason}")
             raise UnsupportedError(f"{reason} Set `on_unsupported` to {PYTORCH} to run such calls in PyTorch.")
         self.pytorch_calls += 1
         # The engine's scratch and pinned weights stay for its next call, unless PyTorch needs the room.
@@ -158,4 +157,14 @@ class Accelerator:
             self._live.release()
         if reason not in self.reasons:
             self.reasons.append(reason)
-            announce(f"Running in PyTorch where needed. {reason}", self._node, logging.WARNING)
+            log(f"Running in PyTorch where needed. {reason}", logging.WARNING)
+        self._show_route()
+
+    def _show_route(self) -> None:
+        """For the run so far, as calls on the engine and in PyTorch may alternate at every step."""
+        engine = f"on the engine, with {self._backend.built_with}"
+        if not self.pytorch_calls:
+            route = engine
+        else:
+            route = f"{engine}, and in PyTorch where needed" if self.engine_calls else "in PyTorch"
+        self._status.show(" ".join([f"Running {route}.", *self.reasons]))

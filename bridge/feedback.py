@@ -43,12 +43,12 @@ def show(text: str, node: str | None = None) -> None:
     node = node or current_node()
     server = prompt_server()
     if server is not None and node is not None:
-        message = _without_markup(text).encode(errors="replace")  # a file's name need not be valid Unicode
+        message = without_markup(text).encode(errors="replace")  # a file's name need not be valid Unicode
         # Only to whoever queued the prompt: in another browser, the same id is another node.
         server.send_progress_text(message, node, server.client_id)
 
 
-def _without_markup(text: str) -> str:
+def without_markup(text: str) -> str:
     """Messages quote files, whose names and contents must not become links, pictures or formatting."""
     return _MARKUP.sub(lambda found: found["setting"] or f"&#{ord(found[0])};", " ".join(text.split()))
 

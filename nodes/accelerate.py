@@ -16,6 +16,8 @@ class AnvilAccelerate(io.ComfyNode):
             category=CATEGORY,
             description="Runs the model on TensorRT with its own weights. The first run builds an engine, which "
             "then serves every checkpoint and LoRA of the same architecture.",
+            # Or ComfyUI's cache would answer with another workflow's MODEL, which reports to another node.
+            not_idempotent=True,
             inputs=[
                 io.Model.Input("model", tooltip="Any model. LoRAs and patches may come before or after this node."),
                 backend_input(),

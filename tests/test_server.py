@@ -94,7 +94,7 @@ def test_accelerate_behind_a_lora_in_two_servers_that_share_a_cache(comfyui, tmp
     with running_server(tmp_path / "first", flags) as server:
         with running_server(tmp_path / "second", flags) as second, ThreadPoolExecutor() as pool:
             outcomes = list(pool.map(lambda each: picture(each, graph(1))[1], (server, second)))
-        assert sorted(outcome.texts["model"][-2].split()[0] for outcome in outcomes) == ["Building", "Waiting"]
+        assert sorted(outcome.texts["model"][-3].split()[0] for outcome in outcomes) == ["Building", "Waiting"]
 
         pictures = []
         for seed in (2, 1):
