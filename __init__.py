@@ -2,9 +2,13 @@
 
 from typing import Any
 
+WEB_DIRECTORY = "web"
+
 
 async def comfy_entrypoint() -> Any:
     # Imported here, so that `runtime` can be used without ComfyUI.
+    from .bridge.routes import register_routes
     from .nodes import AnvilExtension
 
+    register_routes()
     return AnvilExtension()
