@@ -1,0 +1,270 @@
+"""What a user sees: ComfyUI's own front end in headless Chromium. Each test leaves a screenshot in its tmp_path."""
+
+import dataclasses
+import json
+import re
+import shutil
+
+import pytest
+
+from comfyui_tensorrt_anvil.benchmarks import prompts
+from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
+from comfyui_tensorrt_anvil.benchmarks.prompts import node
+from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.bridge.feedback import without_markup
+from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
+from comfyui_tensorrt_anvil.runtime.engine import BuiltWith
+
+from support import SIDE, checkpoint, export, load
+from support.browser import open_comfyui
+
+MODULE = "ComfyUI-TensorRT-Anvil"
+EXAMPLES = (
+    "Text to image with LoRA", "Export then load", "ControlNet", "Flux", "Anima", "SVD image to video",
+    "SeedVR2 video upscale",
+)  # fmt: skip
+MODEL_FOLDERS = ("checkpoints", "diffusion_models", "text_encoders", "vae", "loras", "controlnet")
+MARKUP = "<b>bold</b><img src=a.png> **strong** [link](/a) [[link|http://127.0.0.1/a]] &amp; &#60;i> 模型"
+MARKUP_ELEMENTS = "a, img, strong, i, b:text-is('bold')"
+PANEL, STATUS = ".anvil-engines", ".anvil-status"
+BOTH_RENDERERS = pytest.mark.parametrize(
+    "nodes_2", [False, pytest.param(True, marks=pytest.mark.full)], ids=["canvas", "nodes_2"]
+)
+
+
+def example(name):
+    return json.loads((PACK / "example_workflows" / f"Anvil - {name}.json").read_text(encoding="utf-8"))
+
+
+def install_files(base):
+    """A real model, and empty files under the names that the examples use, which is all that validation needs."""
+    for name in re.findall(r'"([\w.-]+\.(?:safetensors|png|mp4))"', json.dumps(list(map(example, EXAMPLES)))):
+        for folder in [f"models/{each}" for each in MODEL_FOLDERS] if name.endswith("safetensors") else ["input"]:
+            (base / folder).mkdir(parents=True, exist_ok=True)
+            (base / folder / name).touch()
+    shutil.copy(checkpoint("sd15"), base / "models" / "diffusion_models")
+    (base / "models" / "tensorrt").mkdir()
+
+
+@pytest.fixture(scope="module")
+def tab(comfyui, tmp_path_factory):
+    base = tmp_path_factory.mktemp("browser")
+    install_files(base)
+    with open_comfyui(base) as editor:
+        yield editor
+
+
+@pytest.fixture
+def editor(tab, tmp_path):
+    yield tab
+    tab.page.screenshot(path=tmp_path / "page.png")
+    print(f"The page: {tmp_path / 'page.png'}\n{tab.server.log()[-3000:]}")
+    tab.page.keyboard.press("Escape")
+    tab.wait_until_idle()
+    tab.use_nodes_2(False)
+    errors, tab.errors = tab.errors, []
+    assert not errors
+
+
+@pytest.fixture(scope="module")
+def manifest(tab):
+    """Of a real export, which the server has as real.bundle."""
+    path = folders.engine_path(export(load("sd15"), "onnxruntime"))
+    shutil.copy(path, engine_file(tab, "real.bundle"))
+    return open_bundle(path).manifest
+
+
+def engine_file(editor, name):
+    return editor.server.base / "models" / "tensorrt" / name
+
+
+def our_nodes(editor):
+    schemas = editor.server.request("/object_info")
+    ours = {name: schema for name, schema in schemas.items() if schema["python_module"] == f"custom_nodes.{MODULE}"}
+    assert {"AnvilAccelerate", "AnvilExport", "AnvilLoad"} <= set(ours)
+    return ours
+
+
+def tooltips(schema):
+    inputs = {**schema["input"].get("required", {}), **schema["input"].get("optional", {})}
+    return {name: options[1].get("tooltip") for name, options in inputs.items()}
+
+
+def panel_rows(editor):
+    labels, values = (editor.shown(f"{PANEL} {tag}").all_inner_texts() for tag in ("dt", "dd"))
+    return dict(zip(labels, values, strict=True))
+
+
+def accelerated(model="fast", **settings):
+    return {
+        "loader": prompts.unet_loader(checkpoint("sd15").name),
+        # No other test builds for this one size, so the first run here has to.
+        "fast": node("AnvilAccelerate", model=("loader", 0), shapes="exact", **settings),
+        "patched": node("FreeU_V2", model=("fast", 0)),
+        **prompts.sampling(model, 64, 192, steps=3),
+    }
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_opens_from_the_template_browser_and_is_valid(editor, name):
+    page, workflow = editor.page, example(name)
+    editor.command("Comfy.BrowseTemplates")
+    page.get_by_role("dialog").get_by_text(MODULE, exact=True).click()
+    editor.expect(page.get_by_test_id(re.compile("^template-workflow-Anvil"))).to_have_count(len(EXAMPLES))
+    page.get_by_test_id(f"template-workflow-Anvil - {name}").click()
+    page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename.endsWith(name)", arg=name)
+
+    assert page.evaluate("app.graph.nodes.map(({type}) => type).filter(t => !LiteGraph.registered_node_types[t])") == []
+    # The front end drops or repairs a bad link, and fills in a missing value, without a word.
+    prompt, nodes = editor.prompt(), {each["id"]: each for each in workflow["nodes"]}
+    for link, origin, output, target, slot, kind in workflow["links"]:
+        source, socket = nodes[origin]["outputs"][output], nodes[target]["inputs"][slot]
+        assert link in source["links"] and socket["link"] == link and source["type"] == kind
+        assert prompt[str(target)]["inputs"][socket["name"]] == [str(origin), output]
+    for opened in editor.saved()["nodes"]:
+        assert opened.get("widgets_values", []) == nodes[opened["id"]].get("widgets_values", []), opened["type"]
+    assert any(each["class_type"].startswith("Anvil") for each in prompt.values())
+    # The server checks each link's type and each value. The run then stops at the first empty file.
+    assert editor.server.request("/prompt", {"prompt": prompt, "client_id": "another"})["node_errors"] == {}
+
+
+def test_every_input_and_output_has_a_tooltip(editor):
+    for name, schema in our_nodes(editor).items():
+        assert schema["description"] and all(tooltips(schema).values()) and all(schema["output_tooltips"]), name
+
+
+@pytest.mark.parametrize("prefix", ["AnvilLoad", pytest.param("", marks=pytest.mark.full, id="every_node")])
+def test_tooltips_appear_under_the_mouse(editor, prefix):
+    for name, schema in our_nodes(editor).items():
+        if name.startswith(prefix):
+            editor.open({"it": node(name)}, "it")
+            for input_name, tooltip in tooltips(schema).items():
+                editor.page.mouse.move(*editor.point_at("it", input_name), steps=2)
+                editor.expect(editor.page.locator(".node-tooltip")).to_have_text(tooltip)
+
+
+def test_every_node_has_a_help_page(editor):
+    names = sorted(our_nodes(editor))
+    assert names == sorted(path.stem for path in (PACK / "web" / "docs").iterdir())
+    editor.open({name: node(name) for name in names}, names[0])
+    editor.page.mouse.click(*editor.point_at(names[0]))
+    editor.page.get_by_test_id("info-button").click()
+    for name in names:
+        editor.page.evaluate("id => app.canvas.selectItems([app.graph.getNodeById(id)])", name)
+        title = (PACK / "web" / "docs" / f"{name}.md").read_text(encoding="utf-8").splitlines()[0]
+        editor.expect(editor.page.locator(".node-help-content h1")).to_have_text(title.removeprefix("# "))
+    editor.page.get_by_test_id("properties-panel").get_by_label("Toggle properties panel").click()
+
+
+def test_the_loader_describes_the_chosen_engine(editor, manifest):
+    elsewhere = BuiltWith("tensorrt", "10.16.0", "NVIDIA GeForce RTX 4090", "Windows")
+    foreign = dataclasses.replace(manifest, built_with=elsewhere, weight_mode="fixed")
+    write_bundle(engine_file(editor, "foreign.bundle"), foreign, {})
+    engine_file(editor, "cut off.bundle").write_bytes(engine_file(editor, "real.bundle").read_bytes()[:100_000])
+    editor.command("Comfy.RefreshNodeDefinitions")
+    editor.open({"it": node("AnvilLoad", engine_name="absent.bundle")}, "it")
+    panel = editor.expect(editor.shown(PANEL))
+    panel.to_contain_text("There is no engine 'absent.bundle'")
+
+    editor.choose("it", "engine_name", "real.bundle")
+    panel.to_contain_text("Runs on this machine.")
+    expected = {"Model": "SD15", "Checkpoint": checkpoint("sd15").name, "Sizes": f"{SIDE}x{SIDE}", "LoRA": "yes"}
+    assert expected.items() <= panel_rows(editor).items()
+    editor.expect_whole(PANEL)
+    # A panel that was saved or sent would shift the values of inputs that later releases add.
+    assert editor.prompt()["it"]["inputs"] == {"engine_name": "real.bundle"}
+    assert editor.saved()["nodes"][0]["widgets_values"] == ["real.bundle"]
+
+    editor.choose("it", "engine_name", "foreign.bundle")
+    panel.to_contain_text(re.compile(r"Cannot run on this machine\..*10\.16\.0.*RTX 4090.*the CPU"))
+    assert panel_rows(editor)["LoRA"].startswith("no")
+    editor.expect_whole(PANEL)
+
+    editor.choose("it", "engine_name", "cut off.bundle")
+    panel.to_contain_text(re.compile(r"cut off\.bundle is damaged.*export again"))
+    shutil.copy(engine_file(editor, "real.bundle"), engine_file(editor, "cut off.bundle"))
+    editor.page.keyboard.press("r")
+    panel.to_contain_text("Runs on this machine.")
+
+    editor.set("it", "engine_name", "../tensorrt/real.bundle")
+    panel.to_contain_text("leaves the tensorrt folder")
+
+
+@BOTH_RENDERERS
+def test_text_from_a_file_stays_text(editor, manifest, nodes_2):
+    """The model's name is shown in the panel, and quoted by the error that loading it ends in."""
+    model, source = {**manifest.model, "config": MARKUP}, {**manifest.source, "name": MARKUP}
+    write_bundle(engine_file(editor, "markup.bundle"), dataclasses.replace(manifest, model=model, source=source), {})
+    editor.command("Comfy.RefreshNodeDefinitions")
+    editor.use_nodes_2(nodes_2)
+    editor.open({"it": node("AnvilLoad", engine_name="markup.bundle"), **prompts.sampling("it", SIDE, SIDE)}, "it")
+    editor.expect(editor.shown(f"{PANEL} dd").first).to_have_text(MARKUP)
+    assert panel_rows(editor)["Checkpoint"] == MARKUP
+    editor.queue()
+    editor.expect(editor.shown(STATUS)).to_contain_text(MARKUP)
+    editor.expect_whole(STATUS)
+    assert editor.page.locator(".anvil-panel").locator(MARKUP_ELEMENTS).count() == 0
+    assert editor.page.locator("img[src='a.png'], b:text-is('bold')").count() == 0
+
+
+@BOTH_RENDERERS
+def test_a_message_stays_text_in_the_front_ends_own_box(editor, nodes_2):
+    """There it lands if another workflow is opened during the run, as messages go by a node's id."""
+    editor.use_nodes_2(nodes_2)
+    editor.open({"it": node("EmptyLatentImage")}, "it")
+    send = "text => app.api.dispatchCustomEvent('progress_text', {nodeId: 'it', text})"
+    box = editor.shown(".lg-node" if nodes_2 else ".dom-widget")
+    editor.page.evaluate(send, MARKUP)
+    editor.expect(box.locator(MARKUP_ELEMENTS)).not_to_have_count(0)
+    editor.page.evaluate(send, without_markup(MARKUP))
+    editor.expect(box).to_contain_text(MARKUP)
+    assert box.locator(MARKUP_ELEMENTS).count() == 0
+
+
+def test_accelerate_says_what_it_is_doing(editor):
+    status = editor.expect(editor.shown(STATUS))
+
+    def run(prompt, outcome):
+        """Everything that the node has said by the end."""
+        editor.open(prompt, "fast")
+        editor.page.locator(STATUS).evaluate(
+            """status => {
+                window.said = [];
+                const record = (changes) => said.push(...changes.map((each) => each.addedNodes[0].data));
+                new MutationObserver(record).observe(status, { childList: true });
+            }"""
+        )
+        editor.queue()
+        status.to_contain_text(re.compile(outcome))
+        editor.expect_whole(STATUS)
+        editor.wait_until_idle()
+        return "\n".join(editor.page.evaluate("said"))
+
+    said = run(accelerated(), r"^3 calls ran on ONNX Runtime.* and 0 in PyTorch\.$")
+    assert re.search(r"Building an engine.*64x192.*\nRunning on the engine, with ONNX Runtime", said)
+    said = run(accelerated("patched"), r"^0 calls ran on .* and 3 in PyTorch\..*FreeU_V2")
+    assert re.search(r"Running in PyTorch\. The engine does not contain .*FreeU_V2", said) and "Building" not in said
+    run(accelerated("patched", on_unsupported="error"), r"Stopped\. The engine does not contain .*FreeU_V2")
+
+
+@pytest.mark.full
+@BOTH_RENDERERS
+def test_a_loader_that_is_linked_to_an_export_describes_its_engine(editor, nodes_2):
+    editor.use_nodes_2(nodes_2)
+    graph = prompts.export(checkpoint("sd15").name, SIDE, SIDE, lora=False, filename_prefix=f"[{nodes_2}] & ~_a_")
+    editor.open({**graph, "it": node("AnvilLoad", engine_name=("export", 1))}, "export", "it")
+    editor.expect(editor.shown(PANEL)).to_contain_text("names the engine when the workflow runs")
+    editor.queue()
+    editor.expect(editor.shown(PANEL)).to_contain_text("Runs on this machine.")
+    assert panel_rows(editor)["LoRA"].startswith("no")
+    editor.expect_whole(PANEL)
+    editor.expect(editor.shown(STATUS)).to_contain_text(f"[{nodes_2}] & ~_a_")
+
+
+@pytest.mark.full
+def test_a_cancelled_export_does_not_go_on_saying_that_it_builds(editor):
+    editor.open(prompts.export(checkpoint("sd15").name, 192, 64), "export")
+    editor.queue()
+    editor.page.wait_for_function("app.graph.getNodeById('export').progress > 0")
+    editor.command("Comfy.Interrupt")
+    editor.expect(editor.shown(STATUS)).to_have_text("Cancelled.")
