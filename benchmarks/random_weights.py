@@ -24,17 +24,19 @@ def weight_shapes(kind: str, full_size: bool = False) -> dict[str, torch.Size]:
     return {name: weight.shape for name, weight in network.state_dict().items()}
 
 
-def random_checkpoint(kind: str, seed: int = 0, full_size: bool = False) -> Weights:
+def random_weight(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
     """Activations stay near 1, and no bias is zero, so that a lost weight shows."""
+    values = torch.randn(shape, generator=_generator(name, seed))
+    if len(shape) > 1:
+        return values.mul_((shape[1:] if name.endswith("weight") else shape[-1:]).numel() ** -0.5)
+    return values * 0.1 + (0 if name.endswith("bias") else 1)
+
+
+def random_checkpoint(kind: str, seed: int = 0, full_size: bool = False) -> Weights:
     supported = getattr(comfy.supported_models, MODELS[kind].config_class).supported_inference_dtypes
 
     def draw(name: str, shape: torch.Size) -> torch.Tensor:
-        values = torch.randn(shape, generator=_generator(name, seed))
-        if len(shape) > 1:
-            values *= (shape[1:] if name.endswith("weight") else shape[-1:]).numel() ** -0.5
-        else:
-            values = values * 0.1 + (0 if name.endswith("bias") else 1)
-        return values.to(supported[0])
+        return random_weight(name, shape, seed).to(supported[0])
 
     shapes = weight_shapes(kind, full_size)
     with ThreadPoolExecutor() as pool:

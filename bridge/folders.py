@@ -25,10 +25,10 @@ def engine_folders() -> list[Path]:
     return list(dict.fromkeys([export_folder(), Path(folder_paths.get_output_directory()) / _KEY, *map(Path, extra)]))
 
 
-def engine_names() -> list[str]:
+def engine_names(suffixes: tuple[str, ...] = (_SUFFIX,)) -> list[str]:
     """Read from the disk each time: ComfyUI's own listing misses a file made within one clock tick of the last."""
     files = (name for folder in engine_folders() for name in folder_paths.recursive_search(str(folder), [".git"])[0])
-    return sorted({name.replace(os.sep, "/") for name in files if name.lower().endswith(_SUFFIX)})
+    return sorted({name.replace(os.sep, "/") for name in files if name.lower().endswith(suffixes)})
 
 
 def engine_path(name: str) -> Path:

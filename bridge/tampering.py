@@ -39,7 +39,7 @@ class ModuleWatch:
         changes = [f"the removal of '{name}'" for name in self._blueprint if name not in modules]
         for name, module in modules.items():
             changes.extend(self._changes_to(name, module))
-        changes.extend(sorted(change for cls in classes for change in _rewritten_methods(cls)))
+        changes.extend(sorted(change for cls in classes for change in rewritten_methods(cls)))
         self._clean = None if changes else _Snapshot(modules, classes, self._blueprint)
         return changes
 
@@ -94,7 +94,7 @@ def _shadows_method(module: torch.nn.Module, key: str) -> bool:
     return inspect.isfunction(getattr(type(module), key, None)) and not isinstance(vars(module)[key], Seam)
 
 
-def _rewritten_methods(cls: type) -> Iterator[str]:
+def rewritten_methods(cls: type) -> Iterator[str]:
     home = cls.__module__.split(".")[0]
     for key, value in vars(cls).items():
         # A function's globals tell where it was written, whatever name it has been given.

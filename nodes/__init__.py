@@ -4,9 +4,13 @@ from comfy_api.latest import ComfyExtension, io
 
 from .accelerate import AnvilAccelerate
 from .export import AnvilExport
+from .legacy import legacy_nodes
 from .load import AnvilLoad
+from .vae import AnvilAccelerateVAE, AnvilExportVAE, AnvilLoadVAE
 
 
 class AnvilExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [AnvilAccelerate, AnvilExport, AnvilLoad]
+        return [
+            AnvilAccelerate, AnvilExport, AnvilLoad, AnvilAccelerateVAE, AnvilExportVAE, AnvilLoadVAE, *legacy_nodes(),
+        ]  # fmt: skip

@@ -22,3 +22,12 @@ def backend_input() -> io.Combo.Input:
 
 def precision_input() -> io.Combo.Input:
     return choice("precision", list(PRECISIONS), f"{AUTO} computes in the dtype that ComfyUI chose for the model.")
+
+
+def link_problem(input_types: dict[str, str], **wanted: str) -> str:
+    """For nodes that check their own links, so that a STRING may be linked to a list of names."""
+    for name, kind in wanted.items():
+        allowed = (kind, "*", "COMBO") if kind == "STRING" else (kind, "*")
+        if isinstance(linked := input_types.get(name, "*"), str) and linked not in allowed:
+            return f"{name} is linked to a {linked}. Link it to a {kind}."
+    return ""

@@ -9,11 +9,14 @@ import torch
 from .backends import open_backend
 from .bundle import Manifest, open_bundle
 from .cache import DiskCache
-from .engine import BuiltWith
+from .container import VAE, kind_of
+from .engine import TITLES, BuiltWith
 from .errors import BackendError, BundleError
 from .ort_backend import ONNXRUNTIME
 from .profile import Profile
 from .trt_library import RTX
+from .vae_file import VaeFile, VaeManifest, open_vae_file
+from .vae_layout import PLAN_SUFFIX
 
 _LORA = {"refit": "yes", "fixed": "no (exported with `lora` off)", "live": "yes"}
 
@@ -26,13 +29,30 @@ class Summary:
 
 
 def summarize(path: Path, device: torch.device, cache: DiskCache) -> Summary:
+    if path.suffix.lower() == PLAN_SUFFIX or kind_of(path) == VAE:
+        file = open_vae_file(path)
+        reason = reason_against(file.backend_name, file.manifest.built_with if file.manifest else None, device, cache)
+        return Summary({**_vae_rows(file), **_size_row(file.size_bytes)}, not reason, reason)
     manifest = open_bundle(path).manifest
     try:
-        rows = {**_model_rows(manifest), **_build_rows(manifest), "File size": f"{path.stat().st_size / 1e9:.2f} GB"}
+        rows = {**_model_rows(manifest), **_build_rows(manifest), **_size_row(path.stat().st_size)}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise BundleError(f"{path} cannot be described ({error!r}). Copy it again, or export again.") from error
-    reason = _obstacle(manifest, device, cache)
+    if manifest.weight_mode == "live":
+        return Summary(rows, False, "It comes from AnvilAccelerate's cache and has no weights. Use AnvilExport.")
+    reason = reason_against(manifest.built_with.backend, manifest.built_with, device, cache)
     return Summary(rows, not reason, reason)
+
+
+def _vae_rows(file: VaeFile) -> dict[str, str]:
+    if file.manifest is None:
+        unknown = "TensorRT-RTX; whether its version and GPU suit shows when it is loaded"
+        return {"VAE": "seedvr2", "Holds": str(file.layout), "Built with": unknown}
+    return {"VAE": file.manifest.family, "Holds": str(file.layout), **_build_rows(file.manifest)}
+
+
+def _size_row(size_bytes: int) -> dict[str, str]:
+    return {"File size": f"{size_bytes / 1e9:.2f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.1f} MB"}
 
 
 def _model_rows(manifest: Manifest) -> dict[str, str]:
@@ -53,7 +73,7 @@ def _model_rows(manifest: Manifest) -> dict[str, str]:
     return {label: value for label, value in rows.items() if value}
 
 
-def _build_rows(manifest: Manifest) -> dict[str, str]:
+def _build_rows(manifest: Manifest | VaeManifest) -> dict[str, str]:
     return {
         "Precision": str(manifest.dtype),
         "Built with": str(manifest.built_with),
@@ -66,16 +86,15 @@ def _span(profile: Profile, axis: str) -> str:
     return str(low) if low == high else f"{low} to {high}"
 
 
-def _obstacle(manifest: Manifest, device: torch.device, cache: DiskCache) -> str:
-    built_with = manifest.built_with
-    if manifest.weight_mode == "live":
-        return "It comes from AnvilAccelerate's cache and has no weights. Use AnvilExport."
+def reason_against(backend: str, built_with: BuiltWith | None, device: torch.device, cache: DiskCache) -> str:
+    """Why this machine cannot run a plan, or nothing. Of a bare plan, only the backend is known."""
     try:
-        here = open_backend(built_with.backend, device, cache).built_with
+        here = open_backend(backend, device, cache).built_with
     except BackendError as error:
         gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else f"the {device.type.upper()}"
-        return f"It was built with {built_with}, but this machine runs on {gpu} ({platform.system()}). {error}"
-    if _plan_suits(built_with, here):
+        origin = built_with or TITLES[backend]
+        return f"It was built with {origin}, but this machine runs on {gpu} ({platform.system()}). {error}"
+    if built_with is None or _plan_suits(built_with, here):
         return ""
     return f"It was built with {built_with}, but this machine has {here}. Export it again on this machine."
 

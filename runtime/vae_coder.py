@@ -1,6 +1,6 @@
 """Runs one tile's frames through a VAE's engines, a piece at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -24,6 +24,7 @@ from .vae_layout import (
     latents_for,
 )
 
+Prepare = Callable[[torch.Tensor], torch.Tensor]  # applied to each piece of the input, once it is on the device
 _WARM_UP_LATENTS = 2  # of each later window, whose first latent the VAE would take for a single frame
 
 
@@ -31,7 +32,7 @@ class VaeCoder:
     def __init__(
         self, layout: VaeLayout, plans: Mapping[str, Plan], backend: Backend, key: str, latent_scale: float
     ) -> None:
-        self.layout, self._latent_scale = layout, latent_scale
+        self.layout, self._latent_scale, self._device = layout, latent_scale, backend.device
         self._engines: dict[str, Engine] = {}
         try:
             for name, plan in plans.items():
@@ -42,15 +43,18 @@ class VaeCoder:
             self.close()
             raise
 
-    def __call__(self, frames: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Frames × channels × height × width, from any device. The pieces of the result come in order."""
+    def __call__(self, frames: torch.Tensor, prepare: Prepare = lambda piece: piece) -> Iterator[torch.Tensor]:
+        """Frames x channels x height x width, from any device. The pieces of the result come in order."""
         encodes = self.layout.direction == ENCODER
         if encodes:
             frames = frames[: frames_for(latents_for(len(frames)))]
-        else:
-            frames = frames / self._latent_scale
+
+        def upload(piece: torch.Tensor) -> torch.Tensor:
+            piece = prepare(piece.to(self._device))
+            return piece if encodes else piece / self._latent_scale
+
         run = {STILL: self._still, ONE_PASS: self._in_windows}.get(self.layout.mode, self._streamed)
-        for piece in run(frames):
+        for piece in run(frames, upload):
             yield piece.float() * self._latent_scale if encodes else piece
 
     def rest(self) -> None:
@@ -61,19 +65,20 @@ class VaeCoder:
         while self._engines:
             self._engines.popitem()[1].close()
 
-    def _still(self, frames: torch.Tensor) -> Iterator[torch.Tensor]:
-        yield self._engines[WHOLE].run_all({INPUT: frames})[OUTPUT]
+    def _still(self, frames: torch.Tensor, upload: Prepare) -> Iterator[torch.Tensor]:
+        yield self._engines[WHOLE].run_all({INPUT: upload(frames)})[OUTPUT]
 
-    def _streamed(self, frames: torch.Tensor) -> Iterator[torch.Tensor]:
+    def _streamed(self, frames: torch.Tensor, upload: Prepare) -> Iterator[torch.Tensor]:
         count = FRAMES_PER_LATENT if self.layout.direction == ENCODER else 1
-        results = self._engines[HEAD].run_all({INPUT: frames[:1]})
+        results = self._engines[HEAD].run_all({INPUT: upload(frames[:1])})
         yield results.pop(OUTPUT)
         for start in range(1, len(frames), count):
             inputs = {PAST + name.removeprefix(PRESENT): cache for name, cache in results.items()}
-            results = self._engines[STEP].run_all({INPUT: frames[start : start + count], **inputs})
+            results = self._engines[STEP].run_all({INPUT: upload(frames[start : start + count]), **inputs})
+            del inputs  # or a third set of caches would be alive during the next step
             yield results.pop(OUTPUT)
 
-    def _in_windows(self, frames: torch.Tensor) -> Iterator[torch.Tensor]:
+    def _in_windows(self, frames: torch.Tensor, upload: Prepare) -> Iterator[torch.Tensor]:
         """A short clip is padded and cropped, which is exact. In a long one, each window starts without history."""
         encodes = self.layout.direction == ENCODER
         input_name, output_name = ONE_PASS_TENSORS[self.layout.direction]
@@ -84,7 +89,7 @@ class VaeCoder:
             start = max(done - min(_WARM_UP_LATENTS, window - 1), 0)
             end = min(start + window, total)
             first, length = (start * FRAMES_PER_LATENT, self.layout.frames) if encodes else (start, window)
-            clip = frames[torch.arange(first, first + length).clamp(max=len(frames) - 1)]
+            clip = upload(frames[torch.arange(first, first + length).clamp(max=len(frames) - 1)])
             output = self._engines[WHOLE].run_all({input_name: clip.movedim(0, 1)[None]})[output_name][0].movedim(0, 1)
             if encodes:  # the other half is the variance
                 yield output[done - start : end - start, : output.shape[1] // 2]

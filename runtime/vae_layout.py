@@ -8,13 +8,14 @@ DIRECTIONS = (ENCODER, DECODER)
 TILES = (256, 512)
 CELL = 8  # pixels along each side of a latent cell
 FRAMES_PER_LATENT = 4  # but the first latent has one frame
+MOST_FRAMES = 4093  # of one pass
 
 # Modes. A still picture is one call; a clip is a head call and then steps, or one pass of a fixed length and size.
 STILL, STREAMED, ONE_PASS = "still", "streamed", "one_pass"
 WHOLE, HEAD, STEP = "whole", "head", "step"
-INPUT, OUTPUT = "input", "output"  # frames × channels × height × width
+INPUT, OUTPUT = "input", "output"  # frames x channels x height x width
 PAST, PRESENT = "past/", "present/"  # before each cache's name
-ONE_PASS_TENSORS = {ENCODER: ("video", "latent_raw"), DECODER: ("latent", "sample")}  # 1 × channels × frames × …
+ONE_PASS_TENSORS = {ENCODER: ("video", "latent_raw"), DECODER: ("latent", "sample")}  # 1 x channels x frames x …
 
 PLAN_SUFFIX = ".rtxplan"
 _PLAN_NAMES = {
@@ -29,12 +30,12 @@ _STILL_SIDES = (32, 1024, 2048)
 class VaeLayout:
     direction: str
     mode: str
-    tile: int = 0  # pixels; stills have none
+    tile: int = 0  # pixels; stills have none unless asked, and their engines do not depend on it
     frames: int = 0  # of one pass
 
     def __post_init__(self) -> None:
-        tile_fits = self.tile == 0 if self.mode == STILL else self.tile > 0 and self.tile % CELL == 0
-        frames_fit = self.frames > 0 and self.frames % 4 == 1 if self.mode == ONE_PASS else self.frames == 0
+        tile_fits = (0 if self.mode == STILL else CELL) <= self.tile <= _STILL_SIDES[2] and self.tile % CELL == 0
+        frames_fit = self.frames in (range(1, MOST_FRAMES + 1, FRAMES_PER_LATENT) if self.mode == ONE_PASS else (0,))
         if not (self.direction in DIRECTIONS and self.mode in (STILL, STREAMED, ONE_PASS) and tile_fits and frames_fit):
             raise ValueError(f"impossible {self!r}")
 
@@ -67,7 +68,8 @@ class VaeLayout:
 
     def __str__(self) -> str:
         if self.mode == STILL:
-            return f"{self.direction} for pictures of {self.sides[0]} to {self.sides[2]} pixels a side"
+            sizes = f"in tiles of {self.tile}" if self.tile else f"of {self.sides[0]} to {self.sides[2]} pixels a side"
+            return f"{self.direction} for pictures {sizes}"
         return f"{self.direction} for {f'{self.frames} frames' if self.frames else 'any clip'}, in tiles of {self.tile}"
 
 

@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 
 from .errors import AnvilError
 from .progress import OnProgress
-from .vae_coder import VaeCoder
+from .vae_coder import Prepare, VaeCoder
 from .vae_layout import CELL, ENCODER, ONE_PASS, frames_for, latents_for
 
 
@@ -52,10 +52,10 @@ def run_in_tiles(
     coder: VaeCoder,
     clips: torch.Tensor,
     tiling: Tiling,
-    output: Callable[[tuple[int, ...]], torch.Tensor],
+    prepare: Prepare,
     on_progress: OnProgress,
 ) -> torch.Tensor:
-    """Clips × frames × channels × height × width. `output` makes zeros of a shape, wherever the result is wanted."""
+    """Clips x frames x channels x height x width. The result is on the CPU, in fp32."""
     layout = coder.layout
     encodes, whole_tiles = layout.direction == ENCODER, layout.mode == ONE_PASS
     per_cell, scale = (CELL, 1) if encodes else (1, CELL)
@@ -75,11 +75,11 @@ def run_in_tiles(
         frames = clips[clip, :, :, source(row, height), source(column, width)]
         place = (slice(row.start * scale, row.stop * scale), slice(column.start * scale, column.stop * scale))
         done = 0
-        for piece in _downloaded(_weighted(coder(frames), row, column)):
+        for piece in _downloaded(_weighted(coder(frames, prepare), row, column)):
             require_finite(piece, frames, f"at x = {column.start * CELL}, y = {row.start * CELL}")
             if result is None:
-                result = output((len(clips), length, piece.shape[1], height * scale, width * scale))
-            result[clip, done : done + len(piece), :, place[0], place[1]].add_(piece.to(result.device))
+                result = torch.zeros(len(clips), length, piece.shape[1], height * scale, width * scale)
+            result[clip, done : done + len(piece), :, place[0], place[1]].add_(piece)
             done += len(piece)
             on_progress((index + done / length) / len(tiles))
     assert result is not None

@@ -9,7 +9,7 @@ import torch
 from ...runtime.vae_layout import VaeLayout
 from .graph import Graph
 
-# At 2048 × 2048, a piece's scores then take 1 GB.
+# At 2048 x 2048, a piece's scores then take 1 GB.
 STILL_ATTENTION_PIECES = 16
 
 
@@ -21,6 +21,8 @@ class VaeFamily:
     write: Callable[[Graph, VaeLayout, str], None]  # the graph of one of the layout's engines
     # By direction, a pattern for the weights that it leaves out. Any other that is not read stops the build.
     skipped: Mapping[str, str]
+    # By direction, an estimate of the values alive at once for each pixel: activations, and a clip's caches twice.
+    values_per_pixel: Mapping[str, int]
     takes_clips: bool = False
     latent_scale: float = 1.0  # which the VAE object applies itself
 

@@ -1,5 +1,6 @@
-"""Writes a VAE's ONNX graph straight from its weights. Every value is frames × channels × height × width."""
+"""Writes a VAE's ONNX graph straight from its weights. Every value is frames x channels x height x width."""
 
+import builtins
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ _OPSET, _IR_VERSION = 23, 10
 # ONNX's element type numbers.
 _ELEMENT_TYPES = {torch.float32: 1, torch.int64: 7, torch.float16: 10, torch.bfloat16: 16}
 _TO_THE_END = 2**31 - 1
+_ALL = slice(None)
 
 
 class Side(NamedTuple):
@@ -125,7 +127,7 @@ class Graph:
         pads, stride = ([0, 0, 1, 1], 2) if halve else ([side // 2] * 4, 1)
         return self.op("Conv", *operands, kernel_shape=[side, side], pads=pads, strides=[stride, stride])
 
-    def conv(self, x: str, layer: str, halve: bool = False, channels: slice = slice(None)) -> str:
+    def conv(self, x: str, layer: str, halve: bool = False, channels: builtins.slice = _ALL) -> str:
         """A linear layer, a 2-D convolution, or what a 3-D one does to a frame that has zeros before it."""
         kernel, bias = self.weight(f"{layer}.weight")[channels], self.weight(f"{layer}.bias")[channels]
         kernel = kernel[:, :, -1] if kernel.ndim == 5 else kernel if kernel.ndim == 4 else kernel[:, :, None, None]

@@ -80,4 +80,5 @@ IMAGE = VaeFamily(
     _recognises,
     _write,
     {ENCODER: r"decoder\.|post_quant_conv\.", DECODER: r"encoder\.|quant_conv\."},
+    {ENCODER: 600, DECODER: 1100},
 )

@@ -142,7 +142,8 @@ def _write(graph: Graph, layout: VaeLayout, engine: str) -> None:
 
 def _write_one_pass(graph: Graph, layout: VaeLayout, channels: int) -> None:
     latents = latents_for(layout.frames)
-    ends = [*range(0, latents, max(_PIECE // layout.tile**2, 1))][1:] + [latents]
+    step = max(_PIECE // layout.tile**2, 1)
+    ends = [*range(step, latents, step), latents]
     if layout.direction == ENCODER:
         ends = [frames_for(end) for end in ends]
     side = layout.tile if layout.direction == ENCODER else layout.tile // CELL
@@ -168,6 +169,7 @@ SEEDVR2 = VaeFamily(
     _recognises,
     _write,
     {ENCODER: r"decoder\.", DECODER: r"encoder\."},
+    {ENCODER: 6000, DECODER: 13000},
     takes_clips=True,
     latent_scale=0.9152,
 )

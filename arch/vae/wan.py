@@ -71,4 +71,5 @@ WAN = VaeFamily(
     _recognises,
     _write,
     {ENCODER: r"decoder\.|conv2\.|.*\.time_conv\.", DECODER: r"encoder\.|conv1\.|.*\.time_conv\."},
+    {ENCODER: 600, DECODER: 1100},
 )

@@ -1,0 +1,1 @@
+"""Makes engines look like ComfyUI's VAE."""

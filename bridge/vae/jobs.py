@@ -1,0 +1,155 @@
+"""What the three VAE nodes do."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from ...export.vae.build import VaeBuild
+from ...export.vae.source import VaeSource
+from ...runtime.backends import AUTO
+from ...runtime.errors import AnvilError, BundleError, UnsupportedError
+from ...runtime.progress import OnProgress, part_of
+from ...runtime.trt_library import RTX
+from ...runtime.vae_file import VAE_SUFFIX, VAE_SUFFIXES, open_vae_file
+from ...runtime.vae_layout import (
+    DECODER,
+    DIRECTIONS,
+    ENCODER,
+    FRAMES_PER_LATENT,
+    MOST_FRAMES,
+    ONE_PASS,
+    PLAN_SUFFIX,
+    STILL,
+    STREAMED,
+    VaeLayout,
+    frames_for,
+    latents_for,
+)
+from .. import folders
+from ..feedback import Status, announce, current_node, progress_bar
+from ..settings import backend_for
+from ..written import remember_export
+from . import obstacles
+from .choosing import BestInFolders, BuiltOnUse, Job, Named, tile_for
+from .engine_vae import EngineVae, Route, plain
+from .resident import one_at_a_time
+
+BOTH, PYTORCH = "both", "pytorch"
+TARGETS = (BOTH, *DIRECTIONS)
+_PLAN_FOLDER = "seedvr2"
+
+
+def accelerate_vae(vae: Any, target: str = BOTH, tile: str = AUTO, backend: str = AUTO) -> EngineVae:
+    source, status = _source(vae), Status(current_node())
+    opened = backend_for(vae.patcher, backend)
+    return EngineVae(vae, {each: Route(BuiltOnUse(source, each, status, tile, opened)) for each in _directions(target)})
+
+
+def load_vae(vae: Any, encoder: str = AUTO, decoder: str = AUTO) -> EngineVae:
+    source, status = _source(vae), Status(current_node())
+
+    def route(direction: str, name: str) -> Route | None:
+        if name == PYTORCH:
+            return None
+        return Route(
+            BestInFolders(source, direction, status) if name == AUTO else Named(source, direction, status, name)
+        )
+
+    return EngineVae(vae, {ENCODER: route(ENCODER, encoder), DECODER: route(DECODER, decoder)})
+
+
+def export_vae(
+    vae: Any, filename_prefix: str, target: str = BOTH, tile: str = AUTO, frames: int = 0, backend: str = AUTO
+) -> list[str]:
+    """The names of the files, one for each direction."""
+    source = _source(vae)
+    if found := list(obstacles.in_vae(source.vae)):
+        raise UnsupportedError(f"An engine cannot contain {obstacles.listed(found)}. Export the VAE as it is loaded.")
+    layouts = [_layout(source, direction, tile, frames) for direction in _directions(target)]
+    folder, prefix = folders.export_target(filename_prefix)
+    opened, on_progress = backend_for(vae.patcher, backend), progress_bar()
+    paths = []
+    with one_at_a_time:
+        for index, layout in enumerate(layouts):
+            progress = part_of(on_progress, index / len(layouts), (index + 1) / len(layouts))
+            paths.append(_export(VaeBuild(source, layout, opened), folder, prefix, progress))
+            remember_export(paths[-1])
+    return [folders.engine_name(path) for path in paths]
+
+
+def vae_engine_names(direction: str) -> list[str]:
+    """By name, so that listing reads no file. A file whose name says neither direction is listed for both."""
+    (other,) = set(DIRECTIONS) - {direction}
+    names = {name: Path(name).name.lower() for name in folders.engine_names(VAE_SUFFIXES)}
+    return [name for name, last in names.items() if direction in last or other not in last]
+
+
+def _source(vae: Any) -> VaeSource:
+    source = VaeSource(plain(vae))
+    # As attributes, they would hide the engine's methods.
+    if replaced := obstacles.replaced_methods(vae):
+        raise UnsupportedError(f"An engine cannot contain {obstacles.listed(replaced)}. Connect it without this node.")
+    return source
+
+
+def _directions(target: str) -> tuple[str, ...]:
+    if target not in TARGETS:
+        raise AnvilError(f"There is no target '{target}'. Choose one of: {', '.join(TARGETS)}.")
+    return DIRECTIONS if target == BOTH else (target,)
+
+
+def _layout(source: VaeSource, direction: str, tile: str, frames: int) -> VaeLayout:
+    side = tile_for(source, direction, tile)
+    if not frames:
+        return VaeLayout(direction, STREAMED if source.family.takes_clips else STILL, side)
+    if not source.family.takes_clips:
+        raise AnvilError(f"`frames` is {frames}, but a {source.family.title} VAE's engines take stills. Set it to 0.")
+    if frames not in range(1, MOST_FRAMES + 1, FRAMES_PER_LATENT):
+        below = frames_for(latents_for(min(max(frames, 1), MOST_FRAMES - 1)))
+        raise AnvilError(
+            f"`frames` is {frames}, but SeedVR2 takes 4n+1, up to {MOST_FRAMES}. "
+            f"Set it to {below} or {below + FRAMES_PER_LATENT}, or to 0 for engines that take any length."
+        )
+    return VaeLayout(direction, ONE_PASS, side, frames)
+
+
+def _export(build: VaeBuild, folder: Path, prefix: str, on_progress: OnProgress) -> Path:
+    layout = build.layout
+    if layout.mode == ONE_PASS:
+        folder = folder / _PLAN_FOLDER if folder == folders.export_folder() else folder
+        path = folder / (layout.stem + (PLAN_SUFFIX if build.backend.built_with.backend == RTX else VAE_SUFFIX))
+    # Two VAEs may want one published name.
+    with folders.cache().building(layout.stem if layout.mode == ONE_PASS else build.identity, lambda: on_progress(0)):
+        if layout.mode != ONE_PASS:
+            path = _free_or_same(build, folder, prefix)
+        if not path.exists():
+            return build.write(path, on_progress).path
+    if layout.mode == ONE_PASS:
+        _require_usable(build, path)
+    announce(f"{path.name} is there already, so nothing was built.")
+    return path
+
+
+def _free_or_same(build: VaeBuild, folder: Path, prefix: str) -> Path:
+    stem = "_".join(filter(None, (prefix, build.source.family.name, build.layout.stem, build.identity[:8])))
+
+    def is_free_or_same(path: Path) -> bool:
+        try:
+            return not path.exists() or open_vae_file(path).key == build.identity
+        except BundleError:
+            return False
+
+    paths = (folder / f"{stem}{f'_{attempt}' if attempt > 1 else ''}{VAE_SUFFIX}" for attempt in itertools.count(1))
+    return next(filter(is_free_or_same, paths))
+
+
+def _require_usable(build: VaeBuild, path: Path) -> None:
+    """The published name is the only one that such a file can have, and what holds it is never overwritten."""
+    layout = build.layout
+    try:
+        named = Named(build.source, layout.direction, Status(None), folders.engine_name(path))
+        named.choose(Job(layout.frames, layout.tile, layout.tile, layout.tile))
+    except AnvilError as error:
+        raise BundleError(
+            f"{path} exists, and is not overwritten. Move it, or put another folder in filename_prefix. {error}"
+        ) from error

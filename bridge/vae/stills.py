@@ -1,0 +1,75 @@
+"""An image VAE's calls. ComfyUI's own methods crop, batch and tile, with an engine in the network's place."""
+
+import copy
+from typing import Any
+
+import torch
+
+from ...runtime.errors import OutOfProfileError
+from ...runtime.vae_layout import CELL, ENCODER, STILL, VaeLayout
+from ...runtime.vae_tiles import require_finite
+from ..feedback import check_cancel
+from .choosing import Chooser, Job
+from .resident import CoderPatcher
+
+
+class _Network:
+    """What ComfyUI asks of a VAE's `first_stage_model`."""
+
+    def __init__(self, patcher: CoderPatcher, channels: int) -> None:
+        self._patcher, self._channels = patcher, channels
+
+    def encode(self, batch: torch.Tensor) -> torch.Tensor:
+        coder = self._patcher.coder
+        _require_size(coder.layout, *batch.shape[-2:])
+        if batch.shape[1] != self._channels:
+            raise OutOfProfileError(f"The engine takes {self._channels} channels, not {batch.shape[1]}.")
+        outputs = []
+        for picture in (batch[:, :, 0] if batch.ndim == 5 else batch).split(1):
+            check_cancel()
+            (output,) = coder(picture)
+            require_finite(output, picture, f"in the {coder.layout.direction}")
+            outputs.append(output)
+        return torch.cat(outputs)[:, :, None] if batch.ndim == 5 else torch.cat(outputs)
+
+    decode = encode
+
+
+def run_stills(
+    vae: Any, chooser: Chooser, samples: torch.Tensor, tiles: dict[str, int] | None
+) -> tuple[torch.Tensor, VaeLayout]:
+    """`tiles` holds a tiled call's settings."""
+    encodes = chooser.direction == ENCODER
+    if vae.latent_dim == 3 and (count := samples.shape[-4 if encodes else -3]) > 1:
+        raise OutOfProfileError(
+            f"This VAE's engine takes still pictures, and this is a clip of {count} {'frames' if encodes else 'latents'}."
+        )
+    sides = [side // CELL * CELL for side in samples.shape[-3:-1]] if encodes else list(samples.shape[-2:])
+    plain = VaeLayout(chooser.direction, STILL)
+    if tiles is None and chooser.builds_untiled:
+        _require_size(plain, *sides)
+    height, width = (side * plain.pixels_per_input for side in sides)
+    layout, patcher = chooser.choose(Job(1, height, width, 0))
+    if tiles is None and layout.tile and max(height, width) > layout.tile:
+        side = layout.tile // layout.pixels_per_input
+        tiles = {"tile_x": side, "tile_y": side, "overlap": side // 8}
+    view = copy.copy(vae)
+    view.patcher = patcher
+    view.first_stage_model = _Network(patcher, vae.output_channels if encodes else vae.latent_channels)
+    method = "encode" if encodes else "decode"
+    try:
+        result = getattr(view, method)(samples) if tiles is None else getattr(view, f"{method}_tiled")(samples, **tiles)
+    finally:
+        if patcher.loaded_size():
+            patcher.coder.rest()
+    return result, layout
+
+
+def _require_size(layout: VaeLayout, height: int, width: int) -> None:
+    least, _, most = layout.sides
+    height, width = height * layout.pixels_per_input, width * layout.pixels_per_input
+    if min(height, width) < least or max(height, width) > most:
+        raise OutOfProfileError(
+            f"The picture or tile is {width}x{height}, and the engine takes {least} to {most} pixels a side. "
+            "Set `tile`, or use the tiled VAE nodes with a tile_size of 128 to 1024 and an overlap of 64 or more."
+        )

@@ -1,0 +1,1 @@
+"""From a VAE to checked engines."""

@@ -1,0 +1,85 @@
+"""Builds one direction's engines, checks them and writes their file."""
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import comfy.model_management
+import torch
+
+from ...arch import vae as families
+from ...runtime.cache import key_of
+from ...runtime.dtypes import dtype_name
+from ...runtime.engine import Backend, Plan
+from ...runtime.ort_backend import ONNXRUNTIME
+from ...runtime.progress import OnProgress, part_of
+from ...runtime.vae_coder import VaeCoder
+from ...runtime.vae_file import VaeFile, VaeManifest, write_vae_file
+from ...runtime.vae_layout import VaeLayout
+from ..resources import needs_of_build, require_room
+from .source import VaeSource
+from .verify import cases_for, verify
+
+
+@dataclass(frozen=True)
+class VaeBuild:
+    source: VaeSource
+    layout: VaeLayout
+    backend: Backend
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The one that ComfyUI chose, as some VAEs overflow in any other."""
+        return self.backend.compute_dtype(self.source.vae.vae_dtype)
+
+    @property
+    def identity(self) -> str:
+        weights = self.source.digest(self.layout.direction, self.dtype)
+        return key_of(repr(self.layout), weights, self.dtype, self.backend.built_with, _code_digest())
+
+    def plans(self, on_progress: OnProgress) -> dict[str, Plan]:
+        layout, weights = self.layout, self.source.weights()
+        plans = {}
+        for index, engine in enumerate(layout.engines):
+            graph = families.write_graph(self.source.family, layout, engine, weights, self.dtype)
+            shapes = graph.shape_ranges([side // layout.pixels_per_input for side in layout.sides])
+            progress = part_of(on_progress, index / len(layout.engines), (index + 1) / len(layout.engines))
+            plans[engine] = self.backend.build(graph.serialize(), shapes, graph.constants, (), progress)
+        return plans
+
+    def write(self, path: Path, on_progress: OnProgress) -> VaeFile:
+        source, layout, backend = self.source, self.layout, self.backend
+        weights = families.weights_for(source.family, layout.direction, source.vae.get_sd())
+        plan_bytes = sum(weight.numel() for weight in weights.values()) * self.dtype.itemsize
+        working = working_bytes(source, layout, layout.sides[1] ** 2)
+        comfy.model_management.free_memory(working + plan_bytes * len(layout.engines), backend.device)
+        require_room(needs_of_build(plan_bytes, bound_bytes=0), backend.device, path.parent)
+        tunes_kernels = backend.built_with.backend != ONNXRUNTIME
+        cases = cases_for(source, layout, self.dtype, tunes_kernels, part_of(on_progress, 0, 0.1))
+        comfy.model_management.soft_empty_cache()
+        plans = self.plans(part_of(on_progress, 0.1, 0.85))
+        coder = VaeCoder(layout, plans, backend, self.identity, source.family.latent_scale)
+        try:
+            on_progress(0.9)
+            advice = "It was not kept. Try another `backend` or version of TensorRT, or start ComfyUI with --fp32-vae."
+            error = verify(coder, cases, f"The new {layout.direction}", advice)
+        finally:
+            coder.close()
+        on_progress(1.0)
+        digest = source.digest(layout.direction, self.dtype)
+        manifest = VaeManifest(
+            self.identity, source.family.name, layout, dtype_name(self.dtype), digest, backend.built_with, error
+        )
+        return write_vae_file(path, manifest, plans)
+
+
+def working_bytes(source: VaeSource, layout: VaeLayout, pixels: int) -> int:
+    return int(source.family.values_per_pixel[layout.direction] * source.vae.vae_dtype.itemsize * pixels)
+
+
+@functools.cache
+def _code_digest() -> str:
+    """So that an update of this pack never meets a stale engine in the cache."""
+    files = sorted(Path(families.__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

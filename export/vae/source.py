@@ -1,0 +1,61 @@
+"""A VAE as its engines see it: a family, weights by their checkpoint names, and results to match."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import comfy.sd
+import torch
+
+from ...arch.vae import FAMILIES, family_of, weights_for
+from ...refit.fingerprint import weight_digest
+from ...runtime.cache import key_of
+from ...runtime.errors import UnsupportedError
+from ...runtime.vae_layout import ENCODER
+
+
+class VaeSource:
+    def __init__(self, vae: Any) -> None:
+        vae.throw_exception_if_invalid()
+        family = family_of(vae.get_sd())
+        if family is None:
+            raise UnsupportedError(
+                f"There is no engine for this VAE, a {type(vae.first_stage_model).__name__} with "
+                f"{vae.latent_channels} latent channels that enlarges {vae.spacial_compression_decode()} times. "
+                f"Engines exist for: {'; '.join(each.title for each in FAMILIES)}. Connect it without this node."
+            )
+        self.vae, self.family = vae, family
+        self._digests: dict[tuple[str, torch.dtype], str] = {}
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """As PyTorch computes with them, and without what another branch has patched into the shared module."""
+        keyed = self.vae.patcher.get_key_patches()
+        return {name: patches[0][0].detach().to("cpu", self.vae.vae_dtype) for name, patches in keyed.items()}
+
+    def digest(self, direction: str, dtype: torch.dtype) -> str:
+        if (direction, dtype) not in self._digests:
+            weights = weights_for(self.family, direction, self.weights())
+            with ThreadPoolExecutor() as pool:
+                digests = pool.map(lambda weight: weight_digest(weight.to(dtype)), weights.values())
+                self._digests[direction, dtype] = key_of(dict(zip(weights, digests, strict=True)))
+        return self._digests[direction, dtype]
+
+    def in_fp32(self) -> Any:
+        weights = {name: weight.float() for name, weight in self.weights().items()}
+        return comfy.sd.VAE(sd=weights, device=self.vae.device, dtype=torch.float32)
+
+
+def in_pytorch(vae: Any, direction: str, frames: torch.Tensor) -> torch.Tensor:
+    """Frames x channels x height x width in and out, as an engine has them, through the VAE's public methods."""
+    unscaled = copy.copy(vae)
+    unscaled.process_input = unscaled.process_output = lambda pixels: pixels
+    is_video = vae.latent_dim == 3
+    with torch.no_grad():
+        if direction == ENCODER:
+            latents = unscaled.encode(frames.movedim(1, -1))
+            output = latents[0].movedim(0, 1) if is_video else latents
+        else:
+            pixels = unscaled.decode(frames.movedim(0, 1)[None] if is_video else frames)
+            output = (pixels[0] if is_video else pixels).movedim(-1, 1)
+    result: torch.Tensor = output.float().cpu()
+    return result

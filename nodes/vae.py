@@ -1,0 +1,137 @@
+from typing import Any
+
+from comfy_api.latest import io, ui
+
+from ..bridge import folders
+from ..bridge.vae.choosing import TILE_CHOICES
+from ..bridge.vae.jobs import PYTORCH, TARGETS, accelerate_vae, export_vae, load_vae, vae_engine_names
+from ..bridge.written import deleted_exports
+from ..runtime.backends import AUTO
+from ..runtime.errors import AnvilError
+from ..runtime.vae_file import VAE_SUFFIXES
+from ..runtime.vae_layout import DIRECTIONS, MOST_FRAMES
+from .inputs import CATEGORY, backend_input, choice, link_problem
+
+
+def _vae_input() -> io.Vae.Input:
+    return io.Vae.Input("vae", tooltip="The VAE of SeedVR2, SD1.5, SDXL, SD3, Flux, Anima or Qwen-Image.")
+
+
+def _target_and_tile() -> list[io.Combo.Input]:
+    return [
+        choice("target", list(TARGETS), "Which half of the VAE gets an engine.", advanced=False),
+        choice(
+            "tile",
+            list(TILE_CHOICES),
+            f"In pixels. With {AUTO}, SeedVR2 takes 512 if VRAM allows and else 256, and image VAEs are not tiled.",
+            advanced=False,
+        ),
+    ]
+
+
+class AnvilAccelerateVAE(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="AnvilAccelerateVAE",
+            display_name="Accelerate VAE (TensorRT Anvil)",
+            category=CATEGORY,
+            description="Runs the VAE on TensorRT. The first encode and the first decode each build an engine.",
+            not_idempotent=True,  # the VAE reports to this node
+            inputs=[_vae_input(), *_target_and_tile(), backend_input()],
+            outputs=[io.Vae.Output(tooltip="The same VAE, accelerated.")],
+        )
+
+    @classmethod
+    def execute(cls, vae: Any, **settings: str) -> io.NodeOutput:
+        return io.NodeOutput(accelerate_vae(vae, **settings))
+
+
+class AnvilExportVAE(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="AnvilExportVAE",
+            display_name="Export VAE Engines (TensorRT Anvil)",
+            category=CATEGORY,
+            description="Builds a VAE's engines ahead of use, checks them against PyTorch and saves them.",
+            is_output_node=True,
+            inputs=[
+                _vae_input(),
+                io.String.Input(
+                    "filename_prefix",
+                    default="anvil",
+                    tooltip="The start of the files' names in models/tensorrt. It may hold a folder. With `frames`, "
+                    "files have their published names, and only the folder counts.",
+                ),
+                *_target_and_tile(),
+                io.Int.Input(
+                    "frames",
+                    default=0,
+                    min=0,
+                    max=MOST_FRAMES,
+                    optional=True,
+                    advanced=True,
+                    tooltip="0 takes any length, with no join. For SeedVR2, 4n+1 writes a plan for that length alone, "
+                    "like the published .rtxplan files.",
+                ),
+                backend_input(),
+            ],
+            outputs=[io.String.Output(display_name="engine_names", tooltip="A line for each file, for AnvilLoadVAE.")],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> int:
+        return deleted_exports()
+
+    @classmethod
+    def execute(cls, vae: Any, **settings: Any) -> io.NodeOutput:
+        names = "\n".join(export_vae(vae, **settings))
+        return io.NodeOutput(names, ui=ui.PreviewText(names))
+
+
+class AnvilLoadVAE(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        halves = [
+            choice(
+                direction,
+                [AUTO, PYTORCH, *vae_engine_names(direction)],
+                f"The {direction}'s engine. {AUTO} takes the best one in the tensorrt folders for each clip.",
+                advanced=False,
+            )
+            for direction in DIRECTIONS
+        ]
+        return io.Schema(
+            node_id="AnvilLoadVAE",
+            display_name="Load VAE Engines (TensorRT Anvil)",
+            category=CATEGORY,
+            description="Runs the VAE on engines from AnvilExportVAE, or on SeedVR2's published .rtxplan files.",
+            not_idempotent=True,  # the VAE reports to this node
+            inputs=[_vae_input(), *halves],
+            outputs=[io.Vae.Output(tooltip="The same VAE, on its engines.")],
+        )
+
+    @classmethod
+    def validate_inputs(
+        cls, input_types: dict[str, str], encoder: str | None = None, decoder: str | None = None
+    ) -> bool | str:
+        """Unlike ComfyUI's check, this lets AnvilExportVAE's names be linked in, and takes either slash."""
+        if problem := link_problem(input_types, vae="VAE", encoder="STRING", decoder="STRING"):
+            return problem
+        try:
+            for names in {encoder, decoder} - {None, AUTO, PYTORCH}:
+                for name in str(names).splitlines():
+                    folders.engine_path(name)
+        except AnvilError as error:
+            return str(error)
+        return True
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> Any:
+        files = {name: folders.engine_path(name).stat() for name in folders.engine_names(VAE_SUFFIXES)}
+        return tuple((name, status.st_size, status.st_mtime_ns) for name, status in files.items())
+
+    @classmethod
+    def execute(cls, vae: Any, **settings: str) -> io.NodeOutput:
+        return io.NodeOutput(load_vae(vae, **settings))

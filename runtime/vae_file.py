@@ -1,0 +1,93 @@
+"""The engines of one direction of a VAE, as a bundle or as a bare plan."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .bundle import built_with_from
+from .cache import key_of
+from .container import VAE, read_manifest, read_section, typed, unwritable, write_container
+from .dtypes import named_dtype
+from .engine import BuiltWith, Plan
+from .errors import BundleError
+from .files import written_whole
+from .trt_library import RTX
+from .vae_layout import PLAN_SUFFIX, WHOLE, VaeLayout, layout_of_plan
+
+VAE_SUFFIX = ".vaebundle"
+VAE_SUFFIXES = (VAE_SUFFIX, PLAN_SUFFIX)
+_PLAIN_FIELDS = {"identity": str, "family": str, "dtype": str, "weights": str, "error": float}
+
+
+@dataclass(frozen=True)
+class VaeManifest:
+    identity: str  # of the weights, the graphs and the backend
+    family: str
+    layout: VaeLayout
+    dtype: str
+    weights: str  # a digest of this direction's
+    built_with: BuiltWith
+    error: float  # relative to PyTorch, the worst of the sizes checked
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> VaeManifest:
+        layout = VaeLayout(**typed(data["layout"], {"direction": str, "mode": str, "tile": int, "frames": int}))
+        named_dtype(data["dtype"])
+        return cls(layout=layout, built_with=built_with_from(data["built_with"]), **typed(data, _PLAIN_FIELDS))
+
+
+@dataclass(frozen=True)
+class VaeFile:
+    path: Path
+    layout: VaeLayout
+    key: str  # changes with the content
+    size_bytes: int
+    manifest: VaeManifest | None  # a bare plan has none
+
+    @property
+    def backend_name(self) -> str:
+        return RTX if self.manifest is None else self.manifest.built_with.backend
+
+    def plans(self) -> dict[str, Plan]:
+        if self.manifest is not None:
+            return {name: read_section(self.path, name, self.key) for name in self.layout.engines}
+        try:
+            return {WHOLE: {"engine": torch.frombuffer(bytearray(self.path.read_bytes()), dtype=torch.uint8)}}
+        except (OSError, ValueError) as error:
+            raise BundleError(f"Could not read {self.path}: {error}. Restore the file, or export again.") from error
+
+
+def open_vae_file(path: Path) -> VaeFile:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise BundleError(f"Could not read {path}: {error}. Restore the file, or export again.") from error
+    if path.suffix.lower() != PLAN_SUFFIX:
+        manifest = read_manifest(path, VAE, VaeManifest.from_json)
+        return VaeFile(path, manifest.layout, manifest.identity, status.st_size, manifest)
+    layout = layout_of_plan(path.stem)
+    if layout is None:
+        raise BundleError(
+            f"The name of {path} does not say what it holds. Give it back its original name, such as "
+            f"vae_decoder_tile_256_21f{PLAN_SUFFIX} or vae_encoder_21f_tile512{PLAN_SUFFIX}."
+        )
+    if not status.st_size:
+        raise BundleError(f"{path} is empty. Copy it again, or make it with AnvilExportVAE.")
+    return VaeFile(path, layout, key_of(path, status.st_size, status.st_mtime_ns), status.st_size, None)
+
+
+def write_vae_file(path: Path, manifest: VaeManifest, plans: dict[str, Plan]) -> VaeFile:
+    if path.suffix != PLAN_SUFFIX:
+        write_container(path, VAE, {**asdict(manifest), "built_with": manifest.built_with._asdict()}, plans)
+        return open_vae_file(path)
+    plan = plans[WHOLE]["engine"]
+    try:
+        with written_whole(path) as partial:
+            partial.write_bytes(plan.numpy().data)
+    except OSError as error:
+        raise unwritable(path, plan.nbytes, error) from error
+    return open_vae_file(path)
