@@ -1,24 +1,50 @@
 """The ModelPatcher of an engine: ComfyUI's memory manager loads and unloads the plan, and patches become refits."""
 
 import logging
-from typing import Any, NoReturn
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NoReturn, Protocol
 
 import comfy.model_patcher
 import torch
 from comfy.patcher_extension import CallbacksMP
 
-from ..export.build import FIXED
+from ..arch.base import Architecture, Network
 from ..export.weights import PREFIX
 from ..runtime.errors import UnsupportedError
 from . import obstacles
 from .feedback import announce
-from .loaded_engine import LoadedEngine
+from .tampering import ModuleWatch
+
+
+class ManagedEngine(Protocol):
+    """What the patcher asks of the engine behind a MODEL, whichever kind of file it comes from."""
+
+    architecture: Architecture
+    size_bytes: int
+    watch: ModuleWatch
+
+    @property
+    def resident(self) -> object | None: ...
+
+    def load(self, network: Network, device: torch.device) -> None: ...
+
+    def unload(self) -> None: ...
+
+    def rest(self) -> None: ...
+
+    def refuse(self, found: Iterable[str]) -> None: ...
+
+    def require_patchable(self, keys: Sequence[str]) -> None: ...
+
+    def apply(self, patches: Mapping[str, Sequence[Any]]) -> None: ...
+
+    def base_weights(self, names: Iterable[str]) -> dict[str, torch.Tensor]: ...
 
 
 class EnginePatcher(comfy.model_patcher.ModelPatcher):
     @property
-    def engine(self) -> LoadedEngine:
-        engine: LoadedEngine = self.model.anvil_engine
+    def engine(self) -> ManagedEngine:
+        engine: ManagedEngine = self.model.anvil_engine
         return engine
 
     def model_size(self) -> int:
@@ -74,13 +100,10 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
     def add_patches(
         self, patches: dict[Any, Any], strength_patch: float = 1.0, strength_model: float = 1.0
     ) -> list[Any]:
-        offered = [key for key in patches if (key if isinstance(key, str) else key[0]).startswith(PREFIX)]
-        if offered and self.engine.bundle.manifest.weight_mode == FIXED:
-            raise UnsupportedError(
-                f"{self.engine.bundle.path.name} was exported with `lora` off, so it cannot take patches for "
-                f"{len(offered)} weights. Export again with `lora` on, or put the LoRA before AnvilExport."
-            )
-        if not offered:
+        keys = (key if isinstance(key, str) else key[0] for key in patches)
+        if offered := [key for key in keys if key.startswith(PREFIX)]:
+            self.engine.require_patchable(offered)
+        else:
             announce("None of this LoRA's weights are for the engine's model.", level=logging.WARNING)
         accepted: list[Any] = super().add_patches(patches, strength_patch, strength_model)
         return accepted
@@ -92,13 +115,8 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
     def model_state_dict(self, filter_prefix: str | None = None) -> dict[str, torch.Tensor]:
         """With real values, for the merge nodes and difference ControlNets that read them."""
         state: dict[str, torch.Tensor] = super().model_state_dict(filter_prefix)
-        try:
-            return {
-                key: self.engine.base.get(key.removeprefix(PREFIX)) if key.startswith(PREFIX) else value
-                for key, value in state.items()
-            }
-        finally:
-            self.engine.base.close_source()
+        weights = self.engine.base_weights(key.removeprefix(PREFIX) for key in state if key.startswith(PREFIX))
+        return {**state, **{PREFIX + name: weight for name, weight in weights.items()}}
 
     def get_key_patches(self, filter_prefix: str | None = None) -> dict[str, list[Any]]:
         return {

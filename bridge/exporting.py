@@ -12,7 +12,7 @@ import comfy.utils
 from ..arch import ARCHITECTURES, architecture_of
 from ..arch.base import Architecture
 from ..export.build import FIXED, REFIT
-from ..export.bundle_export import export_bundle
+from ..export.bundle_export import Naming, export_bundle
 from ..export.graph import GraphSpec
 from ..export.twin import make_twin, weights_of
 from ..export.weights import refuse_packed_weights
@@ -75,9 +75,16 @@ class ExportSettings:
 
 def export_model(patcher: Any, settings: ExportSettings) -> tuple[EnginePatcher, str]:
     """The engine as a MODEL, and its name for AnvilLoad."""
-    if isinstance(patcher, EnginePatcher):
-        raise UnsupportedError("This MODEL is an engine already. Connect the checkpoint's loader to AnvilExport.")
-    folder, prefix = folders.export_target(settings.filename_prefix)
+    bundle = export_file(patcher, settings, *folders.export_target(settings.filename_prefix))
+    exported = model_from_bundle(bundle, patcher)
+    _carry_sampler_settings(patcher, exported)
+    return exported, folders.engine_name(bundle.path)
+
+
+def export_file(
+    patcher: Any, settings: ExportSettings, folder: Path, prefix: str, naming: Naming | None = None
+) -> Bundle:
+    refuse_engine(patcher)
     backend = backend_for(patcher, settings.backend)
     network, config = patcher.get_model_object("diffusion_model"), patcher.model.model_config.unet_config
     obstacles.refuse(obstacles.in_patcher(patcher), _ADVICE)
@@ -101,13 +108,16 @@ def export_model(patcher: Any, settings: ExportSettings) -> tuple[EnginePatcher,
     spec = GraphSpec(architecture, twin, dtype, profile, weights_of(twin))
     weight_mode = REFIT if settings.lora else FIXED
     bundle = export_bundle(
-        patcher, spec, weight_mode, backend, folder, prefix, folders.cache(), progress_bar(), announce
+        patcher, spec, weight_mode, backend, folder, prefix, folders.cache(), progress_bar(), announce, naming
     )
-
     _written.add(bundle.path)
-    exported = model_from_bundle(bundle, patcher)
-    _carry_sampler_settings(patcher, exported, bundle)
-    return exported, folders.engine_name(bundle.path)
+    _report(patcher, bundle)
+    return bundle
+
+
+def refuse_engine(patcher: Any) -> None:
+    if isinstance(patcher, EnginePatcher):
+        raise UnsupportedError("This MODEL is an engine already. Connect the checkpoint's loader to the export node.")
 
 
 def deleted_exports() -> int:
@@ -118,11 +128,14 @@ def deleted_exports() -> int:
     return len(_deleted)
 
 
-def _carry_sampler_settings(source: Any, exported: EnginePatcher, bundle: Bundle) -> None:
+def _carry_sampler_settings(source: Any, exported: EnginePatcher) -> None:
     """CFG functions and the like are code: they stay on the MODEL output, but no file can hold them."""
     exported.model_options = comfy.utils.deepcopy_list_dict(source.model_options)
     for kind, owner, wrapper in _foreign_wrappers(source):
         exported.add_wrapper_with_key(kind, owner, wrapper)
+
+
+def _report(source: Any, bundle: Bundle) -> None:
     names = [name for name in source.model_options if name != "transformer_options"]
     names += [
         *source.model_options["transformer_options"],

@@ -12,13 +12,14 @@ import torch
 from ..arch import architecture_named
 from ..arch.base import Network
 from ..arch.dispatch import run_on_engine
+from ..export.build import FIXED
 from ..export.twin import borrowing, weights_of
 from ..export.weights import PREFIX, WeightPatcher
 from ..refit.patched_engine import PatchedEngine
 from ..runtime.backends import open_backend
 from ..runtime.bundle import Bundle
 from ..runtime.engine import Backend
-from ..runtime.errors import AnvilError, BundleError
+from ..runtime.errors import AnvilError, BundleError, UnsupportedError
 from ..runtime.ort_backend import ONNXRUNTIME
 from ..runtime.splitter import Call
 from . import folders, obstacles
@@ -65,6 +66,19 @@ class LoadedEngine:
         self._lending.close()
         if resident is not None:
             resident.close()
+
+    def require_patchable(self, keys: Sequence[str]) -> None:
+        if self.bundle.manifest.weight_mode == FIXED:
+            raise UnsupportedError(
+                f"{self.bundle.path.name} was exported with `lora` off, so it cannot take patches for "
+                f"{len(keys)} weights. Export again with `lora` on, or put the LoRA before AnvilExport."
+            )
+
+    def base_weights(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
+        try:
+            return {name: self.base.get(name) for name in names}
+        finally:
+            self.base.close_source()
 
     def apply(self, patches: Mapping[str, Sequence[Any]]) -> None:
         resident, patching = self.resident, self._patching

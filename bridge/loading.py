@@ -2,6 +2,7 @@
 
 import logging
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from ..export.description import rebuild_model
 from ..export.twin import weights_of
 from ..runtime.bundle import Bundle, open_bundle
 from ..runtime.errors import BundleError, UnsupportedError
-from .engine_patcher import EnginePatcher
+from ..runtime.legacy_file import is_legacy_file
+from .engine_patcher import EnginePatcher, ManagedEngine
 from .feedback import announce, current_node
 from .loaded_engine import LoadedEngine
 from .obstacles import OUR_KEY
@@ -23,9 +25,14 @@ from .seam import Seam
 
 def load_model(path: Path, source: Any | None = None) -> EnginePatcher:
     """`source` is the MODEL that the engine was exported from, for when its checkpoint cannot be found."""
+    if is_legacy_file(path):
+        raise BundleError(
+            f"{path.name} comes from an earlier TensorRT pack, and does not say which kind of model it is. "
+            "Load it with TensorRTLoader or TensorRTLoaderNode, or export the model again with AnvilExport."
+        )
     patcher = model_from_bundle(open_bundle(path), source)
     if source is not None:
-        _check_source(patcher.engine, source)
+        _check_source(patcher.model.anvil_engine, source)
     return patcher
 
 
@@ -41,24 +48,22 @@ def model_from_bundle(bundle: Bundle, source: Any | None) -> EnginePatcher:
             f"This ComfyUI's network differs from the one in {bundle.path.name} at '{differing[0]}' and "
             f"{len(differing) - 1} other weights. Export the model again."
         )
-    load_device, offload_device = (
-        comfy.model_management.get_torch_device(),
-        comfy.model_management.unet_offload_device(),
-    )
     engine = LoadedEngine(bundle, model, source, current_node())
-    engine.backend_on(load_device)  # so that a missing backend stops this node, not the sampler
+    # So that a missing backend stops this node, not the sampler.
+    engine.backend_on(comfy.model_management.get_torch_device())
     Seam(network, engine.run).install()
-    weakref.finalize(model, engine.unload).atexit = False
-    model.anvil_engine, model.memory_required, model.device = engine, engine.working_bytes, offload_device
+    model.memory_required = engine.working_bytes
+    return patcher_for(model, engine, lambda: model_from_bundle(bundle, source))
 
-    patcher = EnginePatcher(model, load_device, offload_device)
-    patcher.cached_patcher_init = (_load_again, (bundle, source))
+
+def patcher_for(model: Any, engine: ManagedEngine, load_again: Callable[[], EnginePatcher]) -> EnginePatcher:
+    offload_device = comfy.model_management.unet_offload_device()
+    weakref.finalize(model, engine.unload).atexit = False
+    model.anvil_engine, model.device = engine, offload_device
+    patcher = EnginePatcher(model, comfy.model_management.get_torch_device(), offload_device)
+    patcher.cached_patcher_init = (lambda disable_dynamic=False: load_again(), ())
     patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, OUR_KEY, _refuse_control_loras)
     return patcher
-
-
-def _load_again(bundle: Bundle, source: Any | None, disable_dynamic: bool = False) -> EnginePatcher:
-    return model_from_bundle(bundle, source)
 
 
 def _check_source(engine: LoadedEngine, source: Any) -> None:

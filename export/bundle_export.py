@@ -15,6 +15,7 @@ from ..runtime.cache import DiskCache, key_of
 from ..runtime.dtypes import dtype_name
 from ..runtime.engine import Backend
 from ..runtime.errors import BundleError, UnsupportedError
+from ..runtime.legacy_file import starts_as_anvil_bundle
 from ..runtime.progress import OnProgress, part_of
 from .build import REFIT, build_checked, stays_an_input
 from .description import describe_model
@@ -23,6 +24,9 @@ from .resources import Needs, needs_of_build, require_room
 from .weights import ModelWeight, WeightPatcher, model_weights
 
 logger = logging.getLogger(__name__)
+
+Naming = Callable[[int], str]
+"""A file's name at the first attempt, the second and so on."""
 
 
 def export_bundle(
@@ -35,8 +39,9 @@ def export_bundle(
     cache: DiskCache,
     on_progress: OnProgress,
     announce: Callable[[str], None],
+    naming: Naming | None = None,
 ) -> Bundle:
-    """The file's name ends in a digest of its weights and settings, so the same export twice builds once."""
+    """The same export twice builds once. Without `naming`, the name ends in a digest of the weights and settings."""
     description, model_tensors = describe_model(patcher, spec.dtype)
     sources = model_weights(patcher)
     needs = _needs(spec, sources, weight_mode)
@@ -56,8 +61,9 @@ def export_bundle(
     checkpoint = _checkpoint_of(patcher)
     model_name = re.sub(r"[^\w.-]+", "_", checkpoint.stem)[:40] if checkpoint else description["config"]
     stem = "_".join(filter(None, (prefix, model_name, spec.profile.label(), identity[:8])))
+    naming = naming or (lambda attempt: f"{stem}.bundle" if attempt == 1 else f"{stem}_{attempt}.bundle")
     with cache.building(identity, lambda: on_progress(0.02)):
-        path, existing = _free_or_same(folder, stem, identity)
+        path, existing = _free_or_same(folder, naming, identity)
         if existing is not None:
             announce("An earlier export of this model has the same settings, so nothing was built.")
             return existing
@@ -82,6 +88,8 @@ def export_bundle(
         # No checkpoint has the weights that a LoRA or merge changed, and later LoRAs must be added to them.
         beside_plan = {*built.bound, *built.outside}
         kept = {name: weights[name] for name in patched if weight_mode == REFIT and name not in beside_plan}
+        if path.exists():  # another process has taken the name during the build
+            path, _ = _free_or_same(folder, naming, identity)
         return write_bundle(
             path,
             manifest,
@@ -137,15 +145,13 @@ def _checkpoint_of(patcher: Any) -> Path | None:
     return None
 
 
-def _free_or_same(folder: Path, stem: str, identity: str) -> tuple[Path, Bundle | None]:
-    path, attempt = folder / f"{stem}.bundle", 1
-    while path.exists():
+def _free_or_same(folder: Path, naming: Naming, identity: str) -> tuple[Path, Bundle | None]:
+    attempt = 1
+    while (path := folder / naming(attempt)).exists():
         try:
-            existing = open_bundle(path)
-            if existing.manifest.identity == identity:
+            if starts_as_anvil_bundle(path) and (existing := open_bundle(path)).manifest.identity == identity:
                 return path, existing
         except BundleError as error:
             logger.warning("%s", error)
         attempt += 1
-        path = folder / f"{stem}_{attempt}.bundle"
     return path, None
