@@ -1,5 +1,6 @@
 """Notices changes made directly to a network's modules or classes, which go around ComfyUI's patch lists."""
 
+import contextlib
 import inspect
 import operator
 from collections.abc import Iterator, Mapping
@@ -99,6 +100,8 @@ def rewritten_methods(cls: type) -> Iterator[str]:
     for key, value in vars(cls).items():
         # A function's globals tell where it was written, whatever name it has been given.
         if inspect.isfunction(value) and not key.startswith("__"):
+            if value.__globals__ is vars(contextlib):  # a decorator's wrapper
+                value = inspect.unwrap(value)
             origin = value.__globals__.get("__name__", "")
             if origin.split(".")[0] not in (home, "torch", "comfy"):
                 yield f"{cls.__name__}.{key} as rewritten by {origin}"

@@ -10,9 +10,10 @@ import torch
 from ...runtime.errors import UnsupportedError
 from ...runtime.vae_layout import DECODER, ENCODER
 from ..feedback import log
-from . import obstacles
+from ..obstacles import refuse
 from .choosing import Chooser
 from .clips import run_clip
+from .obstacles import in_vae
 from .resident import one_at_a_time
 from .stills import run_stills
 
@@ -54,8 +55,7 @@ class Route:
         found = [f"the option {name}" for name, value in given.items() if name not in known and value]
         if vae.first_stage_model is not source.first_stage_model or vae.device != source.device:
             found.append("a change of network or device after the node (put it before)")
-        if found := [*found, *obstacles.in_vae(vae)]:
-            raise UnsupportedError(f"The engine does not contain {obstacles.listed(found)}.")
+        refuse([*found, *in_vae(vae)])
         return {name: given[name] for name in known if given.get(name) is not None} if tiled else None
 
     def _report(self, text: str, level: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from ...export.vae.build import VaeBuild
 from ...export.vae.source import VaeSource
 from ...runtime.backends import AUTO
-from ...runtime.errors import AnvilError, BundleError, UnsupportedError
+from ...runtime.errors import AnvilError, BundleError
 from ...runtime.progress import OnProgress, part_of
 from ...runtime.trt_library import RTX
 from ...runtime.vae_file import VAE_SUFFIX, VAE_SUFFIXES, open_vae_file
@@ -27,11 +27,12 @@ from ...runtime.vae_layout import (
 )
 from .. import folders
 from ..feedback import Status, announce, current_node, progress_bar
+from ..obstacles import refuse
 from ..settings import backend_for
 from ..written import remember_export
-from . import obstacles
 from .choosing import BestInFolders, BuiltOnUse, Job, Named, tile_for
 from .engine_vae import EngineVae, Route, plain
+from .obstacles import in_vae, replaced_methods
 from .resident import one_at_a_time
 
 BOTH, PYTORCH = "both", "pytorch"
@@ -63,8 +64,7 @@ def export_vae(
 ) -> list[str]:
     """The names of the files, one for each direction."""
     source = _source(vae)
-    if found := list(obstacles.in_vae(source.vae)):
-        raise UnsupportedError(f"An engine cannot contain {obstacles.listed(found)}. Export the VAE as it is loaded.")
+    refuse(in_vae(source.vae), "Export the VAE as it is loaded.")
     layouts = [_layout(source, direction, tile, frames) for direction in _directions(target)]
     folder, prefix = folders.export_target(filename_prefix)
     opened, on_progress = backend_for(vae.patcher, backend), progress_bar()
@@ -87,8 +87,7 @@ def vae_engine_names(direction: str) -> list[str]:
 def _source(vae: Any) -> VaeSource:
     source = VaeSource(plain(vae))
     # As attributes, they would hide the engine's methods.
-    if replaced := obstacles.replaced_methods(vae):
-        raise UnsupportedError(f"An engine cannot contain {obstacles.listed(replaced)}. Connect it without this node.")
+    refuse(replaced_methods(vae), "Connect the VAE without this node.")
     return source
 
 

@@ -26,7 +26,3 @@ def in_vae(vae: Any) -> Iterator[str]:
 
 def replaced_methods(vae: Any) -> list[str]:
     return [f"the VAE's replaced method '{name}'" for name in vars(vae) if callable(getattr(comfy.sd.VAE, name, None))]
-
-
-def listed(found: list[str]) -> str:
-    return ", ".join(found[:3]) + (f" and {len(found) - 3} more" if len(found) > 3 else "")

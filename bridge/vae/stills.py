@@ -41,9 +41,8 @@ def run_stills(
     """`tiles` holds a tiled call's settings."""
     encodes = chooser.direction == ENCODER
     if vae.latent_dim == 3 and (count := samples.shape[-4 if encodes else -3]) > 1:
-        raise OutOfProfileError(
-            f"This VAE's engine takes still pictures, and this is a clip of {count} {'frames' if encodes else 'latents'}."
-        )
+        unit = "frames" if encodes else "latents"
+        raise OutOfProfileError(f"This VAE's engine takes still pictures, and this is a clip of {count} {unit}.")
     sides = [side // CELL * CELL for side in samples.shape[-3:-1]] if encodes else list(samples.shape[-2:])
     plain = VaeLayout(chooser.direction, STILL)
     if tiles is None and chooser.builds_untiled:
