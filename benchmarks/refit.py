@@ -3,13 +3,11 @@
 import argparse
 import functools
 import statistics
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .workbench import Workbench, model_options, polling, vram_in_use, workbench
+from .workbench import Workbench, model_options, polling, timed, vram_in_use, workbench
 
 _SWITCHES, _CALLS = 6, 20
 
@@ -57,7 +55,7 @@ def measure(bench: Workbench, rank: int) -> None:
         memory.load_models_gpu([base])
         taken = vram_in_use() - before
         outputs[label, "base"] = call(base)
-        per_call = statistics.median(_timed(functools.partial(call, base)) for _ in range(_CALLS))
+        per_call = statistics.median(timed(functools.partial(call, base)) for _ in range(_CALLS))
         print(
             f"{label}: a call {per_call * 1e3:.1f} ms; says {base.loaded_size() / 1e9:.2f} GB, took {taken / 1e9:.2f}"
         )
@@ -65,7 +63,7 @@ def measure(bench: Workbench, rank: int) -> None:
             continue
         patched = [comfy.sd.load_lora_for_models(base, None, lora, 1.0, 0)[0] for lora in loras]
         with polling(vram_in_use) as readings:
-            times = [_timed(functools.partial(memory.load_models_gpu, [patched[n % 2]])) for n in range(_SWITCHES + 1)]
+            times = [timed(functools.partial(memory.load_models_gpu, [patched[n % 2]])) for n in range(_SWITCHES + 1)]
         outputs[label, "lora"] = call(patched[_SWITCHES % 2])
         print(
             f"{label}: first LoRA {times[0]:.2f} s; a switch {statistics.median(times[1:]):.2f} s (median of "
@@ -76,16 +74,3 @@ def measure(bench: Workbench, rank: int) -> None:
         relative_error(outputs[case], outputs["PyTorch", "lora"]) for case in (("PyTorch", "base"), ("Engine", "lora"))
     )
     print(f"Error against PyTorch with the LoRA: {error:.2g} (ignoring the LoRA would give {effect:.2g})")
-
-
-def _timed(work: Callable[[], Any]) -> float:
-    _wait_for_gpu()
-    started = time.perf_counter()
-    work()
-    _wait_for_gpu()
-    return time.perf_counter() - started
-
-
-def _wait_for_gpu() -> None:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()

@@ -6,6 +6,7 @@ import json
 import statistics
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,3 +114,16 @@ def vram_in_use() -> int:
     """By all processes, as the driver sees it."""
     free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
     return total - free
+
+
+def timed(work: Callable[[], object]) -> float:
+    _wait_for_gpu()
+    started = time.perf_counter()
+    work()
+    _wait_for_gpu()
+    return time.perf_counter() - started
+
+
+def _wait_for_gpu() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()

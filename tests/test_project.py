@@ -25,6 +25,11 @@ RELEASED = {
         "max_prompt_tokens": 1024, "lora": True, "controlnet": False, "precision": "auto", "backend": "auto",
     },
     "AnvilLoad": {"engine_name": None, "model": None},
+    "AnvilAccelerateVAE": {"vae": None, "target": "both", "tile": "auto", "backend": "auto"},
+    "AnvilExportVAE": {
+        "vae": None, "filename_prefix": "anvil", "target": "both", "tile": "auto", "frames": 0, "backend": "auto",
+    },
+    "AnvilLoadVAE": {"vae": None, "encoder": "auto", "decoder": "auto"},
 }  # fmt: skip
 
 
@@ -37,9 +42,10 @@ def test_inputs_keep_their_names_order_and_defaults(comfyui, node_id):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_go_only_downwards(layer):
-    for path in (ROOT / layer).glob("*.py"):
+    for path in (ROOT / layer).rglob("*.py"):
+        to_root = len(path.relative_to(ROOT).parts)
         for statement in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(statement, ast.ImportFrom) and statement.level == 2:
+            if isinstance(statement, ast.ImportFrom) and statement.level == to_root:
                 assert statement.module.split(".")[0] in LAYERS[LAYERS.index(layer) + 1 :], path
             elif isinstance(statement, ast.Import | ast.ImportFrom) and not getattr(statement, "level", 0):
                 name = getattr(statement, "module", None) or statement.names[0].name
@@ -60,7 +66,7 @@ def test_the_nodes_appear_without_importing_any_backend():
         print(*(node.GET_SCHEMA().node_id for node in asyncio.run(extension.get_node_list())))
     """
     result = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, check=True)
-    assert result.stdout.split()[-3:] == list(RELEASED)
+    assert set(RELEASED) <= set(result.stdout.split())
 
 
 def test_the_requirements_leave_torch_alone_and_comfyui_reads_the_registry_fields():

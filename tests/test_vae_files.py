@@ -9,6 +9,7 @@ import nodes
 import pytest
 import torch
 
+from comfyui_tensorrt_anvil.arch.vae import write_graph
 from comfyui_tensorrt_anvil.arch.vae.graph import Graph
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge import folders
@@ -281,7 +282,6 @@ def test_tensorrt_rtx_builds_the_graphs_without_a_gpu(kind, dtype, layout):
     build = VaeBuild(source, layout, backend)
     plans = build.plans(ignore_progress)
     assert build.dtype == dtype and tuple(plans) == layout.engines
-    kernel = source.weights()[
-        {"wan": f"{layout.direction}.middle.0.residual.2.weight"}.get(kind, f"{layout.direction}.conv_in.weight")
-    ]
-    assert all(plan["engine"].nbytes > kernel.nbytes for plan in plans.values())
+    for engine, plan in plans.items():
+        constants = write_graph(source.family, layout, engine, source.weights(), dtype).constants
+        assert plan["engine"].nbytes > sum(weight.nbytes for weight in constants.values())

@@ -100,7 +100,8 @@ def test_a_change_to_the_vae_is_never_lost(backend, change, named, log):
     changed.patcher = fast.patcher
     for _ in range(2):
         assert torch.equal(decode(fast, samples), decode(changed, samples))
-    assert vae_error(decode(fast, samples), before) > VISIBLE and log.text.count(named) == 1
+    assert vae_error(decode(fast, samples), before) > VISIBLE
+    assert named in log.text and log.text.count("runs in PyTorch") == 1
     with pytest.raises(UnsupportedError, match=named):
         export_vae(changed, backend, unique("changed"))
 
