@@ -1,5 +1,6 @@
 """Finds a real ComfyUI, or unpacks one, and imports it. Needs only the standard library."""
 
+import compileall
 import os
 import re
 import shutil
@@ -96,3 +97,5 @@ def _unpack() -> None:
                     (work / "ComfyUI" / inside).parent.mkdir(parents=True, exist_ok=True)
                     (work / "ComfyUI" / inside).write_bytes(content.read())
         (work / "ComfyUI").rename(UNPACKED)
+    # As pip would. Where Python may not write bytecode, every server of the tests would compile it again.
+    compileall.compile_dir(UNPACKED, quiet=2)

@@ -1,9 +1,10 @@
-"""Export a checkpoint to an engine file, as AnvilExport does, without a server."""
+"""Export a checkpoint or a VAE to engine files, as AnvilExport and AnvilExportVAE do, without a server."""
 
 import argparse
-import dataclasses
+import contextlib
 import logging
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,10 @@ from .arguments import positive, require_checkpoint
 from .host import add_folder_arguments, enter_comfyui, require_gpu
 from .reply import Reply
 
-_SETTINGS = {
+_NUMBERS = {
     "width": "to tune for, in pixels (default: 1024)",
     "height": "likewise",
     "batch_size": "rows in one engine call; 2 is fastest with CFG (default: 1)",
-    "frames": "in a clip, for video models (default: 1)",
     **{
         f"{end}_{axis}": f"the {word} that the engine takes (default: the tuned one)"
         for axis in ("width", "height", "batch_size")
@@ -24,69 +24,124 @@ _SETTINGS = {
     },
     "max_prompt_tokens": "the longest prompt (default: 1024)",
 }
+_OF_BOTH = ("filename_prefix", "frames", "backend")
+_OF_MODELS, _OF_VAES = (*_NUMBERS, "lora", "controlnet", "precision"), ("target", "tile")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=Path, help="a checkpoint or diffusion model file")
-    settings = parser.add_argument_group("AnvilExport's inputs")
-    settings.add_argument("--filename-prefix", metavar="TEXT", help="the start of the name (default: anvil)")
-    for name, text in _SETTINGS.items():
-        settings.add_argument(f"--{name.replace('_', '-')}", type=positive, metavar="N", help=text)
-    switch = argparse.BooleanOptionalAction
-    settings.add_argument("--lora", action=switch, help="let LoRAs be applied later (default: on)")
-    settings.add_argument("--controlnet", action=switch, help="add inputs for ControlNet (default: off)")
-    settings.add_argument("--precision", help="such as fp16 or bf16 (default: auto)")
-    settings.add_argument("--backend", help="tensorrt, tensorrt_rtx or onnxruntime (default: auto)")
-    parser.set_defaults(filename_prefix="anvil", width=1024, height=1024, batch_size=1)
+    parser.add_argument("checkpoint", type=Path, help="a checkpoint or diffusion model file, or with --vae a VAE's")
+    parser.add_argument("--filename-prefix", default="anvil", metavar="TEXT", help="of the name (default: anvil)")
+    parser.add_argument("--frames", type=positive, metavar="N", help="in a clip, for video models and SeedVR2's VAE")
+    parser.add_argument("--backend", help="tensorrt, tensorrt_rtx or onnxruntime (default: auto)")
     parser.add_argument("--cpu", action="store_true", help="build for ONNX Runtime, as ComfyUI does with this flag")
     add_folder_arguments(parser)
+
+    model = parser.add_argument_group("AnvilExport's inputs")
+    for name, text in _NUMBERS.items():
+        model.add_argument(_flag(name), type=positive, metavar="N", help=text)
+    switch = argparse.BooleanOptionalAction
+    model.add_argument("--lora", action=switch, help="let LoRAs be applied later (default: on)")
+    model.add_argument("--controlnet", action=switch, help="add inputs for ControlNet (default: off)")
+    model.add_argument("--precision", help="such as fp16 or bf16 (default: auto)")
+
+    vae = parser.add_argument_group("AnvilExportVAE's inputs")
+    vae.add_argument("--vae", action="store_true", help="the file is a VAE")
+    vae.add_argument("--target", help="encoder, decoder or both (default: both)")
+    vae.add_argument("--tile", help="in pixels (default: auto)")
 
 
 def run(options: argparse.Namespace) -> Reply:
     require_checkpoint(options.checkpoint)
+    own, foreign = (_OF_VAES, _OF_MODELS) if options.vae else (_OF_MODELS, _OF_VAES)
+    if stray := ", ".join(map(_flag, _given(options, foreign))):
+        advice = "a VAE's engine. Leave that out" if options.vae else "a model's engine. Add --vae for a VAE"
+        raise AnvilError(f"{stray} would have no effect on {advice}.")
     enter_comfyui(options, options.cpu)
     if not options.cpu:
         require_gpu("An engine is built on the kind of GPU that will run it. --cpu builds one for ONNX Runtime.")
-    import comfy.utils
     import torch
 
     from ..bridge import folders
-    from ..bridge.exporting import ExportSettings, export_model
 
-    given = {field.name: getattr(options, field.name, None) for field in dataclasses.fields(ExportSettings)}
-    chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger(__name__.partition(".")[0]).setLevel(logging.INFO)
-    comfy.utils.set_progress_bar_global_hook(_Tenths())
-    try:
-        with torch.inference_mode():
-            engine, name = export_model(_load(options.checkpoint), ExportSettings(**chosen))
-    finally:
-        comfy.utils.set_progress_bar_global_hook(None)
-    path, manifest = folders.export_folder() / name, engine.engine.bundle.manifest
-    facts = {"built_with": manifest.built_with._asdict(), "dtype": manifest.dtype, "relative_error": manifest.error}
-    return Reply({"file": path, "engine_name": name, "bytes": path.stat().st_size, **facts}, str(path))
+    export = _export_vae if options.vae else _export_model
+    with _reporting_progress(), torch.inference_mode():
+        manifests = export(options.checkpoint.absolute(), _given(options, (*_OF_BOTH, *own)))
+    engines = [_facts(name, folders.engine_path(name), manifest) for name, manifest in manifests.items()]
+    return Reply({"engines": engines}, "\n".join(str(engine["file"]) for engine in engines))
 
 
-def _load(checkpoint: Path) -> Any:
+def _export_model(checkpoint: Path, settings: dict[str, Any]) -> dict[str, Any]:
     import comfy.sd
 
+    from ..bridge import folders
+    from ..bridge.exporting import ExportSettings, export_model
+    from ..runtime.bundle import open_bundle
+
+    with _loading(checkpoint, "a diffusion model"):
+        model = comfy.sd.load_diffusion_model(str(checkpoint))
+    settings = {"width": 1024, "height": 1024, "batch_size": 1, **settings}
+    _, name = export_model(model, ExportSettings(**settings))
+    return {name: open_bundle(folders.engine_path(name)).manifest}
+
+
+def _export_vae(checkpoint: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    import comfy.sd
+    import comfy.utils
+
+    from ..bridge import folders
+    from ..bridge.vae.jobs import export_vae
+    from ..runtime.vae_file import open_vae_file
+
+    with _loading(checkpoint, "a VAE"):
+        weights, metadata = comfy.utils.load_torch_file(str(checkpoint), return_metadata=True)
+        vae = comfy.sd.VAE(sd=weights, metadata=metadata)
+        vae.throw_exception_if_invalid()
+    return {name: open_vae_file(folders.engine_path(name)).manifest for name in export_vae(vae, **settings)}
+
+
+def _facts(name: str, file: Path, manifest: Any) -> dict[str, Any]:
+    facts = {"file": file, "engine_name": name, "bytes": file.stat().st_size}
+    if manifest is not None:  # a bare plan has none
+        facts.update(built_with=manifest.built_with._asdict(), dtype=manifest.dtype, relative_error=manifest.error)
+    return facts
+
+
+def _given(options: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(options, name)) is not None}
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+@contextlib.contextmanager
+def _loading(checkpoint: Path, kind: str) -> Iterator[None]:
     try:
-        return comfy.sd.load_diffusion_model(str(checkpoint.absolute()))
+        yield
     except Exception as error:
         raise AnvilError(
-            f"ComfyUI could not load {checkpoint} as a diffusion model: {str(error).strip()}\n"
+            f"ComfyUI could not load {checkpoint} as {kind}: {str(error).strip()}\n"
             "Check that the file is complete, and that ComfyUI's own loaders open it."
         ) from error
 
 
-class _Tenths:
-    """Progress as whole lines, which suit a log."""
+@contextlib.contextmanager
+def _reporting_progress() -> Iterator[None]:
+    """As whole lines, which suit a log."""
+    import comfy.utils
 
-    def __init__(self) -> None:
-        self._shown = 0
+    shown = 0
 
-    def __call__(self, done: int, total: int, preview: Any, **others: Any) -> None:
-        if (tenths := 10 * done // total) > self._shown:
-            self._shown = tenths
+    def report(done: int, total: int, preview: Any, **others: Any) -> None:
+        nonlocal shown
+        if (tenths := 10 * done // total) > shown:
+            shown = tenths
             print(f"{10 * tenths}%", file=sys.stderr, flush=True)
+
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger(__name__.partition(".")[0]).setLevel(logging.INFO)
+    comfy.utils.set_progress_bar_global_hook(report)
+    try:
+        yield
+    finally:
+        comfy.utils.set_progress_bar_global_hook(None)

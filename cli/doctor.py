@@ -148,10 +148,8 @@ def _why_no_gpu(cuda: str | None) -> Finding:
     if driver is None:
         detail, fix = "nvidia-smi finds no NVIDIA GPU", "Install NVIDIA's driver, or use --cpu here and in ComfyUI."
     elif cuda is None:
-        detail, fix = (
-            f"driver {driver}, but this PyTorch has no CUDA",
-            "Install a CUDA build, as ComfyUI's README says.",
-        )
+        detail = f"driver {driver}, but this PyTorch has no CUDA"
+        fix = "Install a CUDA build, as ComfyUI's README says."
     else:
         detail = f"PyTorch cannot use driver {driver}"
         fix = f"Update the driver to one for CUDA {cuda}, and check CUDA_VISIBLE_DEVICES."

@@ -9,7 +9,7 @@ from .reply import CANNOT_RUN_HERE, DONE, Reply, labelled
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="a .bundle; only its manifest is read")
+    parser.add_argument("file", type=Path, help="a model's or a VAE's engine file; only its manifest is read")
     parser.add_argument("--cpu", action="store_true", help="answer for a ComfyUI that is started with --cpu")
 
 

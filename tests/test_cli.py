@@ -1,18 +1,29 @@
 """The trt-anvil command, and the summary of a bundle that it shares with the browser."""
 
 import dataclasses
+import json
+import os
 import platform
+import subprocess
+import sys
+from pathlib import Path
 
+import folder_paths
 import pytest
 import torch
 
+from comfyui_tensorrt_anvil import cli
+from comfyui_tensorrt_anvil.benchmarks.comfyui import FOLDER_NAME, PACK
+from comfyui_tensorrt_anvil.benchmarks.random_weights import save
+from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
 from comfyui_tensorrt_anvil.runtime.engine import BuiltWith
 from comfyui_tensorrt_anvil.runtime.errors import BundleError
 from comfyui_tensorrt_anvil.runtime.summary import summarize
 
-from support import export, load
+from support import SIDE, assert_same_picture, checkpoint, export, files_under, load, run_node, unique
+from support.command import trt_anvil
 
 CPU = torch.device("cpu")
 
@@ -47,3 +58,126 @@ def test_a_summary_names_both_machines_and_refuses_a_bad_file(bundle, tmp_path):
     for damaged in ({"weight_mode": "other"}, {"error": "none"}):
         with pytest.raises(BundleError, match=r"b\.bundle"):
             summarize(rewritten(bundle, tmp_path / "b.bundle", **damaged), CPU, folders.cache())
+
+
+def without_packages(*arguments):
+    """With -S, as in a Python that has nothing installed."""
+    command = [sys.executable, "-S", "-E", PACK / "run.py", "trt-anvil", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_help_needs_no_package_and_wrong_usage_exits_with_2():
+    assert list(cli.COMMANDS) == ["doctor", "build", "inspect", "bench", "cache", "link"]
+    for command in cli.COMMANDS:
+        result = without_packages(command, "--help")
+        assert result.returncode == 0 and "--json" in result.stdout and "Exit codes" in result.stdout
+    for arguments in ((), ("build", "a", "--width", "0"), ("cache", "--trim", "nan"), ("bench", "--models", "none")):
+        assert without_packages(*arguments).returncode == 2
+
+
+def test_the_wrong_python_is_named():
+    result = without_packages("inspect", "a.bundle", "--json")
+    assert result.returncode == 1 and sys.executable in json.loads(result.stdout)["error"]
+    result = without_packages("doctor")
+    assert result.returncode == 1 and "Run this with ComfyUI's own Python" in result.stdout
+    assert '"onnxscript>=0.7.2"' in result.stdout and "Traceback" not in result.stderr
+
+
+def build(*arguments):
+    return trt_anvil("build", *arguments, "--cpu", "--base-directory", folder_paths.base_path)
+
+
+def test_build_writes_an_engine_that_the_loader_runs(comfyui):
+    sizes = ("--width", SIDE, "--height", SIDE, "--batch-size", 2, "--filename-prefix", f"{unique('fleet')}/")
+    status, result = build(checkpoint("sd15"), *sizes, "--no-lora", "--json")
+    (engine,) = result["engines"]
+    manifest = open_bundle(Path(engine["file"])).manifest
+    assert (status, manifest.weight_mode, manifest.profile.opt[:3]) == (0, "fixed", (2, SIDE, SIDE))
+    assert (engine["relative_error"], engine["built_with"]["backend"]) == (manifest.error, "onnxruntime")
+    assert_same_picture(run_node("AnvilLoad", engine_name=engine["engine_name"]), load("sd15"))
+    written = Path(engine["file"]).stat().st_mtime_ns
+    assert build(checkpoint("sd15"), *sizes, "--no-lora") == (0, f"{engine['file']}\n")
+    assert Path(engine["file"]).stat().st_mtime_ns == written
+
+
+@pytest.mark.full
+def test_build_and_inspect_take_a_vae(comfyui, tmp_path):
+    vae = save(random_vae("sd"), tmp_path / "vae.safetensors")
+    status, result = build(vae, "--vae", "--filename-prefix", f"{unique('fleet')}/", "--json")
+    assert status == 0
+    for direction, engine in zip(("encoder", "decoder"), result["engines"], strict=True):
+        status, summary = trt_anvil("inspect", engine["file"], "--cpu", "--json")
+        assert status == 0 and direction in summary["rows"]["Holds"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--tile", "512"), "--tile would have no effect on a model's engine"),
+        (("--vae", "--no-lora", "--width", "64"), "--width, --lora would have no effect"),
+        (("--vae",), "as a VAE"),
+        (("--backend", "other"), "There is no backend 'other'"),
+        (("--precision", "bf16"), "cannot compute in bf16"),
+        (("--max-width", "512"), "max_width is 512"),
+        (("--comfyui", "."), "which is not ComfyUI"),
+    ],
+)
+def test_build_refuses_and_writes_nothing(comfyui, arguments, message):
+    prefix = unique("refused")
+    status, result = build(checkpoint("sd15"), "--filename-prefix", f"{prefix}/", *arguments, "--json")
+    assert (status, result["ok"], files_under(prefix)) == (1, False, []) and message in result["error"]
+
+
+def test_build_names_a_missing_or_foreign_file_and_a_missing_gpu(comfyui, tmp_path):
+    file = tmp_path / "model.safetensors"
+    assert f"There is no file {file}" in build(file, "--json")[1]["error"]
+    file.write_text("no model")
+    assert f"could not load {file}" in build(file, "--json")[1]["error"]
+    if not torch.cuda.is_available():
+        assert "finds no NVIDIA GPU" in trt_anvil("build", file, "--json")[1]["error"]
+
+
+def test_inspect_tells_its_three_answers_apart(bundle, tmp_path):
+    status, result = trt_anvil("inspect", bundle, "--cpu", "--json")
+    assert (status, result["runs_here"], result["rows"]["Model"]) == (0, True, "SD15")
+    foreign = BuiltWith("tensorrt", "10.16.1", "NVIDIA GeForce RTX 4090", "Windows")
+    file = rewritten(bundle, tmp_path / "a.bundle", built_with=foreign, source={"name": "a\x1b[2J\nb"})
+    status, text = trt_anvil("inspect", file, "--cpu")
+    assert status == 3 and f"no. It was built with {foreign}" in text and r"a\x1b[2J\nb" in text
+    file.write_bytes(file.read_bytes()[:100])
+    for broken in (file, tmp_path / "absent.bundle", tmp_path):
+        status, result = trt_anvil("inspect", broken, "--json")
+        assert status == 1 and str(broken) in result["error"] and "report this" not in result["error"]
+
+
+def test_cache_deletes_the_oldest_of_its_own_files_only(empty_cache):
+    assert trt_anvil("cache", "--json")[1]["files"] == []
+    empty_cache.mkdir()
+    for age, name in enumerate(("new.live", "middle.kernels", "old.graph", "mine.bundle")):
+        (empty_cache / name).write_bytes(bytes(10**6))
+        os.utime(empty_cache / name, (10**9 - age, 10**9 - age))
+    status, text = trt_anvil("cache")
+    assert status == 0 and "3.0 MB of 10 GB" in text
+    _, result = trt_anvil("cache", "--trim", "0.002", "--json")
+    assert ([file["name"] for file in result["files"]], result["freed_bytes"]) == (
+        ["middle.kernels", "new.live"],
+        10**6,
+    )
+    assert trt_anvil("cache", "--clear")[0] == 0
+    assert [path.name for path in empty_cache.iterdir()] == ["mine.bundle"]
+
+
+def test_link_makes_and_removes_a_link_and_nothing_else(tmp_path):
+    def link(*arguments):
+        return trt_anvil("link", "--base-directory", tmp_path, *arguments, "--json")[1]
+
+    assert "There is no folder" in link()["error"]
+    place = tmp_path / "custom_nodes" / FOLDER_NAME
+    place.mkdir(parents=True)
+    assert "left alone" in link()["error"] and "left alone" in link("--remove")["error"]
+    (place / "pyproject.toml").write_bytes((PACK / "pyproject.toml").read_bytes())
+    clone = place.rename(place.with_name("clone"))
+    assert str(clone) in link()["error"] and not os.path.lexists(place)
+    clone.rename(place.with_name("clone.disabled"))
+    assert [link()["changed"] for _ in range(2)] == [True, False] and place.resolve() == PACK
+    assert [link("--remove")["changed"] for _ in range(2)] == [True, False] and not os.path.lexists(place)
