@@ -31,8 +31,8 @@ def engine_names(suffixes: tuple[str, ...] = (_SUFFIX,)) -> list[str]:
     return sorted({name.replace(os.sep, "/") for name in files if name.lower().endswith(suffixes)})
 
 
-def engine_path(name: str) -> Path:
-    relative = _inside_its_folder(name, "engine_name")
+def engine_path(name: str, setting: str = "engine_name") -> Path:
+    relative = _inside_its_folder(name, setting)
     for folder in engine_folders():
         if (folder / relative).is_file():
             return folder / relative
@@ -46,16 +46,17 @@ def engine_name(path: Path) -> str:
     return path.relative_to(export_folder()).as_posix()
 
 
-def export_target(filename_prefix: str) -> tuple[Path, str]:
+def export_target(filename_prefix: str, root: Path | None = None) -> tuple[Path, str]:
     """The folder to write to, and the start of the file's name."""
-    relative = _inside_its_folder(filename_prefix, "filename_prefix")
+    root = root or export_folder()
+    relative = _inside_its_folder(filename_prefix, "filename_prefix", root.name)
     if forbidden := _FORBIDDEN_ON_WINDOWS.search(filename_prefix):
         raise AnvilError(
             f"filename_prefix '{filename_prefix}' holds {forbidden.group()!r}, which Windows forbids. Remove it."
         )
     if filename_prefix.endswith(("/", "\\")):
-        return export_folder() / relative, ""
-    return export_folder() / relative.parent, relative.name
+        return root / relative, ""
+    return root / relative.parent, relative.name
 
 
 def checkpoint_paths() -> list[Path]:
@@ -77,9 +78,9 @@ def cache() -> DiskCache:
     return DiskCache(Path(os.environ.get("ANVIL_CACHE_DIR") or export_folder() / ".cache"), max_bytes)
 
 
-def _inside_its_folder(name: str, setting: str) -> PurePosixPath:
+def _inside_its_folder(name: str, setting: str, folder: str = _KEY) -> PurePosixPath:
     # Either slash, so that a workflow saved on Windows runs on Linux.
     relative = PurePosixPath(name.replace("\\", "/"))
     if relative.is_absolute() or ":" in name or any(not part.strip(". ") for part in relative.parts):
-        raise AnvilError(f"{setting} '{name}' leaves the tensorrt folder. Use a name such as 'sdxl/portraits'.")
+        raise AnvilError(f"{setting} '{name}' leaves the {folder} folder. Use a name such as 'sdxl/portraits'.")
     return relative
