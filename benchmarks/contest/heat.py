@@ -50,7 +50,7 @@ class Heat(contextlib.ExitStack):
         return self._first_image(self._settings.steps)
 
     def warm(self) -> Figures:
-        if not self._is_primed():
+        if not self._primed.exists():
             self._first_image(_VRAM_STEPS)
         return self._first_image(self._settings.steps)
 
@@ -85,9 +85,6 @@ class Heat(contextlib.ExitStack):
         file = self._base / "server.log"
         return file.read_bytes() if file.exists() else b""
 
-    def _is_primed(self) -> bool:
-        return self._primed.exists()
-
     def _first_image(self, steps: int) -> Figures:
         """In a new server, from the first prompt to the first latent."""
         self.close()
@@ -95,7 +92,7 @@ class Heat(contextlib.ExitStack):
         figures: Figures = {"seconds": 0.0}
         with _timed(figures, "server_start_seconds"):
             self._server = self.enter_context(self._started())
-        if self._is_primed():
+        if self._primed.exists():
             self._engine_name = self._primed.read_text(encoding="utf-8")
         elif self._contender in EXPORTED:
             figures["export"] = self._export()
@@ -108,9 +105,11 @@ class Heat(contextlib.ExitStack):
 
     def _export(self) -> Figures:
         process = psutil.Process(self._server.process.pid)
+        # On Windows, a virtual environment's python.exe only starts the real one.
+        processes = [process, *process.children()]
         prompt = graphs.export(self._contender, self._checkpoint.name, self._subject, self._settings.backend)
         figures: Figures = {}
-        with polling(lambda: _ram(process)) as ram, polling(self._vram) as vram, _timed(figures, "seconds"):
+        with polling(lambda: _ram(processes)) as ram, polling(self._vram) as vram, _timed(figures, "seconds"):
             (self._engine_name,) = self._server.run(prompt).outputs["export"]["text"]
         file = self._base / "models" / "tensorrt" / self._engine_name
         manifest = open_bundle(file).manifest
@@ -167,9 +166,9 @@ def _spread(name: str, seconds: list[float]) -> Figures:
     return {f"{name}_seconds": statistics.median(seconds), f"{name}_range": [min(seconds), max(seconds)]}
 
 
-def _ram(process: psutil.Process) -> int:
-    """With its children, as on Windows a virtual environment's python.exe only starts the real one."""
-    try:
-        return sum(each.memory_info().rss for each in (process, *process.children()))
-    except psutil.Error:  # one of them has just ended
-        return 0
+def _ram(processes: list[psutil.Process]) -> int:
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total

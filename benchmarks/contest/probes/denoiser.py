@@ -24,8 +24,7 @@ class Probe:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         links = {"model": "MODEL", "positive": "CONDITIONING", "negative": "CONDITIONING", "latent_image": "LATENT"}
-        numbers = {"cfg": ("FLOAT", {}), "calls": ("INT", {})}
-        return {"required": {**{name: (kind,) for name, kind in links.items()}, **numbers}}
+        return {"required": {name: (kind, {}) for name, kind in {**links, "cfg": "FLOAT", "calls": "INT"}.items()}}
 
     def read(self, model: Any, denoise: Denoise, calls: int) -> Readings:
         raise NotImplementedError

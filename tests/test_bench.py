@@ -1,0 +1,210 @@
+"""`trt-anvil bench` on narrow models. No test here judges a speed."""
+
+import json
+import os
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import comfy.model_detection
+import psutil
+import pytest
+import torch
+
+from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
+from comfyui_tensorrt_anvil.benchmarks.contest.entries import CONTENDERS, ENGINES, PARTS, SUBJECTS, Settings
+from comfyui_tensorrt_anvil.benchmarks.contest.results import Results
+from comfyui_tensorrt_anvil.benchmarks.random_weights import weight_shapes
+from comfyui_tensorrt_anvil.benchmarks.stand_ins.models import MODELS
+from comfyui_tensorrt_anvil.runtime.errors import AnvilError
+
+from support import SIDE, TOLERANCE, accelerate, checkpoint, engine, load, prompt, run_node
+from support.command import trt_anvil
+
+BRIEF = ("--steps", 2, "--runs", 1, "--calls", 2)
+GPU = {"gpu": "A GPU", "driver": "1", "cpu": "A CPU", "system": "Linux", "versions": {"PyTorch": "2"}}
+
+
+def bench(folder, *arguments):
+    status, result = trt_anvil("bench", *BRIEF, "--output", folder / "results", *arguments, "--json")
+    assert result["ok"] == (status == 0)
+    return result
+
+
+def figures_of(result, name):
+    assert result["ok"], result["error"]
+    return result["models"][name]["contenders"]
+
+
+def bars(folder):
+    """Their lengths. The first rectangle is the background."""
+    _, *rectangles = ElementTree.parse(folder / "chart.svg").findall("{*}rect")
+    return [float(rectangle.get("width")) for rectangle in rectangles]
+
+
+def made_up_results(folder, calls, machine=GPU):
+    results = Results(folder, machine, Settings())
+    results.enter("sdxl", SUBJECTS["sdxl"])
+    for contender, seconds in calls.items():
+        results.record("sdxl", contender, "steady", {"call_seconds": seconds})
+    return results
+
+
+def verdicts(results):
+    return {target["what"]: (round(target["value"], 3), target["met"]) for target in results.data["targets"]}
+
+
+def test_ratios_and_verdicts_come_only_from_what_was_measured(tmp_path):
+    calls = {"pytorch": 0.1, "compile_graph": 0.044, "load": 0.04, "accelerate": 0.05}
+    results = made_up_results(tmp_path, calls)
+    results.record("sdxl", "load_range", "steady", {"failed": "It broke."})
+    results.record("sdxl", "load", "warm", {"seconds": 17.0})
+    assert verdicts(results) == {
+        "AnvilLoad: speed against torch.compile in a CUDA graph": (1.1, True),
+        "AnvilLoad: speed against ComfyUI": (2.5, True),
+        "AnvilAccelerate: speed against torch.compile in a CUDA graph": (0.88, False),
+        "AnvilAccelerate: speed against ComfyUI": (2.0, True),
+        "AnvilAccelerate against AnvilLoad: time of a call": (1.25, False),
+    }
+    table = (tmp_path / "table.md").read_text()
+    assert table.count("**missed**") == 2 and "**steady failed.** It broke." in table
+    assert [length / bars(tmp_path)[0] for length in bars(tmp_path)] == pytest.approx([1, 2.273, 2.5, 2], abs=0.01)
+
+    results.record("sdxl", "pytorch", "warm", {"seconds": 5.0})
+    results.record("sdxl", "load", "steady", {"host_seconds": 0.0002, "synchronisations": 0, "waits": 1})
+    expected = {
+        "AnvilLoad: warm start, beyond ComfyUI's": (12.0, False),
+        "AnvilLoad: host time in a call": (0.2, True),
+        "AnvilLoad: device synchronisations in a call": (1, False),
+    }
+    assert verdicts(results).items() >= expected.items()
+    on_cpu = made_up_results(tmp_path / "cpu", calls, {**GPU, "gpu": None})
+    assert {met for _, met in verdicts(on_cpu).values()} == {None}
+
+
+def test_errors_are_found_whichever_contender_comes_first(tmp_path):
+    results = made_up_results(tmp_path, {})
+    for contender, value in (("load", 1.25), ("pytorch", 1.0)):
+        results.keep_outputs("sdxl", contender, {"latent": torch.full((4,), value), "call": torch.ones(4)})
+        results.record("sdxl", contender, "steady", {})
+    assert verdicts(results) == {"AnvilLoad: error of the latent": (0.25, False)}
+
+
+def test_results_go_on_only_with_the_same_machine_and_settings(tmp_path):
+    made_up_results(tmp_path, {"load": 0.04}).record("sdxl", "load", "cold", {"failed": "It broke."})
+    saved = (tmp_path / "results.json").read_text()
+    results = Results(tmp_path, GPU, Settings())
+    assert [results.has("sdxl", "load", part) for part in PARTS] == [False, False, True]
+    with pytest.raises(AnvilError, match="width = 1024, not 512"):
+        results.enter("sdxl", SUBJECTS["sd15"])
+    with pytest.raises(AnvilError, match="PyTorch = 2, not 3; steps = 20, not 4"):
+        Results(tmp_path, {**GPU, "versions": {"PyTorch": "3"}}, Settings(steps=4))
+    assert (tmp_path / "results.json").read_text() == saved
+    (tmp_path / "results.json").write_text("[]")
+    with pytest.raises(AnvilError, match="holds no results"):
+        Results(tmp_path, GPU, Settings())
+
+
+def test_it_refuses_before_any_work(tmp_path):
+    assert "There is no file" in bench(tmp_path, "--cpu", "--checkpoint", tmp_path / "absent")["error"]
+    assert "cannot change a checkpoint" in bench(tmp_path, "--narrow", "--checkpoint", __file__)["error"]
+    assert "There is no backend" in bench(tmp_path, "--cpu", "--backend", "other")["error"]
+    assert torch.cuda.is_available() or "finds no NVIDIA GPU" in bench(tmp_path)["error"]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=pytest.mark.full) for kind in SUBJECTS])
+def test_comfyui_recognises_each_full_size_model(comfyui, kind):
+    shapes = weight_shapes(kind, full_size=True)
+    weights = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    config = comfy.model_detection.model_config_from_unet(weights, "")
+    assert type(config).__name__ == MODELS[kind].config_class
+    network = config.get_model({}, device=torch.device("meta")).diffusion_model
+    assert {name: weight.shape for name, weight in network.state_dict().items()} == shapes
+
+
+def probed(probe, model):
+    latent = run_node("EmptyLatentImage", width=SIDE, height=SIDE, batch_size=1)
+    with torch.inference_mode():
+        return probe().execute(model, prompt(model, 1), prompt(model, 2), latent, cfg=2.0, calls=2)
+
+
+def test_the_host_probe_separates_the_engine_and_refuses_pytorch(backend):
+    from comfyui_tensorrt_anvil.benchmarks.contest.probes import TimeHost
+
+    model = load("sd15")
+    for fast in (engine("sd15", backend), accelerate(model, backend)):
+        readings = probed(TimeHost, fast)["ui"]
+        assert all(
+            0 < part < whole for part, whole in zip(readings["engine_seconds"], readings["seconds"], strict=True)
+        )
+        if fast.load_device.type == "cuda":
+            assert (readings["synchronisations"], readings["waits"]) == ([0], [0])
+    with pytest.raises(RuntimeError, match="No engine ran"):
+        probed(TimeHost, model)
+
+
+def test_a_run_that_is_measured_once_and_then_kept(comfyui, tmp_path):
+    arguments = ("--cpu", "--narrow", "--models", "sd15", "--contenders", "pytorch", "--parts", "cold", "steady")
+    first = bench(tmp_path, *arguments)
+    (figures,) = figures_of(first, "sd15").values()
+    assert list(figures) == ["cold", "steady"] and figures["steady"]["peak_vram_bytes"] is None
+    assert min(figures["cold"]["seconds"], figures["steady"]["call_seconds"], figures["steady"]["sampler_seconds"]) > 0
+    assert json.loads((tmp_path / "results" / "results.json").read_text())["models"] == first["models"]
+    assert bench(tmp_path, *arguments) == first and len(bars(tmp_path / "results")) == 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flags", [("--cpu",), pytest.param((), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+def test_every_contender_and_part(comfyui, tmp_path, flags):
+    found = figures_of(bench(tmp_path, *flags, "--narrow", "--models", "sd15"), "sd15")
+    assert {contender: tuple(parts) for contender, parts in found.items()} == dict.fromkeys(CONTENDERS, PARTS)
+    tolerance = TOLERANCE[load("sd15").model_dtype()]
+    for contender in list(CONTENDERS)[1:]:
+        steady = found[contender]["steady"]
+        assert 0 < steady["latent_error"] < tolerance and 0 < steady["call_error"] < tolerance
+        assert ("host_seconds" in steady) == (contender in ENGINES)
+        assert steady["peak_vram_bytes"] is None if flags else steady["peak_vram_bytes"] > 0
+    export = found["load"]["cold"]["export"]
+    assert export["peak_ram_bytes"] > export["idle_ram_bytes"] and "export" not in found["load"]["warm"]
+    assert len(bars(tmp_path / "results")) == 5
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["sdxl", "sd35_medium", "anima", "flux", "wan"])
+def test_every_model(comfyui, tmp_path, monkeypatch, kind):
+    # The peer's buffers are under test here, and compiling takes minutes.
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    contenders = ("--contenders", "compile_graph", "load", "pytorch")
+    found = figures_of(bench(tmp_path, "--cpu", "--narrow", "--models", kind, "--parts", "steady", *contenders), kind)
+    assert 0 < found["load"]["steady"]["latent_error"] < TOLERANCE[torch.float32]
+    assert found["compile_graph"]["steady"]["latent_error"] < TOLERANCE[torch.float32]
+
+
+@pytest.mark.full
+def test_a_checkpoint_and_a_contender_that_fails(comfyui, tmp_path):
+    file = checkpoint("pixart")  # which AnvilExport refuses
+    settings = ("--cpu", "--checkpoint", file, "--width", SIDE, "--height", SIDE, "--parts", "cold")
+    result = bench(tmp_path, *settings, "--contenders", "load", "pytorch")
+    found = result["models"][file.name]["contenders"]
+    assert "does not know the network" in result["error"] and found["pytorch"]["cold"]["seconds"] > 0
+    assert "Traceback" in (tmp_path / "results" / f"{file.name}-load.log").read_text(errors="replace")
+
+
+@pytest.mark.full
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM to catch")
+def test_a_run_that_is_stopped_leaves_no_server_and_goes_on(comfyui, tmp_path):
+    arguments = ("--cpu", "--narrow", "--models", "sd15", "--contenders", "load", "--parts", "cold", "warm")
+    arguments += ("--folder", tmp_path / "work")
+    command = [sys.executable, PACK / "run.py", "trt-anvil", "bench", *BRIEF, "--output", tmp_path / "results"]
+    with subprocess.Popen(list(map(str, (*command, *arguments))), stderr=subprocess.PIPE, text=True) as process:
+        assert any("measuring warm" in line for line in process.stderr)
+        servers = psutil.Process(process.pid).children()
+        process.terminate()
+        assert process.wait() == 130 and not any(server.is_running() for server in servers)
+    (before,) = json.loads((tmp_path / "results" / "results.json").read_text())["models"]["sd15"]["contenders"].values()
+    (bundle,) = (tmp_path / "work").rglob("*.bundle")
+    written = bundle.stat().st_mtime_ns
+    after = figures_of(bench(tmp_path, *arguments), "sd15")["load"]
+    assert (list(before), list(after)) == (["cold"], ["cold", "warm"]) and after["cold"] == before["cold"]
+    assert bundle.stat().st_mtime_ns == written
