@@ -44,6 +44,7 @@ class Architecture(ABC):
     arguments: ClassVar[frozenset[str]]  # of the network's, those that are handled
     options: ClassVar[frozenset[str]] = frozenset()  # transformer_options that `around` honours
     takes_control: ClassVar[bool] = False
+    takes_fp8: ClassVar[bool] = True  # whether it is a transformer, whose size lies in its blocks' matrices
     repeats_prompts: ClassVar[bool] = False  # whether repeating a prompt's tokens leaves the result as it is
     is_video: ClassVar[bool] = False
     frames_per_latent: ClassVar[int] = 0  # after the first frame; 0 if latents have no time axis

@@ -16,6 +16,7 @@ class SVD(Architecture):
     network_class = UNetModel
     arguments = frozenset({"x", "timestep", "context", "y", "num_video_frames"})
     is_video = True
+    takes_fp8 = False
     usual_rows, usual_pixels = 1, 1280
     usual_tokens = most_tokens = 1  # one image embedding
 

@@ -19,6 +19,7 @@ class UNet(Architecture):
     # crossattn_controlnet is meant for a ControlNet. The UNet ignores it in PyTorch too.
     arguments = frozenset({"x", "timestep", "context", "y", "crossattn_controlnet"})
     takes_control = True
+    takes_fp8 = False
     repeats_prompts = True
     usual_rows = 8
 

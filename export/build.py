@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from ..runtime.bundle import Manifest
-from ..runtime.cache import DiskCache
-from ..runtime.dtypes import dtype_name
+from ..runtime.cache import DiskCache, key_of
+from ..runtime.dtypes import FP8, dtype_name, scale_name
 from ..runtime.engine import Backend, Plan
 from ..runtime.progress import OnProgress, part_of
+from .fp8 import Packed
+from .fp8_graph import with_fp8
 from .graph import GraphSpec
 from .tracing import obtain_graph
 from .verify import expectations, verify
@@ -43,21 +45,28 @@ def build_checked(
     device: torch.device,
     cache: DiskCache,
     on_progress: OnProgress,
+    packed: Mapping[str, Packed] | None = None,
 ) -> Built:
-    """`device` is where PyTorch computes the results that the engine must match."""
+    """`device` is where PyTorch computes the results that the engine must match. `packed` matrices go in as FP8."""
     # First, so that PyTorch's memory is free again before the engine needs any.
-    expected = expectations(spec, weights, device, part_of(on_progress, 0, 0.05))
+    expected = expectations(spec, weights, device, part_of(on_progress, 0, 0.05), packed)
     graph = obtain_graph(spec, backend.max_opset, cache, part_of(on_progress, 0.05, 0.4))
     graph_inputs = graph.input_names()
-    used = {name: weight for name, weight in weights.items() if name in graph_inputs}
+    packed = {name: matrix for name, matrix in (packed or {}).items() if name in graph_inputs}
+    used = {name: weights[name] for name in weights if name in graph_inputs and name not in packed}
     bound = {name: weight for name, weight in used.items() if stays_an_input(weight, weight_mode)}
     constants = {name: weight for name, weight in used.items() if name not in bound}
+    onnx, key = graph.onnx, spec.key
+    if packed:  # TensorRT takes FP8 weights only as constants
+        onnx, key = with_fp8(onnx, packed), key_of(key, FP8)
+        constants |= {name: matrix.values for name, matrix in packed.items()}
+        bound |= {scale_name(name): matrix.scale for name, matrix in packed.items()}
     if device.type == "cuda":
         torch.cuda.empty_cache()
     refittable = constants.keys() if weight_mode == REFIT else ()
-    plan = backend.build(graph.onnx, spec.shape_ranges(), constants, refittable, part_of(on_progress, 0.4, 0.85))
+    plan = backend.build(onnx, spec.shape_ranges(), constants, refittable, part_of(on_progress, 0.4, 0.85))
 
-    engine = backend.load(plan, spec.key)
+    engine = backend.load(plan, key)
     try:
         on_progress(0.9)
         engine.bind({name: weight.to(backend.device).contiguous() for name, weight in bound.items()})
@@ -72,8 +81,8 @@ def build_checked(
         "weight_mode": weight_mode,
         "profile": spec.profile,
         "built_with": backend.built_with,
-        "graph": {"key": spec.key, "exporter": graph.exporter, "opset": graph.opset},
+        "graph": {"key": key, "exporter": graph.exporter, "opset": graph.opset},
         "error": error,
         "working_bytes": working_bytes,
     }
-    return Built(plan, bound, {name: weight for name, weight in weights.items() if name not in used}, facts)
+    return Built(plan, bound, {name: weights[name] for name in weights if name not in graph_inputs}, facts)

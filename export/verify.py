@@ -1,5 +1,6 @@
 """Compares a new engine with PyTorch before it is kept."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from ..runtime.errors import BackendError
 from ..runtime.profile import Profile, Size
 from ..runtime.progress import OnProgress, part_of
 from ..runtime.splitter import Call, map_tensors
+from .fp8 import Fp8Products, Packed
 from .graph import GraphSpec
 from .plain_attention import plain_options
 from .twin import borrowing, make_twin, weights_of
@@ -56,7 +58,11 @@ def sizes_to_check(profile: Profile, downscale: int, frames_per_latent: int = 1)
 
 
 def expectations(
-    spec: GraphSpec, weights: Mapping[str, torch.Tensor], device: torch.device, on_progress: OnProgress
+    spec: GraphSpec,
+    weights: Mapping[str, torch.Tensor],
+    device: torch.device,
+    on_progress: OnProgress,
+    packed: Mapping[str, Packed] | None = None,
 ) -> list[Expectation]:
     """Run ComfyUI's own forward pass, one layer's weights at a time, so that it needs little VRAM."""
     architecture = spec.architecture
@@ -69,8 +75,9 @@ def expectations(
         wide_call = map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, call)
         exact = _in_pytorch(wide, weights, wide_call, part_of(progress, 0, 0.5))
         rounding = 0.0
-        if wide is not spec.twin:
-            rounding = relative_error(_in_pytorch(spec.twin, weights, call, part_of(progress, 0.5, 1)), exact)
+        if wide is not spec.twin or packed:
+            rounded = _in_pytorch(spec.twin, weights, call, part_of(progress, 0.5, 1), packed)
+            rounding = relative_error(rounded, exact)
         if not math.isfinite(rounding) or not exact.isfinite().all():
             raise BackendError(
                 f"PyTorch itself gives non-finite values for this model in {spec.dtype}, so no engine can be checked. "
@@ -109,9 +116,13 @@ def verify(
 
 
 def _in_pytorch(
-    twin: torch.nn.Module, weights: Mapping[str, torch.Tensor], call: Call, on_progress: OnProgress
+    twin: torch.nn.Module,
+    weights: Mapping[str, torch.Tensor],
+    call: Call,
+    on_progress: OnProgress,
+    packed: Mapping[str, Packed] | None = None,
 ) -> torch.Tensor:
-    own = weights_of(twin)
+    own, fp8 = weights_of(twin), Fp8Products(packed or {})
     # Copies, because networks empty their ControlNet lists and write to their inputs.
     arguments = map_tensors(torch.clone, call)
     x, timestep = arguments.pop("x"), arguments.pop("timestep")
@@ -120,9 +131,11 @@ def _in_pytorch(
     def lend(name: str) -> torch.Tensor:
         read.add(name)
         on_progress(len(read) / len(own))
+        if packed and name in packed:
+            return fp8.lend(name, own[name].dtype, x.device)
         return weights[name].to(x.device, own[name].dtype)
 
-    with torch.no_grad(), borrowing(twin, lend):
+    with torch.no_grad(), borrowing(twin, lend), fp8 if packed else contextlib.nullcontext():
         # A view, because some networks keep their latest activations as attributes.
         forward = getattr(standing_in(twin), seam_method(type(twin)))
         return forward(x, timestep, **arguments, transformer_options=plain_options())

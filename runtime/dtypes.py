@@ -4,6 +4,7 @@ import torch
 
 from .errors import BundleError
 
+FP8 = torch.float8_e4m3fn
 _BY_NAME = {
     str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)
 }
@@ -17,3 +18,8 @@ def named_dtype(name: str) -> torch.dtype:
     if name not in _BY_NAME:
         raise BundleError(f"PyTorch {torch.__version__} has no dtype '{name}'. Update PyTorch, or export again.")
     return _BY_NAME[name]
+
+
+def scale_name(matrix: str) -> str:
+    """Of the tensor that an FP8 matrix's values are multiplied by."""
+    return f"{matrix}/scale"

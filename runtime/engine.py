@@ -89,6 +89,7 @@ class Backend(ABC):
     device: torch.device
     built_with: BuiltWith
     max_opset: int
+    takes_fp8: bool
 
     @abstractmethod
     def compute_dtype(self, wanted: torch.dtype) -> torch.dtype:

@@ -19,6 +19,7 @@ _TYPES = {
     "tensor(float)": (torch.float32, 1),
     "tensor(float16)": (torch.float16, 10),
     "tensor(bfloat16)": (torch.bfloat16, 16),
+    "tensor(float8e4m3fn)": (torch.float8_e4m3fn, 17),
     "tensor(int32)": (torch.int32, 6),
     "tensor(int64)": (torch.int64, 7),
     "tensor(bool)": (torch.bool, 9),
@@ -27,6 +28,7 @@ _TYPES = {
 
 class OnnxRuntimeBackend(Backend):
     max_opset = 23
+    takes_fp8 = True  # it computes the same numbers, in wider arithmetic
 
     def __init__(self, device: torch.device) -> None:
         try:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from .cache import DiskCache, key_of
+from .dtypes import FP8
 from .engine import Backend, BuiltWith, Engine, Plan, ShapeRange
 from .errors import BackendError
 from .progress import OnProgress
 from .trt_engine import TensorRTEngine
 from .trt_graph import for_tensorrt
-from .trt_library import Library
+from .trt_library import ADA, Library
 
 _BUILD_ADVICE = "Try a smaller size or range, free some VRAM, or choose another `precision` or `backend`."
 
@@ -28,6 +29,7 @@ class TensorRTBackend(Backend):
         self.capability = torch.cuda.get_device_capability(device) if on_gpu else None
         if self.capability is not None:
             library.require_support(self.capability)
+        self.takes_fp8 = self.capability is None or self.capability >= ADA
         gpu = torch.cuda.get_device_name(device) if on_gpu else "any RTX GPU"
         self.built_with = BuiltWith(library.flavour, library.version, gpu, platform.system())
 
@@ -54,7 +56,7 @@ class TensorRTBackend(Backend):
             self._parse(parser, graph, host_constants)
 
             config = check(builder.create_builder_config(), "create a build configuration")
-            self.library.set_target(config, self.capability)
+            self.library.set_target(config, self.capability, any(each.dtype == FP8 for each in constants.values()))
             self._add_profile(builder, config, shapes)
             if refittable:
                 config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
 _OLDEST = {CLASSIC: (10, 15), RTX: (1, 4)}
-_HOPPER = (9, 0)
+ADA, _HOPPER = (8, 9), (9, 0)
 _DIAGNOSES = {
     "VERSION_MISMATCH": "It was built with another version.",
     "UNSUPPORTED_CC": "It was built for another GPU.",
@@ -50,6 +50,7 @@ class Library:
             trt.float32: torch.float32,
             trt.float16: torch.float16,
             trt.bfloat16: torch.bfloat16,
+            trt.fp8: torch.float8_e4m3fn,
             trt.int32: torch.int32,
             trt.int64: torch.int64,
             trt.bool: torch.bool,
@@ -80,11 +81,12 @@ class Library:
                 f"{self.title} {self.version} does not support compute capability {capability[0]}.{capability[1]}."
             )
 
-    def set_target(self, config: Any, capability: tuple[int, int] | None) -> None:
+    def set_target(self, config: Any, capability: tuple[int, int] | None, has_fp8: bool = False) -> None:
         """Without a GPU, RTX builds for all of the cards that it supports."""
         if self.flavour == RTX and capability is not None:
-            # On Hopper, SM80 kernels are faster than those that CURRENT picks.
-            target = self.trt.ComputeCapability.SM80 if capability == _HOPPER else self.trt.ComputeCapability.CURRENT
+            # On Hopper, SM80 kernels are faster than those that CURRENT picks, but they have no FP8.
+            known = self.trt.ComputeCapability
+            target = known.SM80 if capability == _HOPPER and not has_fp8 else known.CURRENT
             config.num_compute_capabilities = 1
             self.check(config.set_compute_capability(target, 0), "target this GPU")
 
