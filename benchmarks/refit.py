@@ -36,7 +36,7 @@ def measure(bench: Workbench, rank: int) -> None:
     model = comfy.sd.load_diffusion_model(str(bench.checkpoint))
     settings = [ExportSettings("anvil", bench.pixels, bench.pixels, 2, lora=lora) for lora in (True, False)]
     engine, fixed = (load_model(folders.engine_path(export_model(model, each)[1])) for each in settings)
-    manifest = engine.engine.bundle.manifest
+    manifest = engine.model.anvil_engine.bundle.manifest
     shapes = {name: torch.Size(weight["shape"]) for name, weight in manifest.weights.items()}
     names = attention_and_feed_forward(shapes)
     loras = [random_lora(shapes, names, rank, seed) for seed in (1, 2)]

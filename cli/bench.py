@@ -6,7 +6,16 @@ import tempfile
 from pathlib import Path
 
 from ..benchmarks.comfyui import import_comfyui
-from ..benchmarks.contest.entries import CONTENDERS, PARTS, SUBJECTS, USUAL_SUBJECTS, Settings, Subject
+from ..benchmarks.contest.entries import (
+    CONTENDERS,
+    ENGINES,
+    PARTS,
+    SUBJECTS,
+    USUAL_SUBJECTS,
+    Settings,
+    Subject,
+    parts_of,
+)
 from ..benchmarks.machine import describe_machine
 from ..runtime.errors import AnvilError
 from .arguments import positive, require_checkpoint
@@ -24,12 +33,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for group, flag, choices, default, text in (
         (source, "--models", SUBJECTS, USUAL_SUBJECTS, "with random weights: %(choices)s (default: all but flux)"),
         (what, "--contenders", CONTENDERS, CONTENDERS, "%(choices)s (default: all)"),
-        (what, "--parts", PARTS, PARTS, "the first image, cold or warm, and steady sampling (default: all three)"),
+        (
+            what,
+            "--parts",
+            PARTS,
+            PARTS,
+            "cold and warm first image, steady sampling, an engine's host time (default: all)",
+        ),
     ):
         group.add_argument(flag, nargs="+", choices=list(choices), default=list(default), metavar="NAME", help=text)
     source.add_argument("--checkpoint", type=Path, metavar="FILE", help="a checkpoint or diffusion model, instead")
     what.add_argument("--narrow", action="store_true", help="tiny random models, to try the benchmark itself")
-    what.add_argument("--again", action="store_true", help="also measure the parts that --output holds already")
+    what.add_argument("--again", action="store_true", help="drop what --output holds of the chosen parts first")
 
     how = parser.add_argument_group("how")
     for name, text in _SIZES.items():
@@ -54,6 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Reply:
     subjects = _subjects(options)
+    if not any(part in options.parts for contender in options.contenders for part in parts_of(contender)):
+        raise AnvilError(f"Only an engine has the part `host`. Add one of {', '.join(ENGINES)} to --contenders.")
     comfyui = locate_comfyui(options.comfyui)
     if not options.cpu:
         require_gpu("--cpu --narrow tries the benchmark on ONNX Runtime.")

@@ -135,9 +135,10 @@ def _machine(cpu: bool) -> Iterator[Finding]:
     for name, trial in trials.items():
         matters = chosen in (name, None)
         if trial["works"]:
-            yield Finding(titles[name], OK, trial["detail"] + (" Backend `auto` takes this one." if matters else ""))
+            taken = " Backend `auto` takes this one." if matters and on_gpu else ""
+            yield Finding(titles[name], OK, trial["detail"] + taken)
         else:
-            fix = f"To install it:\n{install_command(name, capability)}"
+            fix = f"To install or update it:\n{install_command(name, capability)}"
             yield Finding(titles[name], PROBLEM if matters else NOTE, trial["detail"], fix)
         if trial["conflict"]:
             yield Finding("Other TensorRT", NOTE, trial["conflict"])

@@ -71,7 +71,7 @@ def test_ratios_and_verdicts_come_only_from_what_was_measured(tmp_path):
     assert [length / bars(tmp_path)[0] for length in bars(tmp_path)] == pytest.approx([1, 2.273, 2.5, 2], abs=0.01)
 
     results.record("sdxl", "pytorch", "warm", {"seconds": 5.0})
-    results.record("sdxl", "load", "steady", {"host_seconds": 0.0002, "synchronisations": 0, "waits": 1})
+    results.record("sdxl", "load", "host", {"seconds": 0.0002, "synchronisations": 0, "waits": 1})
     expected = {
         "AnvilLoad: warm start, beyond ComfyUI's": (12.0, False),
         "AnvilLoad: host time in a call": (0.2, True),
@@ -94,7 +94,9 @@ def test_results_go_on_only_with_the_same_machine_and_settings(tmp_path):
     made_up_results(tmp_path, {"load": 0.04}).record("sdxl", "load", "cold", {"failed": "It broke."})
     saved = (tmp_path / "results.json").read_text()
     results = Results(tmp_path, GPU, Settings())
-    assert [results.has("sdxl", "load", part) for part in PARTS] == [False, False, True]
+    assert [results.has("sdxl", "load", part) for part in PARTS] == [False, False, True, False]
+    results.forget("sdxl", "load", ["steady"])
+    assert not results.has("sdxl", "load", "steady")
     with pytest.raises(AnvilError, match="width = 1024, not 512"):
         results.enter("sdxl", SUBJECTS["sd15"])
     with pytest.raises(AnvilError, match="PyTorch = 2, not 3; steps = 20, not 4"):
@@ -109,6 +111,7 @@ def test_it_refuses_before_any_work(tmp_path):
     assert "There is no file" in bench(tmp_path, "--cpu", "--checkpoint", tmp_path / "absent")["error"]
     assert "cannot change a checkpoint" in bench(tmp_path, "--narrow", "--checkpoint", __file__)["error"]
     assert "There is no backend" in bench(tmp_path, "--cpu", "--backend", "other")["error"]
+    assert "Only an engine" in bench(tmp_path, "--contenders", "pytorch", "--parts", "host")["error"]
     assert torch.cuda.is_available() or "finds no NVIDIA GPU" in bench(tmp_path)["error"]
     assert not list(tmp_path.iterdir())
 
@@ -158,13 +161,15 @@ def test_a_run_that_is_measured_once_and_then_kept(comfyui, tmp_path):
 @pytest.mark.parametrize("flags", [("--cpu",), pytest.param((), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
 def test_every_contender_and_part(comfyui, tmp_path, flags):
     found = figures_of(bench(tmp_path, *flags, "--narrow", "--models", "sd15"), "sd15")
-    assert {contender: tuple(parts) for contender, parts in found.items()} == dict.fromkeys(CONTENDERS, PARTS)
+    assert {contender: tuple(parts) for contender, parts in found.items()} == {
+        contender: PARTS if contender in ENGINES else PARTS[:3] for contender in CONTENDERS
+    }
     tolerance = TOLERANCE[load("sd15").model_dtype()]
     for contender in list(CONTENDERS)[1:]:
         steady = found[contender]["steady"]
         assert 0 < steady["latent_error"] < tolerance and 0 < steady["call_error"] < tolerance
-        assert ("host_seconds" in steady) == (contender in ENGINES)
         assert steady["peak_vram_bytes"] is None if flags else steady["peak_vram_bytes"] > 0
+    assert all(0 < found[each]["host"]["seconds_outside_engine"] < found[each]["host"]["seconds"] for each in ENGINES)
     export = found["load"]["cold"]["export"]
     assert export["peak_ram_bytes"] > export["idle_ram_bytes"] and "export" not in found["load"]["warm"]
     assert len(bars(tmp_path / "results")) == 5
@@ -207,4 +212,5 @@ def test_a_run_that_is_stopped_leaves_no_server_and_goes_on(comfyui, tmp_path):
     written = bundle.stat().st_mtime_ns
     after = figures_of(bench(tmp_path, *arguments), "sd15")["load"]
     assert (list(before), list(after)) == (["cold"], ["cold", "warm"]) and after["cold"] == before["cold"]
-    assert bundle.stat().st_mtime_ns == written
+    again = figures_of(bench(tmp_path, *arguments, "--parts", "warm", "--again"), "sd15")["load"]
+    assert again["cold"] == before["cold"] and again["warm"] != after["warm"] and bundle.stat().st_mtime_ns == written

@@ -14,8 +14,12 @@ CONTENDERS = {
 }
 EXPORTED, ENGINES = (LOAD, LOAD_RANGE), (LOAD, ACCELERATE, LOAD_RANGE)
 
-COLD, WARM, STEADY = "cold", "warm", "steady"
-PARTS = (COLD, WARM, STEADY)
+COLD, WARM, STEADY, HOST = "cold", "warm", "steady", "host"
+PARTS = (COLD, WARM, STEADY, HOST)
+
+
+def parts_of(contender: str) -> tuple[str, ...]:
+    return tuple(part for part in PARTS if part != HOST or contender in ENGINES)
 
 
 @dataclass(frozen=True)

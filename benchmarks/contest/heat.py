@@ -17,13 +17,13 @@ from ...runtime.bundle import open_bundle
 from ..server import Outcome, Prompt, Server, running_server
 from ..workbench import polling, vram_in_use
 from . import graphs
-from .entries import COMPILE_GRAPH, ENGINES, EXPORTED, Settings, Subject
+from .entries import COMPILE_GRAPH, EXPORTED, Settings, Subject
 
 Figures = dict[str, Any]
 _CACHES = ("ANVIL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 # A CUDA graph needs weights that stay where they are, and replays fastest from PyTorch's own allocator.
 _FLAGS = {COMPILE_GRAPH: ["--disable-dynamic-vram", "--disable-cuda-malloc"]}
-_VRAM_STEPS = 3
+_FEW_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,16 @@ class Heat(contextlib.ExitStack):
 
     def warm(self) -> Figures:
         if not self._primed.exists():
-            self._first_image(_VRAM_STEPS)
+            self._first_image(_FEW_STEPS)
         return self._first_image(self._settings.steps)
 
     def steady(self) -> tuple[Figures, dict[str, torch.Tensor]]:
         if not self._has_sampled:
-            self._first_image(_VRAM_STEPS)
+            self._first_image(_FEW_STEPS)
         figures: Figures = {"peak_vram_bytes": None}
         # Each run has its own seed, or ComfyUI would answer from its cache. Reading the VRAM would disturb a timed one.
         with polling(self._vram) as readings:
-            self._sample(1, _VRAM_STEPS)
+            self._sample(1, _FEW_STEPS)
         if not self._venue.cpu:
             figures["peak_vram_bytes"] = max(readings) - self._vram_of_others
         runs = [self._sample(2 + run, self._settings.steps) for run in range(self._settings.runs)]
@@ -71,15 +71,18 @@ class Heat(contextlib.ExitStack):
         outputs = {"latent": self._server.latent(runs[-1]), "call": self._server.latent(timed)}
         if broken := [kind for kind, values in outputs.items() if not values.isfinite().all()]:
             raise RuntimeError(f"Its {broken[0]} holds NaN or infinity, so its times mean nothing.")
-        if self._contender in ENGINES:
-            host = self._probe("TimeHost").outputs["sampler"]
-            outside = [own - engine for own, engine in zip(host["seconds"], host["engine_seconds"], strict=True)]
-            figures.update(
-                host_seconds=statistics.median(host["seconds"]),
-                host_seconds_outside_engine=statistics.median(outside),
-                **{name: int(host[name][0]) for name in ("synchronisations", "waits") if name in host},
-            )
         return figures, outputs
+
+    def host(self) -> Figures:
+        if not self._has_sampled:
+            self._first_image(_FEW_STEPS)
+        found = self._probe("TimeHost").outputs["sampler"]
+        outside = [own - engine for own, engine in zip(found["seconds"], found["engine_seconds"], strict=True)]
+        return {
+            "seconds": statistics.median(found["seconds"]),
+            "seconds_outside_engine": statistics.median(outside),
+            **{name: int(found[name][0]) for name in ("synchronisations", "waits") if name in found},
+        }
 
     def log(self) -> bytes:
         file = self._base / "server.log"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,10 @@ class Results:
     def has(self, name: str, contender: str, part: str) -> bool:
         found = self.data["models"][name]["contenders"].get(contender, {}).get(part)
         return found is not None and "failed" not in found
+
+    def forget(self, name: str, contender: str, parts: Iterable[str]) -> None:
+        for part in parts:
+            self.data["models"][name]["contenders"].get(contender, {}).pop(part, None)
 
     def record(self, name: str, contender: str, part: str, figures: dict[str, Any]) -> None:
         now = datetime.now(timezone.utc).isoformat(timespec="seconds")

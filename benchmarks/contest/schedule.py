@@ -11,7 +11,7 @@ from pathlib import Path
 import aiohttp
 
 from ...runtime.cache import key_of
-from .entries import COLD, PARTS, WARM, Subject
+from .entries import COLD, HOST, STEADY, WARM, Subject, parts_of
 from .heat import Heat, Venue
 from .results import Results
 
@@ -30,13 +30,16 @@ def run_schedule(schedule: Schedule, venue: Venue, results: Results) -> list[str
     """Returns what failed. One contender's failure does not stop the others."""
     for name, subject in schedule.subjects.items():
         results.enter(name, subject)
+        # All at once, so that the command without `again` can finish what this one does not.
+        for contender in schedule.contenders if schedule.again else ():
+            results.forget(name, contender, schedule.parts)
     results.save()
     failures = []
     for name, subject in schedule.subjects.items():
         with _kept_or_temporary(schedule.folder) as folder:
             for contender in schedule.contenders:
-                chosen = [part for part in PARTS if part in schedule.parts]
-                parts = [part for part in chosen if schedule.again or not results.has(name, contender, part)]
+                chosen = [part for part in parts_of(contender) if part in schedule.parts]
+                parts = [part for part in chosen if not results.has(name, contender, part)]
                 if kept := [part for part in chosen if part not in parts]:
                     print(f"{name}, {contender}: keeping {', '.join(kept)} from {results.file}", flush=True)
                 if not parts:
@@ -56,15 +59,16 @@ def _measure(heat: Heat, results: Results, name: str, contender: str, parts: Seq
     for part in parts:
         print(f"{name}, {contender}: measuring {part}", flush=True)
         try:
-            if part in (COLD, WARM):
-                figures = heat.cold() if part == COLD else heat.warm()
-            else:
+            if part == STEADY:
                 figures, outputs = heat.steady()
                 results.keep_outputs(name, contender, outputs)
+            else:
+                figures = {COLD: heat.cold, WARM: heat.warm, HOST: heat.host}[part]()
         except (RuntimeError, ConnectionError, aiohttp.ClientError) as error:
             log = results.folder / f"{name}-{contender}.log"
             log.write_bytes(heat.log())
-            reason = f"{str(error).strip().splitlines()[0][:400]} The server's log is {log.name}."
+            cause, *_ = str(error).strip().splitlines() or [repr(error)]
+            reason = f"{cause[:400]} The server's log is {log.name}."
             results.record(name, contender, part, {"failed": reason})
             failure = f"{name}, {contender}, {part}: {reason}"
             print(failure, flush=True)

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .entries import ACCELERATE, COLD, COMPILE_GRAPH, CONTENDERS, ENGINES, LOAD, LOAD_RANGE, PYTORCH, STEADY, WARM
+from .entries import ACCELERATE, COLD, COMPILE_GRAPH, CONTENDERS, ENGINES, HOST, LOAD, LOAD_RANGE, PYTORCH, STEADY, WARM
 from .figures import Data, difference, figure, model_title, ratio
 
 _COMPARISONS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "under": operator.lt}
@@ -49,10 +49,10 @@ def _speed(model: Data, on_gpu: bool) -> Iterator[_Reading]:
         yield _Reading(f"{title}: speed against {peer}", ratio(steady(COMPILE_GRAPH), steady(ours)), "x", "at least", 1)
         yield _Reading(f"{title}: speed against ComfyUI", ratio(steady(PYTORCH), steady(ours)), "x", "above", 1)
         # ONNX Runtime on the CPU computes within `run`.
-        host = steady(ours, "host_seconds" if on_gpu else "host_seconds_outside_engine")
+        host = figure(model, ours, HOST, "seconds" if on_gpu else "seconds_outside_engine")
         what = "host time in a call" if on_gpu else "host time in a call, outside the engine"
         yield _Reading(f"{title}: {what}", ratio(host, 1e-3), " ms", "under", 0.3)
-        seen = [count for name in ("synchronisations", "waits") if (count := steady(ours, name)) is not None]
+        seen = [n for name in ("synchronisations", "waits") if (n := figure(model, ours, HOST, name)) is not None]
         yield _Reading(f"{title}: device synchronisations in a call", max(seen, default=None), "", "at most", 0)
     for other, what in ((ACCELERATE, "AnvilAccelerate against AnvilLoad"), (LOAD_RANGE, "A range against one size")):
         yield _Reading(f"{what}: time of a call", ratio(steady(other), steady(LOAD)), "x", "at most", 1.1)
