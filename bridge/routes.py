@@ -2,12 +2,18 @@
 
 import asyncio
 import dataclasses
+from pathlib import Path
 
 import comfy.model_management
+import comfy.supported_models
 from aiohttp import web
 
-from ..runtime.errors import AnvilError
+from ..runtime.bundle import open_bundle
+from ..runtime.errors import AnvilError, BundleError
+from ..runtime.legacy_file import is_legacy_file
 from ..runtime.summary import Summary, summarize
+from ..runtime.vae_file import open_vae_file
+from ..runtime.vae_layout import DIRECTIONS
 from . import folders
 from .feedback import prompt_server
 
@@ -18,16 +24,41 @@ def register_routes() -> None:
 
 
 async def _get_summary(request: web.Request) -> web.Response:
+    """`name` is the value of the loader's input that `input` names."""
     # It reads the disk and may import TensorRT, and the event loop also carries progress and Cancel.
-    summary = await asyncio.to_thread(_summary_of, request.query.get("name", ""))
+    summary = await asyncio.to_thread(_summary_of, request.query.get("input", ""), request.query.get("name", ""))
     return web.json_response(dataclasses.asdict(summary), headers={"Cache-Control": "no-store"})
 
 
-def _summary_of(name: str) -> Summary:
-    """A file that is missing or damaged is one more engine that cannot run here."""
+def _summary_of(input_name: str, name: str) -> Summary:
+    """A file that is missing, damaged or another loader's has a reason and no rows."""
     try:
-        return summarize(folders.engine_path(name), comfy.model_management.get_torch_device(), folders.cache())
+        if input_name in DIRECTIONS:
+            return _summarize(_vae_path(input_name, name))
+        return _model_summary(folders.engine_path(name))
     except AnvilError as error:
         return Summary({}, False, str(error))
     except OSError as error:
         return Summary({}, False, f"Could not read '{name}': {error.strerror}. Choose an engine from the list.")
+
+
+def _summarize(path: Path) -> Summary:
+    return summarize(path, comfy.model_management.get_torch_device(), folders.cache())
+
+
+def _model_summary(path: Path) -> Summary:
+    if is_legacy_file(path):
+        raise BundleError(f"{path.name} comes from an earlier TensorRT pack. Load it with TensorRTLoaderNode.")
+    config, summary = open_bundle(path).manifest.model.get("config"), _summarize(path)
+    if summary.runs_here and not any(config == known.__name__ for known in comfy.supported_models.models):
+        return Summary(summary.rows, False, "This ComfyUI does not have that kind of model. Update ComfyUI.")
+    return summary
+
+
+def _vae_path(direction: str, names: str) -> Path:
+    """AnvilExportVAE's output has a line for each direction."""
+    for name in names.splitlines():
+        file = open_vae_file(folders.engine_path(name, direction))
+        if file.layout.direction == direction:
+            return file.path
+    raise BundleError(f"{names!r} holds no {direction}. Choose one from the list.")

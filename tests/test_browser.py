@@ -10,6 +10,8 @@ import pytest
 from comfyui_tensorrt_anvil.benchmarks import prompts
 from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
 from comfyui_tensorrt_anvil.benchmarks.prompts import node
+from comfyui_tensorrt_anvil.benchmarks.random_weights import save
+from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.bridge.feedback import without_markup
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
@@ -17,6 +19,7 @@ from comfyui_tensorrt_anvil.runtime.engine import BuiltWith
 
 from support import SIDE, checkpoint, export, load
 from support.browser import open_comfyui
+from support.legacy_files import reforge_bundle
 
 MODULE = "ComfyUI-TensorRT-Anvil"
 EXAMPLES = (
@@ -24,8 +27,8 @@ EXAMPLES = (
     "SeedVR2 video upscale",
 )  # fmt: skip
 MODEL_FOLDERS = ("checkpoints", "diffusion_models", "text_encoders", "vae", "loras", "controlnet")
-MARKUP = "<b>bold</b><img src=a.png> **strong** [link](/a) [[link|http://127.0.0.1/a]] &amp; &#60;i> 模型"
-MARKUP_ELEMENTS = "a, img, strong, i, b:text-is('bold')"
+MARKUP = "<b>bold</b><img src=a.png> **strong** [link](/a) [[link|http://127.0.0.1/a]] &amp; &#60;b> 模型"
+MARKUP_ELEMENTS = "a, img, strong, b:text-is('bold')"
 PANEL, STATUS = ".anvil-engines", ".anvil-status"
 BOTH_RENDERERS = pytest.mark.parametrize(
     "nodes_2", [False, pytest.param(True, marks=pytest.mark.full)], ids=["canvas", "nodes_2"]
@@ -37,12 +40,13 @@ def example(name):
 
 
 def install_files(base):
-    """A real model, and empty files under the names that the examples use, which is all that validation needs."""
+    """A real model and VAE. The examples' files are empty, as validation needs only their names."""
     for name in re.findall(r'"([\w.-]+\.(?:safetensors|png|mp4))"', json.dumps(list(map(example, EXAMPLES)))):
         for folder in [f"models/{each}" for each in MODEL_FOLDERS] if name.endswith("safetensors") else ["input"]:
             (base / folder).mkdir(parents=True, exist_ok=True)
             (base / folder / name).touch()
     shutil.copy(checkpoint("sd15"), base / "models" / "diffusion_models")
+    save(random_vae("wan"), base / "models" / "vae" / "wan.safetensors")
     (base / "models" / "tensorrt").mkdir()
 
 
@@ -103,6 +107,35 @@ def accelerated(model="fast", **settings):
         "patched": node("FreeU_V2", model=("fast", 0)),
         **prompts.sampling(model, 64, 192, steps=3),
     }
+
+
+def decoding(fast):
+    return {
+        "vae": node("VAELoader", vae_name="wan.safetensors"),
+        "fast": fast,
+        "latent": node("EmptyHunyuanLatentVideo", width=64, height=64, length=1),
+        "decode": node("VAEDecode", vae=("fast", 0), samples=("latent", 0)),
+        "preview": node("PreviewImage", images=("decode", 0)),
+    }
+
+
+def said_until(editor, prompt, outcome):
+    """Run the prompt. Gives all that its node 'fast' has shown by the end."""
+    editor.open(prompt, "fast")
+    editor.page.evaluate(
+        """selector => {
+            const status = app.graph.getNodeById("fast").widgets.at(-1).element.querySelector(selector);
+            window.said = [];
+            const record = (changes) => said.push(...changes.map((each) => each.addedNodes[0].data));
+            new MutationObserver(record).observe(status, { childList: true });
+        }""",
+        STATUS,
+    )
+    editor.queue()
+    editor.expect(editor.shown(STATUS)).to_contain_text(re.compile(outcome))
+    editor.expect_whole(STATUS)
+    editor.wait_until_idle()
+    return "\n".join(editor.page.evaluate("said"))
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -181,11 +214,14 @@ def test_the_loader_describes_the_chosen_engine(editor, manifest):
     editor.expect_whole(PANEL)
 
     editor.choose("it", "engine_name", "cut off.bundle")
-    panel.to_contain_text(re.compile(r"cut off\.bundle is damaged.*export again"))
+    panel.to_contain_text(re.compile(r"Cannot be loaded\..*cut off\.bundle is damaged.*export again"))
     shutil.copy(engine_file(editor, "real.bundle"), engine_file(editor, "cut off.bundle"))
     editor.page.keyboard.press("r")
     panel.to_contain_text("Runs on this machine.")
 
+    engine_file(editor, "earlier.bundle").write_bytes(reforge_bundle(b"ftrt" + bytes(100)))
+    editor.set("it", "engine_name", "earlier.bundle")
+    panel.to_contain_text("Load it with TensorRTLoaderNode")
     editor.set("it", "engine_name", "../tensorrt/real.bundle")
     panel.to_contain_text("leaves the tensorrt folder")
 
@@ -200,6 +236,7 @@ def test_text_from_a_file_stays_text(editor, manifest, nodes_2):
     editor.open({"it": node("AnvilLoad", engine_name="markup.bundle"), **prompts.sampling("it", SIDE, SIDE)}, "it")
     editor.expect(editor.shown(f"{PANEL} dd").first).to_have_text(MARKUP)
     assert panel_rows(editor)["Checkpoint"] == MARKUP
+    editor.expect(editor.shown(PANEL)).to_contain_text("This ComfyUI does not have that kind of model.")
     editor.queue()
     editor.expect(editor.shown(STATUS)).to_contain_text(MARKUP)
     editor.expect_whole(STATUS)
@@ -222,29 +259,48 @@ def test_a_message_stays_text_in_the_front_ends_own_box(editor, nodes_2):
 
 
 def test_accelerate_says_what_it_is_doing(editor):
-    status = editor.expect(editor.shown(STATUS))
-
-    def run(prompt, outcome):
-        """Everything that the node has said by the end."""
-        editor.open(prompt, "fast")
-        editor.page.locator(STATUS).evaluate(
-            """status => {
-                window.said = [];
-                const record = (changes) => said.push(...changes.map((each) => each.addedNodes[0].data));
-                new MutationObserver(record).observe(status, { childList: true });
-            }"""
-        )
-        editor.queue()
-        status.to_contain_text(re.compile(outcome))
-        editor.expect_whole(STATUS)
-        editor.wait_until_idle()
-        return "\n".join(editor.page.evaluate("said"))
-
-    said = run(accelerated(), r"^3 calls ran on ONNX Runtime.* and 0 in PyTorch\.$")
+    said = said_until(editor, accelerated(), r"^3 calls ran on ONNX Runtime.* and 0 in PyTorch\.$")
     assert re.search(r"Building an engine.*64x192.*\nRunning on the engine, with ONNX Runtime", said)
-    said = run(accelerated("patched"), r"^0 calls ran on .* and 3 in PyTorch\..*FreeU_V2")
+    said = said_until(editor, accelerated("patched"), r"^0 calls ran on .* and 3 in PyTorch\..*FreeU_V2")
     assert re.search(r"Running in PyTorch\. The engine does not contain .*FreeU_V2", said) and "Building" not in said
-    run(accelerated("patched", on_unsupported="error"), r"Stopped\. The engine does not contain .*FreeU_V2")
+    said_until(
+        editor, accelerated("patched", on_unsupported="error"), r"Stopped\. The engine does not contain .*FreeU_V2"
+    )
+
+
+def test_the_vae_loader_describes_each_half_and_says_why_pytorch_ran(editor):
+    graph = decoding(node("AnvilLoadVAE", vae=("vae", 0), encoder="pytorch"))
+    said_until(editor, graph, "The decoder runs in PyTorch. No decoder in the tensorrt folders suits")
+    panel = editor.expect(editor.shown(PANEL))
+    panel.to_have_text(re.compile("encoderRuns in PyTorch.decoderAn engine that suits is chosen"))
+
+    plan = "vae_decoder_tile_256_21f.rtxplan"
+    engine_file(editor, plan).write_bytes(bytes(100))
+    editor.set("fast", "decoder", plan)
+    panel.to_contain_text(re.compile("Cannot run on this machine.*TensorRT-RTX.*the CPU"))
+    assert panel_rows(editor)["Holds"] == "decoder for 21 frames, in tiles of 256"
+    editor.set("fast", "encoder", plan)
+    panel.to_contain_text("holds no encoder")
+    editor.expect_whole(PANEL)
+
+
+@pytest.mark.full
+def test_accelerate_vae_says_what_it_is_doing(editor):
+    said = said_until(editor, decoding(node("AnvilAccelerateVAE", vae=("vae", 0))), "^On the engine: decoder")
+    assert "Building an engine" in said
+
+
+@pytest.mark.full
+def test_a_vae_loader_that_is_linked_to_an_export_describes_both_engines(editor):
+    graph = decoding(node("AnvilLoadVAE", vae=("vae", 0), encoder=("export", 0), decoder=("export", 0)))
+    said_until(editor, {**graph, "export": node("AnvilExportVAE", vae=("vae", 0))}, "^On the engine: decoder")
+    halves = [re.compile(f"^{half}Runs on this machine.*Holds{half} for") for half in ("encoder", "decoder")]
+    editor.expect(editor.shown(f"{PANEL} section")).to_have_text(halves)
+    named = editor.page.evaluate("app.graph.getNodeById('export').widgets.at(-1).element.textContent")
+    paths = list(engine_file(editor, "").glob("*.vaebundle"))
+    assert len(paths) == 2 and all(path.name in named for path in paths)
+    for path in paths:
+        path.unlink()
 
 
 @pytest.mark.full
@@ -264,7 +320,8 @@ def test_a_loader_that_is_linked_to_an_export_describes_its_engine(editor, nodes
 @pytest.mark.full
 def test_a_cancelled_export_does_not_go_on_saying_that_it_builds(editor):
     editor.open(prompts.export(checkpoint("sd15").name, 192, 64), "export")
+    editor.page.evaluate("app.api.addEventListener('progress', () => (window.building = true), { once: true })")
     editor.queue()
-    editor.page.wait_for_function("app.graph.getNodeById('export').progress > 0")
+    editor.page.wait_for_function("window.building")
     editor.command("Comfy.Interrupt")
     editor.expect(editor.shown(STATUS)).to_have_text("Cancelled.")

@@ -3,10 +3,13 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { addPanel, after, element } from "./panel.js";
 
-const ENGINE_INPUTS = { AnvilLoad: ["engine_name"], AnvilLoadVAE: ["encoder", "decoder"] };
-const NOT_FILES = {
-  auto: "An engine that suits is chosen when the workflow runs.",
-  pytorch: "Runs in PyTorch.",
+const LOADERS = {
+  AnvilLoad: { inputs: ["engine_name"], exporter: "AnvilExport", notFiles: {} },
+  AnvilLoadVAE: {
+    inputs: ["encoder", "decoder"],
+    exporter: "AnvilExportVAE",
+    notFiles: { auto: "An engine that suits is chosen when the workflow runs.", pytorch: "Runs in PyTorch." },
+  },
 };
 const MIN_WIDTH = 380;
 
@@ -14,10 +17,10 @@ const refreshers = new WeakMap();
 
 const note = (text) => [element("p", "anvil-note", text)];
 
-async function describe(name) {
+async function describe(input, name) {
   let summary;
   try {
-    const response = await api.fetchApi(`/anvil/summary?${new URLSearchParams({ name })}`);
+    const response = await api.fetchApi(`/anvil/summary?${new URLSearchParams({ input, name })}`);
     if (!response.ok) throw new Error(`status ${response.status}`);
     summary = await response.json();
   } catch (error) {
@@ -27,9 +30,10 @@ async function describe(name) {
     element("dt", "", label),
     element("dd", "", value),
   ]);
+  const refusal = rows.length ? "Cannot run on this machine. " : "Cannot be loaded. ";
   const verdict = summary.runs_here
     ? element("p", "anvil-runs", "Runs on this machine.")
-    : element("p", "anvil-refused", element("b", "", "Cannot run on this machine. "), summary.reason);
+    : element("p", "anvil-refused", element("b", "", refusal), summary.reason);
   return [verdict, element("dl", "", ...rows)];
 }
 
@@ -38,26 +42,27 @@ function linkTo(node, input) {
   return node.graph && node.inputs[slot]?.link != null ? { origin: node.getInputNode(slot) } : null;
 }
 
-function contentFor(node, input) {
+async function contentFor(node, input) {
+  const { exporter, notFiles } = LOADERS[node.comfyClass];
   const link = linkTo(node, input);
   // A primitive node writes its value into the widget. Any other decides when it runs.
   if (link && link.origin?.type !== "PrimitiveNode") {
-    const exported = link.origin?.type === "AnvilExport" && app.nodeOutputs[link.origin.id]?.text?.[0];
-    return exported ? describe(exported) : note("The linked node names the engine when the workflow runs.");
+    const exported = link.origin?.type === exporter && app.nodeOutputs[link.origin.id]?.text?.[0];
+    if (!exported) return note("The linked node names the engine when the workflow runs.");
+    return [...(await describe(input, exported)), ...note("As of the latest export.")];
   }
   const name = node.widgets.find((widget) => widget.name === input).value;
   if (!name) return note("No engine is chosen. Make one with Export Engine, then press R to list it.");
-  return Object.hasOwn(NOT_FILES, name) ? note(NOT_FILES[name]) : describe(name);
+  return Object.hasOwn(notFiles, name) ? note(notFiles[name]) : describe(input, name);
 }
 
 export function addEnginePanel(node) {
-  const inputs = ENGINE_INPUTS[node.comfyClass];
+  const inputs = LOADERS[node.comfyClass]?.inputs;
   if (!inputs) return;
   const content = addPanel(node, "anvil_engines", "anvil-engines");
   node.setSize([Math.max(node.size[0], MIN_WIDTH), node.size[1]]);
-  // The server takes AnvilExport's name here, but a list's socket would refuse the link.
-  const socket = node.inputs.find(({ name }) => name === "engine_name");
-  if (socket) socket.type = "COMBO,STRING";
+  // The server takes an export's names here, but a list's socket would refuse the link.
+  for (const socket of node.inputs) if (inputs.includes(socket.name)) socket.type = "COMBO,STRING";
 
   let latest = 0;
   async function refresh() {
@@ -84,5 +89,5 @@ export function refreshEnginePanels(wanted = () => true) {
 }
 
 api.addEventListener("executed", ({ detail }) =>
-  refreshEnginePanels((node) => String(linkTo(node, "engine_name")?.origin?.id) === detail.node),
+  refreshEnginePanels((node) => node.inputs.some(({ name }) => String(linkTo(node, name)?.origin?.id) === detail.node)),
 );

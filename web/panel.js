@@ -36,6 +36,7 @@ export function addPanel(node, name, className, options = {}) {
   widget.serialize = false; // and this out of the saved workflow
   new ResizeObserver(() => {
     if (content.offsetParent) height = content.offsetHeight; // it has none while it is off the screen
+    if (node.graph) node.arrange(); // left to the next frame, it would grow after its outline is drawn
     node.setDirtyCanvas(true, true);
   }).observe(content);
   return content;

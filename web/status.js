@@ -21,9 +21,11 @@ export function addStatus(node) {
   });
   content.role = "status";
   panels.set(node, content);
-  // An export that ComfyUI answers from its cache says nothing, but still has a file to name.
+  // An export names its files, even if ComfyUI answers from its cache and it says nothing.
   after(node, "onExecuted", (output) => {
-    if (!spokeInThisRun.has(node)) content.textContent = output?.text?.join("\n") ?? "";
+    const said = spokeInThisRun.has(node) ? content.textContent : "";
+    const names = (output?.text ?? []).flatMap((text) => text.split("\n")).filter((name) => !said.includes(name));
+    content.textContent = [said, ...names].join("\n").trim();
   });
 }
 

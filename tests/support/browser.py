@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import uuid
 
 import pytest
 
@@ -26,16 +25,33 @@ _SETTINGS = {
     "LiteGraph.Canvas.MaximumFps": 5,  # it is drawn without a GPU
 }
 _PATIENCE_MS = 180_000  # a build on a busy machine
-_OPEN = """async ([prompt, inView, name]) => {
-    await app.loadApiJson(prompt, name);
-    for (const node of app.graph.nodes) {
-        const place = inView.indexOf(String(node.id));
-        node.pos = place < 0 ? [-2000, 0] : [100 + 420 * place, 170];
-        for (const widget of node.widgets ?? []) if (widget.name === "control_after_generate") widget.value = "fixed";
+# The front end catches what an extension throws, and only logs it.
+_CAUGHT = re.compile(r"Error (calling|loading) extension|\[vite:preloadError")
+# Its own loadApiJson() would keep values from the last graph's nodes with the same ids.
+_OPEN = """async ([prompt, inView]) => {
+    await app.extensionManager.command.execute("Comfy.NewBlankWorkflow");
+    for (const [id, { class_type }] of Object.entries(prompt)) {
+        const pos = inView.includes(id) ? [100 + 420 * inView.indexOf(id), 170] : [-2000, 0];
+        app.graph.add(Object.assign(LiteGraph.createNode(class_type), { id, pos }));
     }
-    app.canvas.ds.scale = 1;
-    app.canvas.ds.offset = [0, 0];
+    for (const node of app.graph.nodes) {
+        const values = { ...prompt[node.id].inputs, control_after_generate: "fixed" };
+        for (const [name, link] of Object.entries(values).filter(([, value]) => Array.isArray(value))) {
+            if (!app.graph.getNodeById(link[0]).connect(link[1], node, name)) throw Error(`${name} refused ${link}`);
+            delete values[name];
+        }
+        for (const widget of node.widgets ?? []) if (widget.name in values) widget.value = values[widget.name];
+    }
+    app.canvas.ds.reset();
     app.canvas.draw(true, true);
+}"""
+_IS_WHOLE = """text => {
+    const node = app.graph.nodes.find(({ widgets }) => widgets?.some(({ element }) => element?.contains(text)));
+    const [left, top, , height] = node.boundingRect; // as last drawn
+    const bottom = text.closest(".lg-node")?.getBoundingClientRect().bottom
+        ?? app.canvasPosToClientPos([left, top + height])[1];
+    const isUncut = text.offsetHeight > 0 && text.offsetHeight <= text.parentElement.clientHeight;
+    return isUncut && text.getBoundingClientRect().bottom <= bottom;
 }"""
 _POINT_AT = """([id, name]) => {
     app.canvas.draw(true, true);
@@ -88,14 +104,12 @@ class Editor:
         self.page, self.server, self.expect = page, server, expect
         self.errors = []
         page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
-        # It catches what an extension throws, and logs that.
-        page.on(
-            "console", lambda line: re.match("Error (call|load)ing ext", line.text) and self.errors.append(line.text)
-        )
+        page.on("console", lambda line: _CAUGHT.match(line.text) and self.errors.append(line.text))
         page.goto(f"http://{server._address}")
         # The last thing that it does at the start is to open its default workflow.
         page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow", polling=250)
         page.locator("#splash-loader").wait_for(state="hidden")
+        assert not self.errors
 
     def command(self, name):
         self.page.evaluate("name => app.extensionManager.command.execute(name)", name)
@@ -106,7 +120,7 @@ class Editor:
 
     def open(self, prompt, *in_view):
         """Open an API prompt in a new tab, with the named nodes side by side and the others off the screen."""
-        self.page.evaluate(_OPEN, [json.loads(json.dumps(prompt)), in_view, uuid.uuid4().hex[:6]])
+        self.page.evaluate(_OPEN, [json.loads(json.dumps(prompt)), in_view])
 
     def saved(self):
         return self.page.evaluate("async () => JSON.parse(JSON.stringify((await app.graphToPrompt()).workflow))")
@@ -144,7 +158,4 @@ class Editor:
 
     def expect_whole(self, selector):
         """That the node has grown until all of a panel's text can be read."""
-        self.page.wait_for_function(
-            "text => text.offsetHeight > 0 && text.parentElement.clientHeight >= text.offsetHeight",
-            arg=self.shown(selector).element_handle(),
-        )
+        self.page.wait_for_function(_IS_WHOLE, arg=self.shown(selector).element_handle())
