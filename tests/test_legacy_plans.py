@@ -113,6 +113,14 @@ def test_a_static_transformer_also_at_an_odd_latent_that_pads_to_its_size(kind, 
 
 
 @full
+def test_flux_fill_is_recognised_by_its_channels():
+    model, mask = load("flux_fill"), (noise(1, 1, 128, 128) > 0).float()
+    fast = original_loader(installed(onnx_plan("flux_fill", rows=2, cells=16, tokens=40)), "flux_dev")
+    image = {"concat_latent_image": noise(1, 16, 16, 16) * 4, "concat_mask": mask}
+    assert_same_picture(fast, model, **short_prompts(model, **image))
+
+
+@full
 def test_svd_splits_between_clips_and_refuses_another_clip_length():
     # Six rows could be one clip, or two, or three: the plan does not list which.
     fast = original_loader(installed(onnx_plan("svd", rows=6, cells=16, tokens=1, frames=3)), "svd")
@@ -123,6 +131,7 @@ def test_svd_splits_between_clips_and_refuses_another_clip_length():
             sample(fast, **clip(frames))
 
 
+@full
 def test_a_static_plan_takes_any_batch_and_a_shorter_prompt_and_refuses_the_rest_with_the_numbers():
     model = load("sd15")
     fast = original_loader(installed(onnx_plan("sd15", rows=4, cells=16, tokens=154)), "sd1.x")
@@ -155,6 +164,8 @@ def test_what_a_plan_cannot_take_is_refused_by_name_and_the_next_sampler_works(s
         sample(run_node("FreeU", model=fast, b1=1.1, b2=1.2, s1=0.9, s2=0.2), **prompts)
     with pytest.raises(UnsupportedError, match="'attn1' from PerturbedAttentionGuidance"):
         sample(run_node("PerturbedAttentionGuidance", model=fast, scale=3.0), **prompts)
+    with pytest.raises(AttributeError, match="earlier pack's engine has no 'input_blocks'"):
+        fast.get_model_object("diffusion_model.input_blocks")
     with pytest.raises(UnsupportedError, match=r"takes 'context' with the shape .*64\], but got \[2, 77, 96\]"):
         sample(fast, positive=[[noise(1, 77, 96), {}]], negative=[[noise(1, 77, 96), {}]])
     assert_same_picture(fast, model, **prompts)
@@ -195,6 +206,7 @@ def test_sampling_nodes_and_step_caches_after_the_loader_have_their_effect(sd15_
         assert_differs(assert_same_picture(*patched, **settings), plain)
 
 
+@full
 def test_comfyui_counts_unloads_and_reloads_the_plan(sd15_plan):
     fast, model = original_loader(sd15_plan, "sd1.x"), load("sd15")
     assert fast.loaded_size() == len(onnx_plan("sd15")) and fast in comfy.model_management.loaded_models()

@@ -124,10 +124,11 @@ def test_the_real_front_end_reads_the_saved_workflows_in_the_same_way(comfyui, t
     with open_comfyui(install(tmp_path)) as editor:
         info = editor.server.request("/object_info")
         for name in NAMES:
-            editor.open(saved(name))
+            editor.page.evaluate("async workflow => { await app.loadGraphData(workflow) }", saved(name))
             read = {
                 key: {"class_type": each["class_type"], "inputs": each["inputs"]}
                 for key, each in editor.prompt().items()
             }
             assert read == as_prompt(saved(name), info)
+        assert not editor.errors
     assert len(NAMES) == 6

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ...arch.base import Architecture, Core, Network, for_rows
+from ...arch.base import Architecture, Core, Draw, Network, for_rows
 from ...arch.patches import cropped, from_patches, in_patches
 from ...runtime.errors import OutOfProfileError, UnsupportedError
 from ...runtime.profile import Profile, Size
@@ -14,6 +14,7 @@ from .kinds import Kind
 from .plan_inputs import PlanInputs
 
 DOWNSCALE = 8
+_NEVER_TRACED = "A foreign plan is only run, never traced."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,10 +72,11 @@ class Foreign(Architecture):
             )
         return cropped(output, x)
 
-    def example(self, *arguments: Any) -> NoReturn:
-        raise TypeError("A foreign plan is only run, never traced.")
+    def example(self, network: Network, size: Size, draw: Draw) -> NoReturn:
+        raise TypeError(_NEVER_TRACED)
 
-    inside = example
+    def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> NoReturn:
+        raise TypeError(_NEVER_TRACED)
 
     def _size(self, x: tuple[int, ...], tokens: int, clip_frames: int) -> Size:
         frames = 1 + (x[2] - 1) * self.frames_per_latent if self.kind.is_anima else clip_frames
