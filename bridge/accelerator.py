@@ -7,17 +7,20 @@ import comfy.model_management
 import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
+from ..arch import architecture_of
+from ..export.fp8 import require_transformer
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError, BackendError, UnsupportedError
 from ..runtime.splitter import Call
 from . import obstacles
 from .engine_patcher import EnginePatcher
 from .feedback import Status, announce, current_node, log
+from .fp8_accelerator import Fp8Accelerator
 from .live_engines import ANY, EXACT, unload_live_engines
 from .live_network import LiveNetwork
 from .obstacles import OUR_KEY
 from .seam import Seam
-from .settings import backend_for, engine_dtype
+from .settings import FP8_PRECISION, backend_for, engine_dtype
 
 PYTORCH, ERROR = "pytorch", "error"
 
@@ -35,20 +38,20 @@ def accelerate(
         return patcher
     opened = _backend_beside_weights(patcher, backend)
     engine_dtype(torch.float32, precision, opened)  # so that a wrong precision stops this node, not the sampler
-    accelerator = Accelerator(opened, on_unsupported, shapes, precision, current_node())
     clone = patcher.clone()
-    for kind, wrapper in (
-        (WrappersMP.APPLY_MODEL, accelerator.apply_model),
-        (WrappersMP.PREPARE_SAMPLING, accelerator.start_run),
-    ):
-        clone.remove_wrappers_with_key(kind, OUR_KEY)
-        clone.add_wrapper_with_key(kind, OUR_KEY, wrapper)
-    for kind, callback in (
-        (CallbacksMP.ON_CLEANUP, accelerator.end_run),
-        (CallbacksMP.ON_DETACH, accelerator.on_detach),
-    ):
-        clone.remove_callbacks_with_key(kind, OUR_KEY)
-        clone.add_callback_with_key(kind, OUR_KEY, callback)
+    for table in (*clone.wrappers.values(), *clone.callbacks.values()):
+        table.pop(OUR_KEY, None)  # an earlier Accelerate node's
+    if precision == FP8_PRECISION:
+        require_transformer(architecture_of(patcher.model, patcher.get_model_object("diffusion_model")))
+        in_fp8 = Fp8Accelerator(opened, on_unsupported == ERROR, shapes, current_node())
+        clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, OUR_KEY, in_fp8.sample)
+        clone.set_attachments(OUR_KEY, in_fp8)
+        return clone
+    accelerator = Accelerator(opened, on_unsupported, shapes, precision, current_node())
+    clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, OUR_KEY, accelerator.apply_model)
+    clone.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, OUR_KEY, accelerator.start_run)
+    clone.add_callback_with_key(CallbacksMP.ON_CLEANUP, OUR_KEY, accelerator.end_run)
+    clone.add_callback_with_key(CallbacksMP.ON_DETACH, OUR_KEY, accelerator.on_detach)
     clone.set_attachments(OUR_KEY, accelerator)
     return clone
 

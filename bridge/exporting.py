@@ -13,6 +13,7 @@ from ..arch import ARCHITECTURES, architecture_of
 from ..arch.base import Architecture
 from ..export.build import FIXED, REFIT
 from ..export.bundle_export import Naming, export_bundle
+from ..export.fp8 import fp8_matrices, require_transformer
 from ..export.graph import GraphSpec
 from ..export.twin import make_twin, weights_of
 from ..export.weights import refuse_packed_weights
@@ -23,13 +24,11 @@ from . import folders, obstacles
 from .engine_patcher import EnginePatcher
 from .feedback import announce, progress_bar
 from .loading import model_from_bundle
-from .settings import backend_for, engine_dtype
+from .settings import FP8_PRECISION, backend_for, engine_dtype
 from .tampering import ModuleWatch, blueprint_of
+from .written import remember_export
 
 _ADVICE = "Take it out of the MODEL that goes to AnvilExport, or use AnvilAccelerate."
-
-_written: set[Path] = set()
-_deleted: list[Path] = []
 
 
 @dataclass(frozen=True)
@@ -97,6 +96,8 @@ def export_file(
     refuse_packed_weights(network)
     if settings.controlnet and not architecture.takes_control:
         raise UnsupportedError(f"A {architecture.name} network takes no ControlNet residuals. Turn `controlnet` off.")
+    if is_fp8 := settings.precision == FP8_PRECISION:
+        require_transformer(architecture)
     profile = settings.profile(architecture)
     dtype = engine_dtype(patcher.get_model_object("manual_cast_dtype") or network.dtype, settings.precision, backend)
     twin = make_twin(type(network), config, dtype)
@@ -105,12 +106,12 @@ def export_file(
     # Makes room, and takes other branches' object patches and injections off the shared network.
     comfy.model_management.unload_all_models()
     obstacles.refuse(ModuleWatch(blueprint_of(twin)).changes(network), _ADVICE)
-    spec = GraphSpec(architecture, twin, dtype, profile, weights_of(twin))
+    spec = GraphSpec(architecture, twin, dtype, profile, weights_of(twin), fp8_matrices(twin) if is_fp8 else ())
     weight_mode = REFIT if settings.lora else FIXED
     bundle = export_bundle(
         patcher, spec, weight_mode, backend, folder, prefix, folders.cache(), progress_bar(), announce, naming
     )
-    _written.add(bundle.path)
+    remember_export(bundle.path)
     _report(patcher, bundle)
     return bundle
 
@@ -118,14 +119,6 @@ def export_file(
 def refuse_engine(patcher: Any) -> None:
     if isinstance(patcher, EnginePatcher):
         raise UnsupportedError("This MODEL is an engine already. Connect the checkpoint's loader to the export node.")
-
-
-def deleted_exports() -> int:
-    """How many of this process's exports have been deleted so far."""
-    gone = {path for path in _written if not path.exists()}
-    _written.difference_update(gone)
-    _deleted.extend(gone)
-    return len(_deleted)
 
 
 def _carry_sampler_settings(source: Any, exported: EnginePatcher) -> None:
@@ -142,7 +135,9 @@ def _report(source: Any, bundle: Bundle) -> None:
         *(owner or kind for kind, owner, _ in _foreign_wrappers(source)),
     ]
     manifest = bundle.manifest
-    text = f"{bundle.path.name}: {manifest.built_with}, {manifest.dtype}, error against PyTorch {manifest.error:.2g}."
+    text = (
+        f"{bundle.path.name}: {manifest.built_with}, {manifest.precision}, error against PyTorch {manifest.error:.2g}."
+    )
     if names:
         text += f" The file does not hold {', '.join(dict.fromkeys(names))}: add those nodes again after AnvilLoad."
     announce(text, level=logging.WARNING if names else logging.INFO)

@@ -11,7 +11,7 @@ from ..runtime.errors import AnvilError, BundleError
 
 _KEY = "tensorrt"
 _SUFFIX = ".bundle"
-_DEFAULT_CACHE_GB = "10"
+_DEFAULT_CACHE_GB = "32"
 _FORBIDDEN_ON_WINDOWS = re.compile(r'[<>:"|?*\x00-\x1f]')
 
 

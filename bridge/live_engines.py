@@ -14,7 +14,7 @@ from ..export.graph import GraphSpec, network_key
 from ..export.resources import needs_of_build, require_room
 from ..export.twin import META
 from ..runtime.bundle import Bundle, Manifest, open_bundle, write_bundle
-from ..runtime.cache import DiskCache, key_of
+from ..runtime.cache import LIVE_SUFFIX, DiskCache, key_of
 from ..runtime.engine import Backend, Engine
 from ..runtime.errors import BackendError, BundleError
 from ..runtime.profile import Profile, Size
@@ -135,7 +135,7 @@ class EngineFamily:
         return None
 
     def _on_disk(self) -> Iterator[Bundle]:
-        for path in sorted(self._cache.folder.glob(f"{self._key}-*.live")):
+        for path in sorted(self._cache.folder.glob(f"{self._key}-*{LIVE_SUFFIX}")):
             try:
                 yield open_bundle(path)
             except BundleError:
@@ -162,7 +162,7 @@ class EngineFamily:
         built = build_checked(spec, weights, LIVE, self._backend, self._backend.device, self._cache, progress_bar())
         identity = key_of(profile.to_json(), control)
         shapes = {name: {"shape": list(weight.shape)} for name, weight in built.bound.items()}
-        path = self._cache.folder / f"{self._key}-{identity}.live"
+        path = self._cache.folder / f"{self._key}-{identity}{LIVE_SUFFIX}"
         bundle = write_bundle(path, built.manifest(identity, shapes, {}, {}), {"plan": built.plan})
         self._cache.trim(keep=path)
         return bundle

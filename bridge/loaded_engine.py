@@ -13,11 +13,13 @@ from ..arch import architecture_named
 from ..arch.base import Network
 from ..arch.dispatch import run_on_engine
 from ..export.build import FIXED
+from ..export.fp8 import FROM_FP8, pack
 from ..export.twin import borrowing, weights_of
 from ..export.weights import PREFIX, WeightPatcher
 from ..refit.patched_engine import PatchedEngine
 from ..runtime.backends import open_backend
 from ..runtime.bundle import Bundle
+from ..runtime.dtypes import scale_name
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError, BundleError, UnsupportedError
 from ..runtime.ort_backend import ONNXRUNTIME
@@ -30,6 +32,8 @@ from .tampering import ModuleWatch, blueprint_of
 
 
 class LoadedEngine:
+    advice = "Remove it, or use AnvilAccelerate, which runs such calls in PyTorch."
+
     def __init__(self, bundle: Bundle, model: Any, source: Any | None, node: str | None) -> None:
         manifest, network = bundle.manifest, model.diffusion_model
         self.bundle, self.node = bundle, node
@@ -91,8 +95,12 @@ class LoadedEngine:
             return
         started = time.perf_counter()
 
-        def compute(name: str) -> torch.Tensor:
-            return patching.patched(name, self.base.get(name), wanted[name].patches if name in wanted else ())
+        def compute(name: str) -> dict[str, torch.Tensor]:
+            weight = patching.patched(name, self.base.get(name), wanted[name].patches if name in wanted else ())
+            if not (origin := self.bundle.manifest.weights[name].get("fp8")):
+                return {name: weight}
+            matrix = pack(name, weight, self.base.stored[scale_name(name)], origin == FROM_FP8 and name in wanted)
+            return {name: matrix.values, scale_name(name): matrix.scale}
 
         try:
             resident.apply(wanted, compute, check_cancel)
@@ -106,7 +114,7 @@ class LoadedEngine:
         announce(f"{outcome} Sent {len(changes)} in {time.perf_counter() - started:.2f} s.", self.node, level)
 
     def refuse(self, found: Iterable[str]) -> None:
-        obstacles.refuse(found, "Remove it, or use AnvilAccelerate, which runs such calls in PyTorch.")
+        obstacles.refuse(found, self.advice)
 
     def run(self, network: Network, call: Call) -> torch.Tensor:
         self.refuse(

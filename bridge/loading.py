@@ -62,7 +62,7 @@ def patcher_for(model: Any, engine: ManagedEngine, load_again: Callable[[], Engi
     model.anvil_engine, model.device = engine, offload_device
     patcher = EnginePatcher(model, comfy.model_management.get_torch_device(), offload_device)
     patcher.cached_patcher_init = (lambda disable_dynamic=False: load_again(), ())
-    patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, OUR_KEY, _refuse_control_loras)
+    patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, OUR_KEY, _before_sampling)
     return patcher
 
 
@@ -79,14 +79,17 @@ def _check_source(engine: LoadedEngine, source: Any) -> None:
         )
 
 
-def _refuse_control_loras(executor: Any, patcher: Any, noise_shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
+def _before_sampling(executor: Any, patcher: Any, noise_shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
+    refuse_control_loras(conds, "Use a full ControlNet, or AnvilAccelerate.")
+    return executor(patcher, noise_shape, conds, *args, **kwargs)
+
+
+def refuse_control_loras(conds: Any, advice: str) -> None:
     for cond in (cond for group in conds.values() for cond in group):
         control = cond.get("control")
         while control is not None:
             if isinstance(control, comfy.controlnet.ControlLora):
                 raise UnsupportedError(
-                    "A Control-LoRA runs on the model's own PyTorch weights, which an engine does not have. "
-                    "Use a full ControlNet, or AnvilAccelerate."
+                    f"A Control-LoRA runs on the model's own PyTorch weights, which an engine does not have. {advice}"
                 )
             control = control.previous_controlnet
-    return executor(patcher, noise_shape, conds, *args, **kwargs)

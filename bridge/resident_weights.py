@@ -112,5 +112,5 @@ def _has_functions(attributes: dict[str, Any]) -> bool:
 def _packed(name: str, form: str) -> UnsupportedError:
     return UnsupportedError(
         f"'{name}' is stored as {form}, which an engine cannot read in place. "
-        "Load the model in 16 bits, or use AnvilExport, which converts it."
+        "Set `precision` to fp8, load the model in 16 bits, or use AnvilExport, which converts it."
     )

@@ -11,7 +11,8 @@ from ..runtime.ort_backend import ONNXRUNTIME
 from . import folders
 from .feedback import announce
 
-PRECISIONS = {AUTO: None, "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+FP8_PRECISION = "fp8"  # for the blocks' matrix products; all else is as with auto
+PRECISIONS = {AUTO: None, "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, FP8_PRECISION: None}
 
 
 def backend_for(patcher: Any, name: str) -> Backend:
@@ -25,6 +26,8 @@ def engine_dtype(model_dtype: torch.dtype, precision: str, backend: Backend) -> 
     """`model_dtype` is the one that ComfyUI computes in."""
     if precision not in PRECISIONS:
         raise AnvilError(f"There is no precision '{precision}'. Choose one of: {', '.join(PRECISIONS)}.")
+    if precision == FP8_PRECISION and not backend.takes_fp8:
+        raise AnvilError(f"FP8 needs an RTX 40 series GPU or newer, not {backend.built_with}. Set `precision` to auto.")
     chosen = PRECISIONS[precision]
     dtype = backend.compute_dtype(chosen or model_dtype)
     if chosen not in (None, dtype):

@@ -3,22 +3,21 @@
 import logging
 import re
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from ..refit.fingerprint import file_fingerprint, weight_digest
 from ..runtime.bundle import Bundle, open_bundle, write_bundle
 from ..runtime.cache import DiskCache, key_of
 from ..runtime.dtypes import dtype_name
 from ..runtime.engine import Backend
-from ..runtime.errors import BundleError, UnsupportedError
+from ..runtime.errors import BundleError
 from ..runtime.legacy_file import starts_as_anvil_bundle
 from ..runtime.progress import OnProgress, part_of
 from .build import REFIT, build_checked, stays_an_input
 from .description import describe_model
+from .effective_weights import EffectiveWeights
+from .fp8 import FROM_FP8, FROM_WIDER
 from .graph import GraphSpec
 from .resources import Needs, needs_of_build, require_room
 from .weights import ModelWeight, WeightPatcher, model_weights
@@ -40,6 +39,7 @@ def export_bundle(
     on_progress: OnProgress,
     announce: Callable[[str], None],
     naming: Naming | None = None,
+    suffix: str = ".bundle",
 ) -> Bundle:
     """The same export twice builds once. Without `naming`, the name ends in a digest of the weights and settings."""
     description, model_tensors = describe_model(patcher, spec.dtype)
@@ -47,21 +47,27 @@ def export_bundle(
     needs = _needs(spec, sources, weight_mode)
     require_room(Needs(_conversion_bytes(spec, sources), 0, 0), backend.device, folder)
     patching = WeightPatcher(patcher.load_device)
-    weights = _effective_weights(spec, sources, patching, part_of(on_progress, 0, 0.02))
-    with ThreadPoolExecutor() as pool:
-        digests = dict(zip(weights, pool.map(weight_digest, weights.values()), strict=True))
+    weights = EffectiveWeights(spec, sources, patching)
+    digests = weights.digests(part_of(on_progress, 0, 0.02))
     model_digests = {name: weight_digest(tensor) for name, tensor in model_tensors.items()}
     patched = [name for name in weights if sources[name].patches]
     if patched:
         announce(patching.report(len(patched)))
     identity = key_of(
-        spec.key, spec.profile.to_json(), weight_mode, backend.built_with, digests, patched, description, model_digests
-    )
+        spec.key, spec.fp8, spec.profile.to_json(), weight_mode, backend.built_with, digests, patched, description,
+        model_digests,
+    )  # fmt: skip
+    if widened := [name for name in weights if sources[name].is_fp8 and not spec.fp8]:
+        count = sum(spec.weights[name].numel() for name in widened)
+        announce(
+            f"The model's {count / 1e9:.1f} GB of FP8 weights take {sum(map(spec.stored_bytes, widened)) / 1e9:.1f} GB "
+            "in this engine." + " Set `precision` to fp8 to keep their size." * spec.architecture.takes_fp8
+        )
 
     checkpoint = _checkpoint_of(patcher)
     model_name = re.sub(r"[^\w.-]+", "_", checkpoint.stem)[:40] if checkpoint else description["config"]
     stem = "_".join(filter(None, (prefix, model_name, spec.profile.label(), identity[:8])))
-    naming = naming or (lambda attempt: f"{stem}.bundle" if attempt == 1 else f"{stem}_{attempt}.bundle")
+    naming = naming or (lambda attempt: stem + suffix if attempt == 1 else f"{stem}_{attempt}{suffix}")
     with cache.building(identity, lambda: on_progress(0.02)):
         path, existing = _free_or_same(folder, naming, identity)
         if existing is not None:
@@ -69,15 +75,14 @@ def export_bundle(
             return existing
 
         require_room(needs, backend.device, folder)
+        packed = weights.packed(part_of(on_progress, 0.02, 0.04))
         built = build_checked(
-            spec, weights, weight_mode, backend, patcher.load_device, cache, part_of(on_progress, 0.02, 0.97)
+            spec, weights, weight_mode, backend, patcher.load_device, cache, part_of(on_progress, 0.04, 0.97), packed
         )
+        in_fp8 = packed.keys() - built.outside.keys()
         manifest = built.manifest(
             identity,
-            weights={
-                name: {"shape": list(weight.shape), "digest": digests[name], "patched": bool(sources[name].patches)}
-                for name, weight in weights.items()
-            },
+            weights={name: _entry(sources[name], digests[name], name in in_fp8) for name in spec.weights},
             model=description,
             source={
                 "name": checkpoint and checkpoint.name,
@@ -87,7 +92,11 @@ def export_bundle(
         )
         # No checkpoint has the weights that a LoRA or merge changed, and later LoRAs must be added to them.
         beside_plan = {*built.bound, *built.outside}
-        kept = {name: weights[name] for name in patched if weight_mode == REFIT and name not in beside_plan}
+        kept = {
+            name: packed[name].values if name in in_fp8 else weights[name]
+            for name in patched
+            if weight_mode == REFIT and name not in beside_plan
+        }
         if path.exists():  # another process has taken the name during the build
             path, _ = _free_or_same(folder, naming, identity)
         return write_bundle(
@@ -97,31 +106,19 @@ def export_bundle(
         )
 
 
-def _effective_weights(
-    spec: GraphSpec,
-    sources: dict[str, ModelWeight],
-    patching: WeightPatcher,
-    on_progress: OnProgress,
-) -> dict[str, torch.Tensor]:
-    weights: dict[str, torch.Tensor] = {}
-    for name, layout in spec.weights.items():
-        on_progress(len(weights) / len(spec.weights))
-        source = sources.get(name)
-        if source is None or source.stored.shape != layout.shape:
-            found = "none" if source is None else f"one of shape {list(source.stored.shape)}"
-            raise UnsupportedError(
-                f"The model's configuration calls for a weight '{name}' of shape {list(layout.shape)}, but it has "
-                f"{found}. Check that the file is complete, and load it with one of ComfyUI's own loaders."
-            )
-        weight = source.unpatched()
-        if source.patches:
-            weight = patching.patched(name, weight, source.patches)
-        weights[name] = weight.to("cpu", layout.dtype)
-    return weights
+def _entry(source: ModelWeight, digest: str, in_fp8: bool) -> dict[str, Any]:
+    entry = {"shape": list(source.stored.shape), "digest": digest, "patched": bool(source.patches)}
+    if in_fp8:
+        entry["fp8"] = FROM_FP8 if source.is_fp8 or source.patches else FROM_WIDER
+    return entry
 
 
 def _needs(spec: GraphSpec, sources: dict[str, ModelWeight], weight_mode: str) -> Needs:
-    in_plan = {name: weight.nbytes for name, weight in spec.weights.items() if not stays_an_input(weight, weight_mode)}
+    in_plan = {
+        name: spec.stored_bytes(name)
+        for name, weight in spec.weights.items()
+        if name in spec.fp8 or not stays_an_input(weight, weight_mode)
+    }
     bound = sum(weight.nbytes for name, weight in spec.weights.items() if name not in in_plan)
     kept = sum(
         size for name, size in in_plan.items() if weight_mode == REFIT and name in sources and sources[name].patches
@@ -132,9 +129,10 @@ def _needs(spec: GraphSpec, sources: dict[str, ModelWeight], weight_mode: str) -
 def _conversion_bytes(spec: GraphSpec, sources: dict[str, ModelWeight]) -> int:
     """Of the weights that need a copy in RAM. The others are read where ComfyUI has them."""
     return sum(
-        spec.weights[name].nbytes
+        spec.stored_bytes(name)
         for name, source in sources.items()
-        if name in spec.weights and (source.patches or source.unpack or source.stored.dtype != spec.weights[name].dtype)
+        if name in spec.weights
+        and (name in spec.fp8 or source.patches or source.unpack or source.stored.dtype != spec.weights[name].dtype)
     )
 
 

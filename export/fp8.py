@@ -8,9 +8,12 @@ import comfy.utils
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..arch.base import Network
+from ..arch.base import Architecture, Network
 from ..runtime.dtypes import FP8
+from ..runtime.errors import UnsupportedError
 
+# In a manifest: whether a matrix's base, which patches are added to, has FP8's values already.
+FROM_FP8, FROM_WIDER = "from_fp8", "from_wider"
 LARGEST = 448.0
 _ROUNDS_TO_LARGEST = 464.0
 _ALIGNMENT = 16  # of both sides, for the tensor cores
@@ -26,6 +29,14 @@ class Packed(NamedTuple):
         return self.values.float() * self.scale
 
 
+def require_transformer(architecture: Architecture) -> None:
+    if not architecture.takes_fp8:
+        raise UnsupportedError(
+            f"FP8 is for the transformer models that this pack knows, and this network is '{architecture.name}'. "
+            "Set `precision` to auto."
+        )
+
+
 def fp8_matrices(twin: Network) -> list[str]:
     """Those of the repeated blocks. The embeddings before them and the layers after them stay in 16 bits."""
     stacks = [name for name, child in twin.named_children() if isinstance(child, torch.nn.ModuleList)]
@@ -38,13 +49,16 @@ def fp8_matrices(twin: Network) -> list[str]:
     ]
 
 
-def pack(name: str, weight: torch.Tensor, known_scale: torch.Tensor | None, is_patched: bool) -> Packed:
-    """The scale is `known_scale` times a power of two, so a matrix that came from FP8 keeps its exact values."""
+def pack(name: str, weight: torch.Tensor, known_scale: torch.Tensor | None, patches_fp8: bool) -> Packed:
+    """The scale is `known_scale` times a power of two, so a matrix that came from FP8 keeps its exact values.
+
+    `patches_fp8` says that this is such a matrix with a patch added.
+    """
     wide = weight.float()
     scale = torch.ones(1, device=wide.device) if known_scale is None else known_scale.to(wide).reshape(1)
     scale = torch.ldexp(scale, torch.frexp(wide.abs().amax() / (scale * _ROUNDS_TO_LARGEST)).exponent)
     values = (wide / scale).clamp_(-LARGEST, LARGEST)
-    if is_patched:
+    if patches_fp8:
         # To the nearest value, a patch smaller than FP8's steps would vanish.
         return Packed(comfy.float.stochastic_rounding(values, FP8, seed=comfy.utils.string_to_seed(name)), scale)
     return Packed(values.to(FP8), scale)

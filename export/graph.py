@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -30,6 +30,10 @@ class GraphSpec:
     dtype: torch.dtype
     profile: Profile
     weights: Mapping[str, torch.Tensor]  # on `meta`, in the dtypes in which the graph receives them
+    fp8: Collection[str] = ()  # the matrices that the build then turns into FP8
+
+    def stored_bytes(self, name: str) -> int:
+        return self.weights[name].numel() if name in self.fp8 else self.weights[name].nbytes
 
     def inputs_at(self, size: Size) -> dict[str, torch.Tensor]:
         def stop(inputs: Inputs) -> NoReturn:

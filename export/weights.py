@@ -27,6 +27,17 @@ class ModelWeight:
     dtype: torch.dtype | None  # under dynamic VRAM, a weight stays in its file's dtype until it is used
     patches: Sequence[Any]
 
+    @property
+    def is_fp8(self) -> bool:
+        dtype = self.stored.storage_dtype if isinstance(self.stored, QuantizedTensor) else self.stored.dtype
+        return bool(dtype.is_floating_point and dtype.itemsize == 1)
+
+    @property
+    def fp8_scale(self) -> torch.Tensor | None:
+        """A scaled FP8 file's own."""
+        scale = self.stored.params.scale if isinstance(self.stored, QuantizedTensor) and self.is_fp8 else None
+        return scale if scale is not None and scale.numel() == 1 else None
+
     def unpatched(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """As the model holds it, or in `dtype`. Where nothing needs converting, this is ComfyUI's own memory."""
         weight = self.stored.detach()

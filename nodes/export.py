@@ -2,7 +2,8 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
-from ..bridge.exporting import ExportSettings, deleted_exports, export_model
+from ..bridge.exporting import ExportSettings, export_model
+from ..bridge.written import deleted_exports
 from .inputs import CATEGORY, backend_input, precision_input
 
 _MAX_PIXELS, _MAX_ROWS = 16384, 256

@@ -21,7 +21,12 @@ def backend_input() -> io.Combo.Input:
 
 
 def precision_input() -> io.Combo.Input:
-    return choice("precision", list(PRECISIONS), f"{AUTO} computes in the dtype that ComfyUI chose for the model.")
+    return choice(
+        "precision",
+        list(PRECISIONS),
+        f"{AUTO} computes in the dtype that ComfyUI chose for the model. fp8 halves a transformer's VRAM on an RTX 40 "
+        "series GPU or newer, and changes the picture slightly.",
+    )
 
 
 def link_problem(input_types: dict[str, str], **wanted: str) -> str:

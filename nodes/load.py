@@ -5,7 +5,7 @@ from comfy_api.latest import io
 from ..bridge import folders
 from ..bridge.loading import load_model
 from ..runtime.errors import AnvilError
-from .inputs import CATEGORY
+from .inputs import CATEGORY, link_problem
 
 
 class AnvilLoad(io.ComfyNode):
@@ -31,9 +31,8 @@ class AnvilLoad(io.ComfyNode):
     @classmethod
     def validate_inputs(cls, input_types: dict[str, str], engine_name: str | None = None) -> bool | str:
         """Unlike ComfyUI's check, this lets AnvilExport's name be linked in, and takes either slash."""
-        for name, allowed in (("engine_name", ("STRING", "COMBO", "*")), ("model", ("MODEL", "*"))):
-            if isinstance(linked := input_types.get(name, "*"), str) and linked not in allowed:
-                return f"{name} is linked to a {linked}. Link it to a {allowed[0]}."
+        if problem := link_problem(input_types, engine_name="STRING", model="MODEL"):
+            return problem
         try:
             if engine_name is not None:
                 folders.engine_path(str(engine_name))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from ..runtime.bundle import Bundle
+from ..runtime.dtypes import FP8, scale_name
 from ..runtime.errors import AnvilError
 from .fingerprint import weight_digest
 
@@ -34,7 +35,10 @@ class BaseWeights:
         return self._stored
 
     def get(self, name: str) -> torch.Tensor:
-        return self.stored[name] if name in self.stored else self._from_source(name)
+        if name not in self.stored:
+            return self._from_source(name)
+        weight = self.stored[name]
+        return weight.float() * self.stored[scale_name(name)] if weight.dtype == FP8 else weight
 
     def prove_source(self) -> None:
         """Refuse another checkpoint early, by a sample of its weights."""

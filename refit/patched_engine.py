@@ -13,6 +13,9 @@ PIECE_BYTES = 256 * 2**20
 # TensorRT-RTX compiles a kernel for each weight that it first refits, and Cancel works only between pieces.
 _PIECE_WEIGHTS = 32
 
+Compute = Callable[[str], Mapping[str, torch.Tensor]]
+"""A patched weight, as the engine's tensors: itself, and for an FP8 matrix its scale."""
+
 
 class PatchedEngine:
     def __init__(self, bundle: Bundle, backend: Backend, model_device: torch.device) -> None:
@@ -26,19 +29,19 @@ class PatchedEngine:
         """`wanted` has a value for each patched weight that compares equal when its patches are the same."""
         return [name for name in {**self._applied, **wanted} if self._applied.get(name) != wanted.get(name)]
 
-    def apply(self, wanted: Mapping[str, Any], compute: Callable[[str], torch.Tensor], on_progress: OnProgress) -> None:
+    def apply(self, wanted: Mapping[str, Any], compute: Compute, on_progress: OnProgress) -> None:
         """Send the weights whose patches changed. After any exception, close this engine: it is half patched."""
         changes = self.changes_for(wanted)
         piece: dict[str, torch.Tensor] = {}
         piece_bytes = 0
         for done, name in enumerate(changes):
             on_progress(done / len(changes))
-            weight = compute(name)
-            if (in_place := self._bound.get(name, self.outside.get(name))) is not None:
-                in_place.copy_(weight)
-                continue
-            piece[name] = weight
-            piece_bytes += weight.nbytes
+            for part, weight in compute(name).items():
+                if (in_place := self._bound.get(part, self.outside.get(part))) is not None:
+                    in_place.copy_(weight)
+                else:
+                    piece[part] = weight
+                    piece_bytes += weight.nbytes
             if piece_bytes >= PIECE_BYTES or len(piece) == _PIECE_WEIGHTS:
                 self.engine.refit(piece)
                 piece, piece_bytes = {}, 0

@@ -34,6 +34,10 @@ class Manifest:
     model: dict[str, Any]  # what rebuilds ComfyUI's model object
     source: dict[str, Any]  # the checkpoint's name and fingerprint
 
+    @property
+    def precision(self) -> str:
+        return f"fp8 and {self.dtype}" if any(weight.get("fp8") for weight in self.weights.values()) else self.dtype
+
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "profile": self.profile.to_json(), "built_with": self.built_with._asdict()}
 

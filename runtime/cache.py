@@ -17,8 +17,9 @@ from .files import written_whole
 
 logger = logging.getLogger(__name__)
 
+LIVE_SUFFIX = ".live"  # of an engine that an Accelerate node built
 # Only these are ever deleted, in case the folder holds something of the user's.
-CACHED_SUFFIXES = (".graph", ".live", ".kernels", ".timings")
+CACHED_SUFFIXES = (".graph", LIVE_SUFFIX, ".kernels", ".timings")
 
 
 def key_of(*parts: Any) -> str:

@@ -75,7 +75,7 @@ def _model_rows(manifest: Manifest) -> dict[str, str]:
 
 def _build_rows(manifest: Manifest | VaeManifest) -> dict[str, str]:
     return {
-        "Precision": str(manifest.dtype),
+        "Precision": manifest.precision if isinstance(manifest, Manifest) else manifest.dtype,
         "Built with": str(manifest.built_with),
         "Error against PyTorch": f"{manifest.error:.2g}",
     }

@@ -78,7 +78,7 @@ def test_fp8_files_are_converted_by_export_and_never_misread_by_accelerate(scale
 
     accelerated = accelerate(model, backend)
     assert_matches(sample(accelerated), sample(model), model)
-    assert calls(accelerated) == (3, 0) or "Load the model in 16 bits, or use AnvilExport" in log.text
+    assert calls(accelerated) == (3, 0) or "load the model in 16 bits, or use AnvilExport" in log.text
 
 
 class Packed(torch.Tensor):

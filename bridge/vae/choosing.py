@@ -12,6 +12,7 @@ from ...export.vae.build import VaeBuild, working_bytes
 from ...export.vae.source import VaeSource
 from ...export.vae.verify import case_for_foreign_plan, verify
 from ...runtime.backends import AUTO, open_backend
+from ...runtime.cache import LIVE_SUFFIX
 from ...runtime.dtypes import dtype_name, named_dtype
 from ...runtime.engine import Backend
 from ...runtime.errors import AnvilError, BackendError, BundleError, UnsupportedError
@@ -114,7 +115,7 @@ class BuiltOnUse(Chooser):
 
     def _obtain(self, layout: VaeLayout) -> CoderPatcher:
         build, cache = VaeBuild(self.source, layout, self._backend), folders.cache()
-        path = cache.folder / f"vae-{build.identity}.live"
+        path = cache.folder / f"vae-{build.identity}{LIVE_SUFFIX}"
         cache.mark_used(path)
         if (kept := self._kept.get(build.identity)) and (kept.loaded_size() or path.exists()):
             return kept

@@ -1,0 +1,148 @@
+"""AnvilAccelerate with FP8. TensorRT cannot read such weights in place, so each checkpoint gets an engine of its own.
+
+That engine takes the model's place for a whole sampler, which keeps PyTorch's copy of the weights out of VRAM.
+"""
+
+import logging
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import comfy.model_management
+import comfy.model_patcher
+
+from ..arch import architecture_of
+from ..arch.base import Architecture
+from ..export.build import REFIT
+from ..export.bundle_export import export_bundle
+from ..export.fp8 import fp8_matrices
+from ..export.graph import GraphSpec
+from ..export.twin import make_twin, weights_of
+from ..export.weights import PREFIX, refuse_packed_weights
+from ..runtime.cache import LIVE_SUFFIX, key_of
+from ..runtime.engine import Backend
+from ..runtime.errors import ShortageError, UnsupportedError
+from ..runtime.profile import Profile, Size
+from . import folders, obstacles
+from .engine_patcher import EnginePatcher
+from .feedback import Status, log, progress_bar
+from .live_engines import ANY, EXACT, profile_for
+from .loading import model_from_bundle, refuse_control_loras
+from .settings import FP8_PRECISION, engine_dtype
+from .tampering import ModuleWatch, blueprint_of
+
+# What an engine for any size is tuned for. It is the same for all calls, so that they all find one file.
+_TUNED_PIXELS, _TUNED_VIDEO_PIXELS, _TUNED_FRAMES = 1024, 512, 21
+
+# By the loader's MODEL, so that another LoRA before the node finds the engine loaded.
+_engines: weakref.WeakKeyDictionary[Any, dict[str, EnginePatcher]] = weakref.WeakKeyDictionary()
+
+
+class Fp8Accelerator:
+    def __init__(self, backend: Backend, stops: bool, shapes: str, node: str | None) -> None:
+        self._backend, self._stops, self._shapes, self._status = backend, stops, shapes, Status(node)
+        self.engine_runs = self.pytorch_runs = 0
+
+    def sample(self, executor: Any, noise: Any, *args: Any, **kwargs: Any) -> Any:
+        guider = executor.class_obj
+        own = guider.model_patcher, guider.conds, guider.model_options
+        patcher, conds, options = own
+        self._status.show("Getting ready.")
+        try:
+            guider.model_patcher = self._stand_in(patcher, noise.shape, conds, options)
+            # Sampling changes both, and PyTorch may have to start again from them.
+            guider.conds = {name: [cond.copy() for cond in group] for name, group in conds.items()}
+            guider.model_options = comfy.model_patcher.create_model_options_clone(options)
+            self._status.show(f"Running on the FP8 engine, with {self._backend.built_with}.")
+            result = executor(noise, *args, **kwargs)
+        except (UnsupportedError, ShortageError) as error:
+            reason = str(error)
+        else:
+            self.engine_runs += 1
+            self._status.announce(f"The sampler ran on the FP8 engine, with {self._backend.built_with}.")
+            return result
+        finally:
+            guider.model_patcher, guider.conds, guider.model_options = own
+        if self._stops:
+            self._status.show(f"Stopped. {reason}")
+            raise UnsupportedError(f"{reason} Set `on_unsupported` to pytorch to run such samplers in PyTorch.")
+        self.pytorch_runs += 1
+        log(f"The whole sampler runs in PyTorch. {reason}", logging.WARNING)
+        self._status.show(f"The whole sampler runs in PyTorch. {reason}")
+        return executor(noise, *args, **kwargs)
+
+    def _stand_in(self, patcher: Any, shape: Sequence[int], conds: Any, options: Mapping[str, Any]) -> EnginePatcher:
+        obstacles.refuse(obstacles.in_patcher(patcher))
+        if patcher.load_device != self._backend.device or patcher.get_additional_models_with_key("multigpu"):
+            raise UnsupportedError(f"An FP8 engine runs on one GPU, {self._backend.device}. Choose no other.")
+        refuse_control_loras(conds, "A full ControlNet runs beside the engine.")
+        spec = self._spec(patcher, shape, [cond for group in conds.values() for cond in group])
+        obstacles.refuse(obstacles.in_options(options["transformer_options"], spec.architecture))
+        obstacles.refuse(obstacles.in_hooks(patcher, options.get("registered_hooks")))
+        obstacles.refuse(
+            f"a patch to '{key}'" for key in patcher.patches if key.removeprefix(PREFIX) not in spec.weights
+        )
+        network, watch = patcher.get_model_object("diffusion_model"), ModuleWatch(blueprint_of(spec.twin))
+        if watch.changes(network):
+            # They may be another branch's, which this takes off the shared network.
+            comfy.model_management.unload_all_models()
+            obstacles.refuse(watch.changes(network))
+        stand_in: EnginePatcher = self._engine(patcher, spec).clone()
+        for name in ("patches", "patches_uuid", "object_patches", "additional_models", "attachments"):
+            setattr(stand_in, name, getattr(patcher, name))
+        return stand_in
+
+    def _spec(self, patcher: Any, shape: Sequence[int], conds: list[dict[str, Any]]) -> GraphSpec:
+        network = patcher.get_model_object("diffusion_model")
+        architecture = architecture_of(patcher.model, network)
+        if architecture.takes_control and any(cond.get("control") is not None for cond in conds):
+            architecture = architecture_of(patcher.model, network, control=True)
+        model_dtype = patcher.get_model_object("manual_cast_dtype") or network.dtype
+        dtype = engine_dtype(model_dtype, FP8_PRECISION, self._backend)
+        refuse_packed_weights(network)
+        twin = make_twin(type(network), patcher.model.model_config.unet_config, dtype)
+        tokens = max((cond["cross_attn"].shape[1] for cond in conds if "cross_attn" in cond), default=1)
+        profile = _profile(architecture, shape, tokens, self._shapes)
+        return GraphSpec(architecture, twin, dtype, profile, weights_of(twin), fp8_matrices(twin))
+
+    def _engine(self, patcher: Any, spec: GraphSpec) -> EnginePatcher:
+        loaded = patcher
+        while loaded.parent is not None and loaded.parent.model is patcher.model:
+            loaded = loaded.parent
+        known, cache = _engines.setdefault(loaded, {}), folders.cache()
+        key = key_of(spec.profile.to_json(), spec.architecture.control, spec.dtype, self._backend.built_with)
+        if key not in known or not known[key].model.anvil_engine.bundle.path.exists():
+            size = sum(map(spec.stored_bytes, spec.weights))
+            if 1.1 * size > cache.max_bytes:
+                raise UnsupportedError(
+                    f"The FP8 engine takes {size / 1e9:.1f} GB, and the cache holds {cache.max_bytes / 1e9:.1f} GB. "
+                    "Raise ANVIL_CACHE_GB, or use AnvilExport."
+                )
+            self._status.announce(f"Finding or building this checkpoint's FP8 engine for {spec.profile.label()}.")
+            comfy.model_management.unload_all_models()
+            base = loaded.clone()
+            base.patches, base.object_patches = {}, {}
+            bundle = export_bundle(
+                base, spec, REFIT, self._backend, cache.folder, "", cache, progress_bar(), log, suffix=LIVE_SUFFIX
+            )
+            cache.trim(keep=bundle.path)
+            # Weakly, or this table would keep the checkpoint in RAM for good.
+            known[key] = model_from_bundle(bundle, weakref.proxy(loaded))
+            known[key].model.anvil_engine.advice = ""
+        cache.mark_used(known[key].model.anvil_engine.bundle.path)
+        return known[key]
+
+
+def _profile(architecture: Architecture, shape: Sequence[int], tokens: int, shapes: str) -> Profile:
+    frames = 1 + (shape[2] - 1) * architecture.frames_per_latent if len(shape) == 5 else 1
+    height, width = (cells * architecture.downscale for cells in shape[-2:])
+    size = Size(1, width, height, min(tokens, architecture.most_tokens), frames, architecture.reference_tokens[1])
+    side, length = (_TUNED_VIDEO_PIXELS, _TUNED_FRAMES) if architecture.usual_frames else (_TUNED_PIXELS, frames)
+    usual = size._replace(width=side, height=side, tokens=architecture.usual_tokens, frames=length)
+    profile = profile_for(architecture, usual, ANY)
+    if not profile.covers(size):
+        profile = profile_for(architecture, size, ANY)
+    if shapes == EXACT:
+        ends = (profile.min, profile.opt, profile.max)
+        return Profile(*(end._replace(width=width, height=height, frames=frames) for end in ends))
+    return profile
