@@ -243,6 +243,11 @@ def test_text_from_a_file_stays_text(editor, manifest, nodes_2):
     assert editor.page.locator(".anvil-panel").locator(MARKUP_ELEMENTS).count() == 0
     assert editor.page.locator("img[src='a.png'], b:text-is('bold')").count() == 0
 
+    # The message must not outlive its cause.
+    editor.set("it", "engine_name", "real.bundle")
+    editor.queue()
+    editor.expect(editor.page.locator(STATUS)).not_to_contain_text("Stopped")
+
 
 @BOTH_RENDERERS
 def test_a_message_stays_text_in_the_front_ends_own_box(editor, nodes_2):

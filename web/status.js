@@ -11,6 +11,7 @@ const unescaped = (text) => text.replace(/&#(\d+);/g, (_, code) => String.fromCh
 
 const panels = new WeakMap();
 let spokeInThisRun = new WeakSet();
+let stopped; // the panel of the node that ended the latest run
 
 export function addStatus(node) {
   const content = addPanel(node, WIDGET, "anvil-status", {
@@ -32,9 +33,14 @@ export function addStatus(node) {
 // Or the node would go on saying that it is building.
 function showStop({ node_id, node_type }, text) {
   const node = app.canvas.graph.getNodeById(String(node_id).split(":").at(-1));
-  if (node?.type === node_type && panels.has(node)) panels.get(node).textContent = text;
+  stopped = node?.type === node_type ? panels.get(node) : undefined;
+  stopped?.replaceChildren(text);
 }
 
-api.addEventListener("execution_start", () => (spokeInThisRun = new WeakSet()));
+api.addEventListener("execution_start", () => {
+  spokeInThisRun = new WeakSet();
+  stopped?.replaceChildren(); // a loader that succeeds may say nothing
+  stopped = undefined;
+});
 api.addEventListener("execution_interrupted", ({ detail }) => showStop(detail, "Cancelled."));
 api.addEventListener("execution_error", ({ detail }) => showStop(detail, `Stopped. ${detail.exception_message.trim()}`));
