@@ -93,7 +93,7 @@ def export_bundle(
         # No checkpoint has the weights that a LoRA or merge changed, and later LoRAs must be added to them.
         beside_plan = {*built.bound, *built.outside}
         kept = {
-            name: packed[name].values if name in in_fp8 else weights[name]
+            name: packed[name].values if name in in_fp8 and sources[name].is_fp8 else weights[name]
             for name in patched
             if weight_mode == REFIT and name not in beside_plan
         }
@@ -109,7 +109,7 @@ def export_bundle(
 def _entry(source: ModelWeight, digest: str, in_fp8: bool) -> dict[str, Any]:
     entry = {"shape": list(source.stored.shape), "digest": digest, "patched": bool(source.patches)}
     if in_fp8:
-        entry["fp8"] = FROM_FP8 if source.is_fp8 or source.patches else FROM_WIDER
+        entry["fp8"] = FROM_FP8 if source.is_fp8 else FROM_WIDER
     return entry
 
 
@@ -121,7 +121,9 @@ def _needs(spec: GraphSpec, sources: dict[str, ModelWeight], weight_mode: str) -
     }
     bound = sum(weight.nbytes for name, weight in spec.weights.items() if name not in in_plan)
     kept = sum(
-        size for name, size in in_plan.items() if weight_mode == REFIT and name in sources and sources[name].patches
+        size if sources[name].is_fp8 else spec.weights[name].nbytes
+        for name, size in in_plan.items()
+        if weight_mode == REFIT and name in sources and sources[name].patches
     )
     return needs_of_build(sum(in_plan.values()), bound, kept)
 

@@ -69,7 +69,7 @@ class EngineVae(comfy.sd.VAE):
     """It shares the network and the patcher of the VAE that it was made from, which is left untouched."""
 
     def __init__(self, vae: Any, routes: Mapping[str, Route | None]) -> None:
-        vars(self).update(vars(plain(vae)))
+        self.__dict__.update(vars(plain(vae)))
         merged = {**(vae.anvil_routes if isinstance(vae, EngineVae) else {}), **routes}
         self.anvil_routes: dict[str, Route] = {name: route for name, route in merged.items() if route is not None}
 

@@ -1,0 +1,197 @@
+"""`precision` fp8, on both routes. FP8 rounds coarsely, so each result is held to what PyTorch's own FP8 gives."""
+
+import gc
+import weakref
+
+import comfy.model_management
+import onnx
+import pytest
+import torch
+
+from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
+from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.export.fp8 import pack
+from comfyui_tensorrt_anvil.export.fp8_graph import with_fp8
+from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.runtime.backends import open_backend
+from comfyui_tensorrt_anvil.runtime.dtypes import FP8
+from comfyui_tensorrt_anvil.runtime.errors import AnvilError, UnsupportedError
+from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
+from comfyui_tensorrt_anvil.runtime.summary import summarize
+
+from support import SIDE, accelerate, engine, export, load, load_file, model_folder, prompt, run_node, sample, unique
+from support.adapters import kohya, lora_file, with_lora
+from support.table import CASES
+
+# Of a sampled latent. Each factor of a product keeps three bits after its first, and so is off by about 2.7%.
+FP8_TOLERANCE = 0.1
+
+
+def assert_near(fast, model, other=None, **settings):
+    """`other` is what ignoring the thing under test would give."""
+    actual, expected = sample(fast, **settings), sample(model, **settings)
+    assert relative_error(actual, expected) < FP8_TOLERANCE
+    assert other is None or relative_error(other, expected) > 2 * FP8_TOLERANCE
+    return actual
+
+
+def runs(accelerated):
+    accelerator = accelerated.get_attachment("anvil")
+    return accelerator.engine_runs, accelerator.pytorch_runs
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("scale", [1.0, 0.00037])
+def test_a_matrix_that_came_from_fp8_keeps_its_values(dtype, scale):
+    values = (
+        (torch.randn(64, 64, generator=torch.Generator().manual_seed(0)) * (0.05 if scale == 1 else 200))
+        .clamp(-448, 448)
+        .to(FP8)
+    )
+    scale = torch.tensor(scale)
+    packed = pack("w", (values.float() * scale).to(dtype), scale, patches_fp8=False)
+    assert torch.equal(packed.unpacked(), values.float() * scale)
+    assert packed.values.float().abs().max() >= 224
+
+
+def test_a_patch_smaller_than_fp8s_steps_survives_on_average():
+    weight = torch.full((256, 256), 1.01)
+    assert pack("w", weight, None, patches_fp8=False).unpacked().mean() == 1
+    assert pack("w", weight, None, patches_fp8=True).unpacked().mean() == pytest.approx(1.01, abs=0.001)
+
+
+@pytest.mark.parametrize("use", ["MatMul", "Gemm", "Add"])
+def test_rows_of_any_magnitude_come_through_an_fp8_product(backend, use):
+    helper, side = onnx.helper, 64
+    steps = [helper.make_node("Transpose", ["w"], ["t"]), helper.make_node(use, ["x", "t"], ["y"])]
+    if use == "Gemm":
+        steps = [helper.make_node("Gemm", ["x", "w"], ["y"], transB=1)]
+    x, w, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [side, side]) for name in "xwy")
+    graph = helper.make_model(
+        helper.make_graph(steps, "g", [x, w], [y]), opset_imports=[helper.make_opsetid("", 23)], ir_version=10
+    )
+    rows, matrix = torch.randn(2, side, side, generator=torch.Generator().manual_seed(0))
+    rows *= torch.logspace(-6, 6, side)[:, None]
+    rows[0] = 0
+    packed = pack("w", matrix, None, patches_fp8=False)
+    opened = open_backend(backend, comfy.model_management.get_torch_device(), folders.cache())
+    plan = opened.build(with_fp8(graph.SerializeToString(), ["w"]), {}, {"w": packed.values}, (), ignore_progress)
+    loaded = opened.load(plan, use)
+    output = loaded.run_all({"x": rows, "w/scale": packed.scale})["y"].cpu()
+    loaded.close()
+    if use == "Add":  # not a product, so only the matrix is rounded
+        torch.testing.assert_close(output, rows + packed.unpacked().T)
+        return
+    step = rows.abs().amax(1, keepdim=True).clamp(min=1e-20) / 448
+    expected = ((rows / step).to(FP8).float() * step) @ packed.unpacked().T
+    assert max(map(relative_error, output, expected)) < 1e-3 < relative_error(output, rows @ packed.unpacked().T)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=case.id, marks=() if case.kind == "flux" else pytest.mark.full)
+        for case in CASES
+        if case.quick and case.kind not in ("sd15", "sdxl", "svd")
+    ],
+)
+def test_each_transformer_is_exported_with_its_blocks_in_fp8(case, backend):
+    model = load(case.kind)
+    fast = run_node("AnvilLoad", engine_name=export(model, backend, precision="fp8", **case.export))
+    manifest = fast.engine.bundle.manifest
+    sizes = {
+        name: torch.Size(weight["shape"]).numel() for name, weight in manifest.weights.items() if weight.get("fp8")
+    }
+    assert sizes and all(name.split(".")[1].isdigit() for name in sizes)
+    assert not sizes.keys() & fast.engine.bundle.section("bound").keys()
+    assert_near(fast, model, **case.inputs(model))
+    assert "fp8" in summarize(fast.engine.bundle.path, fast.load_device, folders.cache()).rows["Precision"]
+
+
+def test_loras_go_in_by_refit_and_come_out_exactly(backend):
+    model, fast, lora = load("flux"), engine("flux", backend, precision="fp8"), lora_file(kohya("flux"))
+    base = assert_near(fast, model)
+    patched = assert_near(with_lora(fast, lora), with_lora(model, lora), other=base)
+    assert torch.equal(sample(fast), base) and torch.equal(sample(with_lora(fast, lora)), patched)
+
+
+def test_a_lora_that_was_exported_stays_under_a_later_one(backend):
+    first, second = (lora_file(kohya("flux", seed)) for seed in (1, 2))
+    model = with_lora(load("flux"), first)
+    fast = run_node("AnvilLoad", engine_name=export(model, backend, precision="fp8"))
+    base = assert_near(fast, model, other=sample(load("flux")))
+    assert_near(with_lora(fast, second), with_lora(model, second), other=sample(with_lora(load("flux"), second)))
+    assert torch.equal(sample(fast), base)
+
+
+def test_a_scaled_fp8_file_keeps_its_weights_and_scales_and_auto_says_that_it_doubles(comfyui, log):
+    weights, name = random_checkpoint("flux", 23), "double_blocks.0.img_mlp.0.weight"
+    for key in [key for key in weights if "blocks." in key and weights[key].ndim == 2]:
+        scale = weights[key.removesuffix("weight") + "scale_weight"] = weights[key].float().abs().max() / 448
+        weights[key] = (weights[key].float() / scale).to(FP8)
+    weights["scaled_fp8"] = torch.zeros(2, dtype=FP8)
+    model = load_file(save(weights, model_folder("diffusion_models") / f"{unique('fp8')}.safetensors"))
+    fast = run_node("AnvilLoad", engine_name=export(model, "onnxruntime", precision="fp8"))
+    bundle = fast.engine.bundle
+    assert torch.equal(bundle.section("plan")[f"constant/{name}"].float(), weights[name].float())
+    assert bundle.section("bound")[f"{name}/scale"] == weights[name.removesuffix("weight") + "scale_weight"]
+    base, lora = assert_near(fast, model), lora_file(kohya("flux"))
+    assert relative_error(sample(with_lora(fast, lora)), base) > 2 * FP8_TOLERANCE
+    assert torch.equal(sample(fast), base) and "Set `precision` to fp8" not in log.text
+    assert folders.engine_path(export(model, "onnxruntime")).stat().st_size > 2 * bundle.path.stat().st_size
+    assert "Set `precision` to fp8" in log.text
+
+    merged = run_node("AnvilLoad", engine_name=export(with_lora(model, lora), "onnxruntime", precision="fp8"))
+    assert merged.engine.bundle.section("kept")[name].dtype == FP8
+    with_both, exported = sample(with_lora(merged, lora)), sample(merged)
+    assert relative_error(with_both, exported) > 2 * FP8_TOLERANCE and torch.equal(
+        exported, sample(with_lora(fast, lora))
+    )
+
+
+def test_accelerate_builds_once_for_a_checkpoint_and_leaves_pytorchs_weights_unloaded(backend, log):
+    model, lora = load("flux"), lora_file(kohya("flux"))
+    fast = accelerate(model, backend, precision="fp8")
+    sample(fast)
+    assert model.model not in [each.model for each in comfy.model_management.loaded_models()]
+    base = assert_near(fast, model)
+    assert_near(fast, model, width=SIDE + 48, batch=2, positive=prompt(model, 3, tokens=90))
+    assert_near(with_lora(fast, lora), with_lora(model, lora), other=base)
+    assert_near(accelerate(with_lora(model, lora), backend, precision="fp8"), with_lora(model, lora), other=base)
+    shifted = [run_node("ModelSamplingSD3", model=each, shift=20.0) for each in (fast, model)]
+    assert relative_error(assert_near(*shifted), base) > FP8_TOLERANCE
+    assert runs(fast) == (5, 0) and log.text.count("Finding or building") == 1
+    assert torch.equal(sample(accelerate(load("flux"), backend, precision="fp8")), base)
+    assert "nothing was built" in log.text
+
+    comfy.model_management.unload_all_models()
+    network = weakref.ref(model.model)
+    del model, fast, shifted
+    gc.collect()
+    assert network() is None
+
+
+def test_accelerate_runs_the_whole_sampler_in_pytorch_for_what_the_engine_lacks(backend, log, monkeypatch):
+    def from_the_second_step(apply_model, call):
+        if call["timestep"][0] < 1:
+            call["c"]["transformer_options"]["patches"] = {
+                "post_input": [lambda state: {**state, "img": -state["img"]}]
+            }
+        return apply_model(call["input"], call["timestep"], **call["c"])
+
+    model = load("flux").clone()
+    model.set_model_unet_function_wrapper(from_the_second_step)
+    fast = accelerate(model, backend, precision="fp8")
+    assert torch.equal(sample(fast), sample(model)) and runs(fast) == (0, 1)
+    assert "The whole sampler runs in PyTorch. The engine does not contain the patch 'post_input'" in log.text
+    with pytest.raises(UnsupportedError, match=r"'post_input'.*on_unsupported"):
+        sample(accelerate(model, backend, precision="fp8", on_unsupported="error"))
+    monkeypatch.setenv("ANVIL_CACHE_GB", "0.001")
+    with pytest.raises(UnsupportedError, match="Raise ANVIL_CACHE_GB"):
+        sample(accelerate(load("flux"), backend, precision="fp8", on_unsupported="error"))
+
+
+def test_a_unet_is_refused(comfyui):
+    for attempt in (export, accelerate):
+        with pytest.raises(AnvilError, match=r"FP8 is for the transformer models.*'unet'.*auto"):
+            attempt(load("sd15"), "onnxruntime", precision="fp8")
