@@ -188,11 +188,11 @@ def test_every_model(comfyui, tmp_path, monkeypatch, kind):
 
 @pytest.mark.full
 def test_a_checkpoint_and_a_contender_that_fails(comfyui, tmp_path):
-    file = checkpoint("pixart")  # which AnvilExport refuses
+    file = checkpoint("sd15")
     settings = ("--cpu", "--checkpoint", file, "--width", SIDE, "--height", SIDE, "--parts", "cold")
-    result = bench(tmp_path, *settings, "--contenders", "load", "pytorch")
+    result = bench(tmp_path, *settings, "--contenders", "load", "pytorch", "--backend", "tensorrt")
     found = result["models"][file.name]["contenders"]
-    assert "does not know the network" in result["error"] and found["pytorch"]["cold"]["seconds"] > 0
+    assert "needs an NVIDIA GPU" in result["error"] and found["pytorch"]["cold"]["seconds"] > 0
     assert "Traceback" in (tmp_path / "results" / f"{file.name}-load.log").read_text(errors="replace")
 
 
