@@ -43,4 +43,6 @@ api.addEventListener("execution_start", () => {
   stopped = undefined;
 });
 api.addEventListener("execution_interrupted", ({ detail }) => showStop(detail, "Cancelled."));
-api.addEventListener("execution_error", ({ detail }) => showStop(detail, `Stopped. ${detail.exception_message.trim()}`));
+api.addEventListener("execution_error", ({ detail }) =>
+  showStop(detail, `Stopped. ${detail.exception_message.trim()}`),
+);
