@@ -12,7 +12,8 @@ from ..runtime.errors import AnvilError, BundleError
 _KEY = "tensorrt"
 _SUFFIX = ".bundle"
 _DEFAULT_CACHE_GB = "32"
-_FORBIDDEN_ON_WINDOWS = re.compile(r'[<>:"|?*\x00-\x1f]')
+_FORBIDDEN_ON_WINDOWS = re.compile(r'[<>:"|?*\x00-\x1f\ud800-\udfff]')
+_DEVICE_ON_WINDOWS = re.compile(r"(CON|PRN|AUX|NUL|CONIN\$|CONOUT\$|(COM|LPT)[1-9¹²³]) *(\..*)?", re.IGNORECASE)
 
 
 def export_folder() -> Path:
@@ -34,7 +35,7 @@ def engine_names(suffixes: tuple[str, ...] = (_SUFFIX,)) -> list[str]:
 def engine_path(name: str, setting: str = "engine_name") -> Path:
     relative = _inside_its_folder(name, setting)
     for folder in engine_folders():
-        if (folder / relative).is_file():
+        if os.path.isfile(folder / relative):  # which never raises, whatever the name
             return folder / relative
     raise BundleError(
         f"There is no engine '{name}' in {', '.join(map(str, engine_folders()))}. "
@@ -52,11 +53,17 @@ def export_target(filename_prefix: str, root: Path | None = None) -> tuple[Path,
     relative = _inside_its_folder(filename_prefix, "filename_prefix", root.name)
     if forbidden := _FORBIDDEN_ON_WINDOWS.search(filename_prefix):
         raise AnvilError(
-            f"filename_prefix '{filename_prefix}' holds {forbidden.group()!r}, which Windows forbids. Remove it."
+            f"filename_prefix {filename_prefix!r} holds {forbidden.group()!r}, which Windows forbids. Remove it."
         )
-    if filename_prefix.endswith(("/", "\\")):
-        return root / relative, ""
-    return root / relative.parent, relative.name
+    folder, start = (relative, "") if filename_prefix.endswith(("/", "\\")) else (relative.parent, relative.name)
+    # On every system, so that the workflow and its files can move to Windows. The file's name goes on after `start`.
+    for part in (*folder.parts, f"{start}_"):
+        if _DEVICE_ON_WINDOWS.fullmatch(part) or part.endswith((".", " ")):
+            raise AnvilError(
+                f"filename_prefix '{filename_prefix}' holds '{part.removesuffix('_')}'. Windows keeps names such as "
+                "CON, NUL and COM1 for devices, and drops a folder's last dot or space. Choose another name."
+            )
+    return root / folder, start
 
 
 def checkpoint_paths() -> list[Path]:

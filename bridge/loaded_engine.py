@@ -14,6 +14,7 @@ from ..arch.base import Network
 from ..arch.dispatch import run_on_engine
 from ..export.build import FIXED
 from ..export.fp8 import FROM_FP8, pack
+from ..export.resources import within_memory
 from ..export.twin import borrowing, weights_of
 from ..export.weights import PREFIX, WeightPatcher
 from ..refit.patched_engine import PatchedEngine
@@ -21,14 +22,21 @@ from ..runtime.backends import open_backend
 from ..runtime.bundle import Bundle
 from ..runtime.dtypes import scale_name
 from ..runtime.engine import Backend
-from ..runtime.errors import AnvilError, BundleError, UnsupportedError
-from ..runtime.ort_backend import ONNXRUNTIME
+from ..runtime.errors import AnvilError, BackendError, UnsupportedError
 from ..runtime.splitter import Call
+from ..runtime.summary import reason_against
 from . import folders, obstacles
 from .feedback import announce, check_cancel
 from .patch_identity import PatchStack
 from .source import base_weights
 from .tampering import ModuleWatch, blueprint_of
+
+
+def backend_for_bundle(bundle: Bundle, device: torch.device) -> Backend:
+    built_with, cache = bundle.manifest.built_with, folders.cache()
+    if reason := reason_against(built_with.backend, built_with, device, cache):
+        raise BackendError(f"{bundle.path.name} cannot run here. {reason}")
+    return open_backend(built_with.backend, device, cache)
 
 
 class LoadedEngine:
@@ -47,20 +55,15 @@ class LoadedEngine:
         self._lending = contextlib.ExitStack()
         self._patching: WeightPatcher | None = None
 
-    def backend_on(self, device: torch.device) -> Backend:
-        built_with = self.bundle.manifest.built_with
-        backend = open_backend(built_with.backend, device, folders.cache())
-        if built_with.backend != ONNXRUNTIME and backend.built_with.version != built_with.version:
-            raise BundleError(
-                f"{self.bundle.path.name} was built with {built_with}, but this is {backend.built_with}. "
-                "Export it again, or install that version."
-            )
-        return backend
-
     def load(self, network: Network, device: torch.device) -> None:
         if self.resident is None:
-            backend = self.backend_on(device)
-            self.resident = PatchedEngine(self.bundle, backend, device)
+            backend, name = backend_for_bundle(self.bundle, device), self.bundle.path.name
+            doing = f"loading {name}, which takes {self.size_bytes / 1e9:.1f} GB and cannot be offloaded in part"
+            try:
+                with within_memory(doing, "use AnvilAccelerate, which runs PyTorch when memory is short"):
+                    self.resident = PatchedEngine(self.bundle, backend, device)
+            except BackendError as error:
+                raise BackendError(f"Could not load {self.bundle.path}. {error}") from error
             lent = {**weights_of(network), **self.resident.outside}
             self._lending.enter_context(borrowing(network, lent.__getitem__))
             self._patching = WeightPatcher(device)
@@ -103,7 +106,8 @@ class LoadedEngine:
             return {name: matrix.values, scale_name(name): matrix.scale}
 
         try:
-            resident.apply(wanted, compute, check_cancel)
+            with within_memory(f"patching {self.bundle.path.name}", "put the LoRA before AnvilExport"):
+                resident.apply(wanted, compute, check_cancel)
         except BaseException:
             self.unload()
             raise
@@ -140,4 +144,4 @@ class LoadedEngine:
         clips = input_shape[0] // self.architecture.rows_per_clip(tuned)
         rows = min(max(clips, profile.min.rows), profile.max.rows)
         pixels = math.prod(input_shape[-2:]) * self.architecture.downscale**2
-        return manifest.working_bytes * rows * pixels / (tuned.rows * tuned.width * tuned.height)
+        return manifest.working_bytes * rows * pixels / max(tuned.rows * tuned.width * tuned.height, 1)

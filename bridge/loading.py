@@ -2,23 +2,26 @@
 
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import comfy.controlnet
 import comfy.model_management
+import torch
 from comfy.patcher_extension import WrappersMP
 
 from ..export.build import LIVE
 from ..export.description import rebuild_model
 from ..export.twin import weights_of
 from ..runtime.bundle import Bundle, open_bundle
+from ..runtime.container import blaming, damaged
+from ..runtime.dtypes import FP8, scale_name
 from ..runtime.errors import BundleError, UnsupportedError
 from ..runtime.legacy_file import is_legacy_file
 from .engine_patcher import EnginePatcher, ManagedEngine
 from .feedback import announce, current_node
-from .loaded_engine import LoadedEngine
+from .loaded_engine import LoadedEngine, backend_for_bundle
 from .obstacles import OUR_KEY
 from .seam import Seam
 
@@ -40,20 +43,33 @@ def model_from_bundle(bundle: Bundle, source: Any | None) -> EnginePatcher:
     manifest = bundle.manifest
     if manifest.weight_mode == LIVE:
         raise BundleError(f"{bundle.path.name} comes from AnvilAccelerate's cache and has no weights. Use AnvilExport.")
-    model = rebuild_model(manifest.model, bundle.section("model"))
-    network = model.diffusion_model
-    shapes = {name: list(weight.shape) for name, weight in weights_of(network).items()}
-    if differing := [name for name, weight in manifest.weights.items() if shapes.get(name) != weight["shape"]]:
-        raise BundleError(
-            f"This ComfyUI's network differs from the one in {bundle.path.name} at '{differing[0]}' and "
-            f"{len(differing) - 1} other weights. Export the model again."
-        )
-    engine = LoadedEngine(bundle, model, source, current_node())
-    # So that a missing backend stops this node, not the sampler.
-    engine.backend_on(comfy.model_management.get_torch_device())
-    Seam(network, engine.run).install()
+    # So that a missing backend or another machine's engine stops this node, not the sampler.
+    backend_for_bundle(bundle, comfy.model_management.get_torch_device())
+    with blaming(bundle.path):
+        model = rebuild_model(manifest.model, bundle.section("model"), len(manifest.weights))
+        _require_same_weights(bundle, weights_of(model.diffusion_model))
+        engine = LoadedEngine(bundle, model, source, current_node())
+    Seam(model.diffusion_model, engine.run).install()
     model.memory_required = engine.working_bytes
     return patcher_for(model, engine, lambda: model_from_bundle(bundle, source))
+
+
+def _require_same_weights(bundle: Bundle, weights: Mapping[str, torch.Tensor]) -> None:
+    listed = {name: weight["shape"] for name, weight in bundle.manifest.weights.items()}
+    shapes = {name: list(weight.shape) for name, weight in weights.items()}
+    if differing := [name for name in {**listed, **shapes} if shapes.get(name) != listed.get(name)]:
+        raise BundleError(
+            f"This ComfyUI's network differs from the one in {bundle.path.name} at {differing[0]!r:.200} and "
+            f"{len(differing) - 1} other weights. Export the model again."
+        )
+    scales = {scale_name(name) for name, weight in bundle.manifest.weights.items() if weight.get("fp8")}
+    stored = {name: tensor for part in ("bound", "outside", "kept") for name, tensor in bundle.section(part).items()}
+    if missing := scales - stored.keys():
+        raise damaged(bundle.path, f"it lacks '{min(missing)}'")
+    for name in stored.keys() - scales:
+        dtypes = (weights[name].dtype, *[FP8] * (scale_name(name) in scales)) if name in weights else ()
+        if stored[name].dtype not in dtypes or list(stored[name].shape) != shapes[name]:
+            raise damaged(bundle.path, f"its tensor {name!r:.200} does not fit the network")
 
 
 def patcher_for(model: Any, engine: ManagedEngine, load_again: Callable[[], EnginePatcher]) -> EnginePatcher:

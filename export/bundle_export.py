@@ -1,6 +1,7 @@
 """A MODEL to a bundle file."""
 
 import logging
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +20,7 @@ from .description import describe_model
 from .effective_weights import EffectiveWeights
 from .fp8 import FROM_FP8, FROM_WIDER
 from .graph import GraphSpec
-from .resources import Needs, needs_of_build, require_room
+from .resources import Needs, needs_of_build, require_room, within_memory
 from .weights import ModelWeight, WeightPatcher, model_weights
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ Naming = Callable[[int], str]
 """A file's name at the first attempt, the second and so on."""
 
 
+@within_memory("building the engine", "export a smaller size, range or batch_size")
 def export_bundle(
     patcher: Any,
     spec: GraphSpec,
@@ -74,7 +76,7 @@ def export_bundle(
             announce("An earlier export of this model has the same settings, so nothing was built.")
             return existing
 
-        require_room(needs, backend.device, folder)
+        require_room(needs, backend.device, folder, path.name)
         packed = weights.packed(part_of(on_progress, 0.02, 0.04))
         built = build_checked(
             spec, weights, weight_mode, backend, patcher.load_device, cache, part_of(on_progress, 0.04, 0.97), packed
@@ -147,7 +149,7 @@ def _checkpoint_of(patcher: Any) -> Path | None:
 
 def _free_or_same(folder: Path, naming: Naming, identity: str) -> tuple[Path, Bundle | None]:
     attempt = 1
-    while (path := folder / naming(attempt)).exists():
+    while os.path.exists(path := folder / naming(attempt)):
         try:
             if starts_as_anvil_bundle(path) and (existing := open_bundle(path)).manifest.identity == identity:
                 return path, existing

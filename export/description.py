@@ -14,8 +14,10 @@ import comfy.model_sampling
 import comfy.supported_models
 import torch
 
+from ..runtime.container import within
 from ..runtime.dtypes import dtype_name, named_dtype
 from ..runtime.errors import BundleError, UnsupportedError
+from .bounded import Bounded, modest
 from .twin import META, PlainOps
 
 Tensors = dict[str, torch.Tensor]
@@ -38,12 +40,23 @@ def describe_model(patcher: Any, dtype: torch.dtype) -> tuple[dict[str, Any], Te
     }, tensors
 
 
-def rebuild_model(description: Mapping[str, Any], tensors: Tensors) -> Any:
-    """ComfyUI's real model class around a network on `meta`, which is all that the stock LoRA loader needs."""
-    unet_config = _decode(description["unet_config"], tensors)
+def rebuild_model(description: Mapping[str, Any], tensors: Tensors, weights: int) -> Any:
+    """ComfyUI's real model class around a network on `meta`, which is all that the stock LoRA loader needs.
+
+    `weights` is how many the network should have. A wrong description may raise anything, but ends soon.
+    """
+    # In inference mode, `Bounded` would see compound ops, whose results it cannot foretell.
+    with torch.inference_mode(False), torch.no_grad(), Bounded(weights):
+        model = _construct(description, tensors)
+        _try_out(model.model_sampling, model.latent_format)
+    return model
+
+
+def _construct(description: Mapping[str, Any], tensors: Tensors) -> Any:
+    unet_config = modest(_decode(description["unet_config"], tensors))
     config = _known_class(description["config"], comfy.supported_models.models)(unet_config)
     config.unet_config = unet_config
-    config.sampling_settings = _decode(description["sampling_settings"], tensors)
+    config.sampling_settings = modest(_decode(description["sampling_settings"], tensors))
     config.custom_operations = PlainOps
     # ComfyUI would read this from the checkpoint's keys.
     model_type = comfy.model_base.ModelType[description["model_type"]]
@@ -58,6 +71,19 @@ def rebuild_model(description: Mapping[str, Any], tensors: Tensors) -> Any:
         latent_format, _decode(description["latent_format"], tensors)
     )
     return model
+
+
+def _try_out(sampling: Any, latent_format: Any) -> None:
+    """What a sampler will ask of the two, so that a wrong value stops the loader."""
+    for name in ("latent_channels", "spacial_downscale_ratio"):
+        within(name, getattr(latent_format, name), 1, 1024)
+    sides = [2] * within("latent_dimensions", latent_format.latent_dimensions, 1, 3)
+    latent = latent_format.process_in(torch.ones(1, latent_format.latent_channels, *sides))
+    sigma = torch.tensor([float(sampling.sigma_max) / 2])
+    latent = sampling.calculate_input(sigma, sampling.noise_scaling(sigma, latent, latent))
+    latent = latent_format.process_out(sampling.calculate_denoised(sigma, latent, latent))
+    if sampling.sigmas.ndim != 1 or not all(each.isfinite().all() for each in (latent, sampling.timestep(sigma))):
+        raise ValueError("its noise schedule or latent format gives no numbers")
 
 
 def _bases(sampling_class: type) -> tuple[type, ...]:
@@ -98,7 +124,7 @@ def _known_class(name: str, known: Iterable[type]) -> type:
     for cls in known:
         if cls.__name__ == name:
             return cls
-    raise BundleError(f"The engine's model needs '{name}', which this ComfyUI does not have. Update ComfyUI.")
+    raise BundleError(f"The engine's model needs {name!r:.80}, which this ComfyUI does not have. Update ComfyUI.")
 
 
 def _attributes(instance: Any) -> dict[str, Any]:
@@ -111,8 +137,8 @@ def _attributes(instance: Any) -> dict[str, Any]:
 
 def _restored(instance: Any, attributes: Mapping[str, Any]) -> Any:
     for name, value in attributes.items():
-        if name.startswith("_"):
-            raise BundleError(f"The bundle sets the private attribute '{name}'. It is damaged: export again.")
+        if name.startswith("_") or callable(getattr(instance, name, None)):
+            raise ValueError(f"it replaces {name!r:.40}, which is not a setting")
         setattr(instance, name, value)
     return instance
 

@@ -1,6 +1,10 @@
-"""Refuses an export that cannot fit, before the long work starts."""
+"""Refuses an export that cannot fit before the long work starts, and explains memory that runs out later."""
 
+import contextlib
+import os
 import shutil
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,10 +13,12 @@ import psutil
 import torch
 
 from ..runtime.errors import ShortageError
+from ..runtime.files import remove_abandoned, try_writing
 
 _GB = 10**9
 # Lower bounds, so that nothing that could fit is refused: the exporter's RAM, and the kernels' and activations' VRAM.
 _TRACE_RAM, _WORKING_VRAM = _GB, _GB // 4
+_PLAN_DISK = 10**5  # without weights
 
 
 class Needs(NamedTuple):
@@ -25,25 +31,58 @@ def needs_of_build(plan_bytes: int, bound_bytes: int, kept_bytes: int = 0) -> Ne
     """`bound_bytes` are weights that the engine reads in place and that are not on the GPU yet."""
     # The builder holds its own copy of the plan's weights while it writes the plan.
     weights = plan_bytes + bound_bytes
-    return Needs(_TRACE_RAM + 2 * plan_bytes, weights + _WORKING_VRAM, weights + kept_bytes)
+    return Needs(_TRACE_RAM + 2 * plan_bytes, weights + _WORKING_VRAM, weights + kept_bytes + _PLAN_DISK)
 
 
-def require_room(needs: Needs, device: torch.device, folder: Path) -> None:
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+def require_room(needs: Needs, device: torch.device, folder: Path, name: str = "") -> None:
+    """`name` is that of the file to be written, if it is known."""
+    remove_abandoned(folder)
+    if needs.disk:
+        _require_writable(folder / (name or "engine"))
+    existing = next(filter(os.path.exists, (folder, *folder.absolute().parents)), None)
+    disk = shutil.disk_usage(existing).free if existing else 0
     # Swap makes a build slow, but lets it finish.
     ram = psutil.virtual_memory().available + _free_swap()
-    resources = [("RAM", needs.ram, ram), (f"disk space in {folder}", needs.disk, shutil.disk_usage(existing).free)]
+    resources = [("RAM", needs.ram, ram), (f"disk space in {folder}", needs.disk, disk)]
     if device.type == "cuda":
         resources.append(("VRAM", needs.vram, comfy.model_management.get_free_memory(device)))
     short = [
-        f"{needed / _GB:.1f} GB of {name} ({free / _GB:.1f} GB free)"
-        for name, needed, free in resources
+        f"{needed / _GB:.1f} GB of {what} ({free / _GB:.1f} GB free)"
+        for what, needed, free in resources
         if needed > free
     ]
     if short:
         raise ShortageError(
             f"This engine needs at least {' and '.join(short)}, so nothing was built. Free some and try again."
         )
+
+
+@contextlib.contextmanager
+def within_memory(doing: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        in_ram = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+        if isinstance(error, ShortageError) or not (in_ram or comfy.model_management.is_oom(error)):
+            raise
+        # The frames hold the tensors that filled it, for as long as anyone keeps the error.
+        traceback.clear_frames(error.__traceback__)
+        comfy.model_management.soft_empty_cache()
+        memory = "RAM" if in_ram else "VRAM"
+        raise ShortageError(
+            f"{memory} ran out while {doing}. Close other programs that use it, or {advice}. ({error!r:.300})"
+        ) from error
+
+
+def _require_writable(path: Path) -> None:
+    try:
+        try_writing(path)
+    except OSError as error:
+        raise ShortageError(
+            f"Cannot write {path} ({len(str(path))} characters): {error.strerror or error}. Nothing was built. "
+            "Make the folder writable and free some space, or choose another or shorter path: "
+            "filename_prefix for an export, ANVIL_CACHE_DIR for the cache."
+        ) from error
 
 
 def _free_swap() -> int:

@@ -8,14 +8,18 @@ from typing import Any
 
 import torch
 
-from .container import MODEL, Sections, read_manifest, read_section, typed, write_container
-from .engine import BuiltWith
+from .container import MODEL, Sections, damaged, read_manifest, read_section, typed, within, write_container
+from .dtypes import named_dtype
+from .engine import BuiltWith, Plan
+from .ort_backend import ONNXRUNTIME
 from .profile import Profile
 
 _PLAIN_FIELDS = {
     "identity": str, "architecture": str, "control": bool, "dtype": str, "weight_mode": str, "graph": dict,
     "error": float, "working_bytes": int, "weights": dict, "model": dict, "source": dict,
 }  # fmt: skip
+_STORED_WEIGHT = {"shape": list, "digest": str, "patched": bool}
+_WEIGHT_FIELDS: dict[str, dict[str, type]] = {"refit": _STORED_WEIGHT, "fixed": _STORED_WEIGHT, "live": {"shape": list}}
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,30 @@ class Manifest:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Manifest:
         profile, built_with = Profile.from_json(data["profile"]), built_with_from(data["built_with"])
-        return cls(profile=profile, built_with=built_with, **typed(data, _PLAIN_FIELDS))
+        manifest = cls(profile=profile, built_with=built_with, **typed(data, _PLAIN_FIELDS))
+        if manifest.weight_mode not in _WEIGHT_FIELDS:
+            raise ValueError(f"weight_mode is {manifest.weight_mode!r:.40}")
+        named_dtype(manifest.dtype)
+        typed(manifest.graph, {"key": str})
+        within("working_bytes", manifest.working_bytes, 0, 2**50)
+        for weight in manifest.weights.values():
+            typed(weight, _WEIGHT_FIELDS[manifest.weight_mode])
+        for name in ("name", "fingerprint"):
+            if manifest.source.get(name) is not None:
+                typed(manifest.source, {name: str})
+        return manifest
 
 
 def built_with_from(data: dict[str, Any]) -> BuiltWith:
     return BuiltWith(**typed(data, dict.fromkeys(BuiltWith._fields, str)))
+
+
+def plan_in(path: Path, section: str, identity: str, backend: str) -> Plan:
+    plan = read_section(path, section, identity)
+    name = "graph" if backend == ONNXRUNTIME else "engine"
+    if name not in plan or (plan[name].dtype, plan[name].ndim) != (torch.uint8, 1) or not len(plan[name]):
+        raise damaged(path, f"it has no bytes under '{section}/{name}'")
+    return plan
 
 
 @dataclass(frozen=True)
@@ -57,6 +80,8 @@ class Bundle:
     manifest: Manifest
 
     def section(self, section: str) -> dict[str, torch.Tensor]:
+        if section == "plan":
+            return plan_in(self.path, section, self.manifest.identity, self.manifest.built_with.backend)
         return read_section(self.path, section, self.manifest.identity)
 
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import os
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,18 +13,22 @@ from typing import Any, NamedTuple
 
 import filelock
 
-from .errors import AnvilError
-from .files import written_whole
+from .files import remove_abandoned, written_whole
 
 logger = logging.getLogger(__name__)
 
 LIVE_SUFFIX = ".live"  # of an engine that an Accelerate node built
 # Only these are ever deleted, in case the folder holds something of the user's.
 CACHED_SUFFIXES = (".graph", LIVE_SUFFIX, ".kernels", ".timings")
+_CHECK_BYTES = 4
 
 
 def key_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+def _checksum(data: bytes | memoryview) -> bytes:
+    return zlib.crc32(data).to_bytes(_CHECK_BYTES, "little")
 
 
 class Entry(NamedTuple):
@@ -38,9 +43,14 @@ class DiskCache:
     max_bytes: int
 
     def read(self, name: str) -> bytes | None:
+        """What `write` stored, unless it is gone or damaged."""
         try:
-            data = (self.folder / name).read_bytes()
+            stored = (self.folder / name).read_bytes()
         except OSError:
+            return None
+        data = stored[:-_CHECK_BYTES]
+        if stored[-_CHECK_BYTES:] != _checksum(data):
+            logger.warning("TensorRT Anvil: %s is damaged, so it is made again.", self.folder / name)
             return None
         self.mark_used(self.folder / name)
         return data
@@ -48,8 +58,8 @@ class DiskCache:
     def write(self, name: str, data: bytes | memoryview) -> None:
         """Store `data` if the disk allows. Losing it costs time, never a result."""
         try:
-            with written_whole(self.folder / name) as partial:
-                partial.write_bytes(data)
+            with written_whole(self.folder / name) as partial, partial.open("wb") as file:
+                file.writelines((data, _checksum(data)))
         except OSError as error:
             logger.warning("TensorRT Anvil could not cache %s, so the next start will be slower: %s", name, error)
         else:
@@ -62,7 +72,7 @@ class DiskCache:
     def entries(self) -> list[Entry]:
         """The least recently used first."""
         found = []
-        for path in self.folder.iterdir() if self.folder.is_dir() else ():
+        for path in self.folder.glob("*") if os.path.isdir(self.folder) else ():
             # Another process may delete a file at any moment.
             with contextlib.suppress(OSError):
                 if path.is_file() and path.suffix in CACHED_SUFFIXES:
@@ -72,6 +82,7 @@ class DiskCache:
 
     def trim(self, keep: Path | None = None) -> None:
         """Delete the least recently used files until the rest fit under the cap."""
+        remove_abandoned(self.folder)
         entries = self.entries()
         excess = sum(entry.size for entry in entries) - self.max_bytes
         for _, size, path in entries:
@@ -92,11 +103,10 @@ class DiskCache:
                 break
             except filelock.Timeout:
                 while_waiting()
-            except OSError as error:
-                raise AnvilError(
-                    f"Cannot write to the cache in {self.folder}: {error}. "
-                    "Make it writable, or set ANVIL_CACHE_DIR to another folder."
-                ) from error
+            except (OSError, NotImplementedError) as error:
+                # The lock only saves time, and what is in a read-only folder must stay usable.
+                logger.debug("Going on without a lock in %s: %s", self.folder, error)
+                break
         try:
             yield
         finally:

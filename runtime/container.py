@@ -1,7 +1,8 @@
 """The file under every bundle: safetensors, with a versioned JSON manifest. docs/bundle.md has the format."""
 
+import contextlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from .errors import AnvilError, BundleError
+from .errors import AnvilError, BundleError, ShortageError
 from .files import written_whole
 
 FORMAT = 1
@@ -38,12 +39,29 @@ def read_manifest(path: Path, kind: str, parse: Callable[[dict[str, Any]], T]) -
         raise damaged(path, f"its manifest is invalid: {error!r:.200}") from error
 
 
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """For code that acts on a file's values, and that may fail in any way if they are wrong."""
+    try:
+        yield
+    except AnvilError:
+        raise
+    except Exception as error:
+        raise damaged(path, f"{type(error).__name__}: {error!s:.200}") from error
+
+
 def typed(data: Mapping[str, Any], types: Mapping[str, type]) -> dict[str, Any]:
     """The named fields of a manifest, each checked to be of its type."""
     for name, expected in types.items():
         if type(data[name]) is not expected and (expected, type(data[name])) != (float, int):
             raise TypeError(f"{name} is {data[name]!r:.40}, not a {expected.__name__}")
-    return {name: data[name] for name in types}
+    return {name: float(data[name]) if expected is float else data[name] for name, expected in types.items()}
+
+
+def within(name: str, value: Any, least: int, most: int) -> int:
+    if type(value) is not int or not least <= value <= most:
+        raise ValueError(f"{name} is {value!r:.40}, not a whole number from {least} to {most}")
+    return value
 
 
 def read_section(path: Path, section: str, identity: str) -> dict[str, torch.Tensor]:
@@ -53,10 +71,8 @@ def read_section(path: Path, section: str, identity: str) -> dict[str, torch.Ten
         if _manifest(file, path).get("identity") != identity:
             raise BundleError(f"{path} was replaced while in use. Queue the prompt again.")
         names = file.keys()
-        try:
+        with blaming(path):
             return {name.removeprefix(prefix): file.get_tensor(name) for name in names if name.startswith(prefix)}
-        except (safetensors.SafetensorError, RuntimeError) as error:
-            raise damaged(path, str(error)) from error
 
 
 def write_container(path: Path, kind: str, manifest: Mapping[str, Any], sections: Sections) -> None:
@@ -75,8 +91,8 @@ def write_container(path: Path, kind: str, manifest: Mapping[str, Any], sections
         raise unwritable(path, sum(tensor.nbytes for tensor in tensors.values()), error) from error
 
 
-def unwritable(path: Path, size_bytes: int, error: Exception) -> BundleError:
-    return BundleError(
+def unwritable(path: Path, size_bytes: int, error: Exception) -> ShortageError:
+    return ShortageError(
         f"Could not write {path} ({size_bytes / 1e9:.2f} GB): {error}. Free some space or make the folder writable."
     )
 
@@ -88,14 +104,19 @@ def damaged(path: Path, reason: str) -> BundleError:
 def _open(path: Path) -> Any:
     try:
         with path.open("rb") as file:
-            header_bytes = int.from_bytes(file.read(8), "little")
+            start = file.read(8)
+        if not start:
+            raise damaged(path, "it is empty")
+        header_bytes = int.from_bytes(start, "little")
         if header_bytes > _MAX_HEADER_BYTES:
             raise damaged(path, f"its header claims {header_bytes} bytes")
         return safetensors.safe_open(path, framework="pt")
-    except OSError as error:
-        raise BundleError(f"Could not read {path}: {error}. Restore the file, or export again.") from error
+    except AnvilError:
+        raise
     except safetensors.SafetensorError as error:
-        raise damaged(path, str(error)) from error
+        raise damaged(path, f"{error!s:.200}") from error
+    except (OSError, RuntimeError, MemoryError, UnicodeError) as error:  # PyTorch maps the file
+        raise BundleError(f"Could not read {path}: {error}. Restore the file, or export again.") from error
 
 
 def _manifest(file: Any, path: Path) -> dict[str, Any]:
@@ -110,4 +131,6 @@ def _manifest(file: Any, path: Path) -> dict[str, Any]:
             return data
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise damaged(path, f"its manifest is invalid: {error!r:.200}") from error
-    raise BundleError(f"{path} has format {data['format']}, and this release reads up to {FORMAT}. Update the pack.")
+    raise BundleError(
+        f"{path} has format {data['format']!r:.20}, and this release reads up to {FORMAT}. Update the pack."
+    )

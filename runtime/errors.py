@@ -14,7 +14,7 @@ class BundleError(AnvilError):
 
 
 class ShortageError(AnvilError):
-    """There is too little RAM, VRAM or disk space just now."""
+    """There is too little RAM, VRAM or writable disk space just now."""
 
 
 class UnsupportedError(AnvilError):

@@ -1,24 +1,74 @@
-"""Writing a file whole or not at all."""
+"""Writing a file whole or not at all, even if the process is killed."""
 
 import contextlib
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
+
+# Narrow, because browsers give unfinished downloads this suffix too.
+_WORKSHOPS = "[0-9a-f]" * 12 + ".partial"
 
 
 @contextlib.contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
     """Yield a temporary name, which becomes `path` only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{uuid.uuid4().hex[:12]}.partial")
-    try:
+    with _workshop(path.parent) as workshop:
+        partial = workshop / "file"
         partial.touch()
         mode = partial.stat().st_mode
         yield partial
+        # Or a power cut could leave the new name on a file of zeros.
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
         # safetensors makes its file private, which would hide it from other users' ComfyUI.
         with contextlib.suppress(OSError):
             partial.chmod(mode)
         os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+
+
+def try_writing(path: Path) -> None:
+    """Raise the OSError that the folder's permissions or the length of the path would cause later."""
+    with _workshop(path.parent) as workshop:
+        (workshop / "file").touch()
+        as_long = path.with_name(f"{path.name[:-7]}~{workshop.name[:6]}")
+        as_long.touch()
+        as_long.unlink()
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Delete what killed writers have left. A writer that is alive holds its lock."""
+    with contextlib.suppress(OSError):
+        for workshop in list(folder.glob(_WORKSHOPS)):
+            # filelock's Timeout is an OSError. It raises the other where the file system has no locks.
+            with contextlib.suppress(OSError, NotImplementedError), _locked(workshop):
+                shutil.rmtree(workshop)
+
+
+@contextlib.contextmanager
+def _workshop(folder: Path) -> Iterator[Path]:
+    """A folder rather than a file, as safetensors writes under yet another name beside the one that it is given."""
+    folder.mkdir(parents=True, exist_ok=True)
+    remove_abandoned(folder)
+    workshop = folder / f"{uuid.uuid4().hex[:12]}.partial"
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(NotImplementedError):
+            stack.enter_context(_locked(workshop))
+        workshop.mkdir()
+        stack.callback(shutil.rmtree, workshop, ignore_errors=True)
+        yield workshop
+
+
+@contextlib.contextmanager
+def _locked(workshop: Path) -> Iterator[None]:
+    lock = workshop.with_suffix(".lock")
+    with filelock.FileLock(lock, timeout=0):
+        try:
+            yield
+        finally:
+            # Its name is never used again. Windows refuses, and there filelock deletes it.
+            with contextlib.suppress(OSError):
+                lock.unlink()

@@ -1,5 +1,6 @@
 """ONNX Runtime, which runs the same graphs as TensorRT where there is no TensorRT."""
 
+import os
 import platform
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from .engine import Backend, BuiltWith, Engine, Inputs, Plan, ShapeRange, Zeros
-from .errors import BackendError
+from .errors import AnvilError, BackendError, ShortageError
 from .progress import OnProgress
 
 ONNXRUNTIME = "onnxruntime"
@@ -24,6 +25,8 @@ _TYPES = {
     "tensor(int64)": (torch.int64, 7),
     "tensor(bool)": (torch.bool, 9),
 }
+
+_OUT_OF_MEMORY = ("failed to allocate memory", "bad_alloc", "bad allocation", "out of memory")
 
 
 class OnnxRuntimeBackend(Backend):
@@ -68,21 +71,36 @@ class OnnxRuntimeBackend(Backend):
         options.intra_op_num_threads = torch.get_num_threads()
         # Spinning threads would compete with PyTorch's between calls.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # A graph may come from anyone, and could name any file as its external data.
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
         try:
-            session = self._ort.InferenceSession(plan["graph"].numpy().tobytes(), options, providers)
+            graph = plan["graph"].numpy().tobytes()
+            session = self._ort.InferenceSession(graph, options, providers, enable_fallback=False)
+            types = {value.name: _TYPES[value.type] for value in session.get_inputs()}
         except Exception as error:
-            raise BackendError(
-                f"ONNX Runtime could not load the graph: {error}\nUpdate it, or export again."
-            ) from error
+            raise _failure("load", error, "Update it, or export again.") from error
         constants = {name.removeprefix(_CONSTANT): plan[name] for name in plan if name.startswith(_CONSTANT)}
-        return OnnxRuntimeEngine(session, constants, self.device)
+        return OnnxRuntimeEngine(session, types, constants, self.device)
+
+
+def _failure(action: str, error: Exception, advice: str) -> AnvilError:
+    text = f"ONNX Runtime could not {action} the graph: {error!r:.1000}\n"
+    if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
+        return ShortageError(f"{text}Memory ran out. Close other programs, or use a smaller size or batch.")
+    return BackendError(text + advice)
 
 
 class OnnxRuntimeEngine(Engine):
-    def __init__(self, session: Any, constants: Mapping[str, torch.Tensor], device: torch.device) -> None:
+    def __init__(
+        self,
+        session: Any,
+        types: Mapping[str, tuple[torch.dtype, int]],
+        constants: Mapping[str, torch.Tensor],
+        device: torch.device,
+    ) -> None:
         self.device = device
         self._session = session
-        self._types = {value.name: _TYPES[value.type] for value in session.get_inputs()}
+        self._types = types
         self._constants = {name: weight.to(device).contiguous() for name, weight in constants.items()}
         self._bound: dict[str, torch.Tensor] = {}
 
@@ -99,10 +117,10 @@ class OnnxRuntimeEngine(Engine):
         return next(iter(self.run_all(inputs).values()))
 
     def run_all(self, inputs: Mapping[str, torch.Tensor | Zeros]) -> dict[str, torch.Tensor]:
-        names = [value.name for value in self._session.get_outputs()]
         binding = self._session.io_binding()
         alive = []
         try:
+            names = [value.name for value in self._session.get_outputs()]
             for name, value in {**self._constants, **self._bound, **inputs}.items():
                 dtype, element_type = self._types[name]
                 if isinstance(value, Zeros):
@@ -118,8 +136,10 @@ class OnnxRuntimeEngine(Engine):
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)
             self._session.run_with_iobinding(binding)
+        except torch.cuda.OutOfMemoryError:
+            raise  # ComfyUI's VAEs and AnvilAccelerate have answers to it
         except Exception as error:
-            raise BackendError(f"ONNX Runtime could not run the graph: {error!r}\nExport the model again.") from error
+            raise _failure("run", error, "Export the model again.") from error
         outputs = zip(names, binding.copy_outputs_to_cpu(), strict=True)
         return {name: torch.from_numpy(values).to(self.device) for name, values in outputs}
 

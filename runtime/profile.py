@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .container import within
 from .errors import AnvilError, OutOfProfileError
 
 
@@ -26,6 +27,9 @@ _AXES = {
     "frames": ("{} frames", "frames", "frames"),
     "reference_tokens": ("reference images of {} tokens", None, None),
 }
+
+# Of a file's values. A call is padded to the fewest rows, so those cost memory.
+_LIMITS = {**dict.fromkeys(_AXES, (0, 2**31)), "rows": (1, 4096), "frames": (1, 2**20)}
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,10 @@ class Profile:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Profile:
-        return cls(*(Size(**{axis: int(n) for axis, n in data[end].items()}) for end in ("min", "opt", "max")))
+        def size(end: str) -> Size:
+            return Size(**{axis: within(axis, value, *_LIMITS[axis]) for axis, value in data[end].items()})
+
+        return cls(size("min"), size("opt"), size("max"))
 
     def _axes_outside(self, size: Size) -> list[str]:
         # Rows never count: the splitter fits any number of them.

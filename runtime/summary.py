@@ -36,8 +36,8 @@ def summarize(path: Path, device: torch.device, cache: DiskCache) -> Summary:
     manifest = open_bundle(path).manifest
     try:
         rows = {**_model_rows(manifest), **_build_rows(manifest), **_size_row(path.stat().st_size)}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise BundleError(f"{path} cannot be described ({error!r}). Copy it again, or export again.") from error
+    except OSError as error:
+        raise BundleError(f"Could not read {path}: {error}. Restore the file, or export again.") from error
     if manifest.weight_mode == "live":
         return Summary(rows, False, "It comes from AnvilAccelerate's cache and has no weights. Use AnvilExport.")
     reason = reason_against(manifest.built_with.backend, manifest.built_with, device, cache)
@@ -88,13 +88,20 @@ def _span(profile: Profile, axis: str) -> str:
 
 def reason_against(backend: str, built_with: BuiltWith | None, device: torch.device, cache: DiskCache) -> str:
     """Why this machine cannot run a plan, or nothing. Of a bare plan, only the backend is known."""
+    if backend not in TITLES:
+        return f"It was built with {built_with}, a backend that this release lacks. Update the pack, or export again."
     try:
         here = open_backend(backend, device, cache).built_with
     except BackendError as error:
         gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else f"the {device.type.upper()}"
         origin = built_with or TITLES[backend]
         return f"It was built with {origin}, but this machine runs on {gpu} ({platform.system()}). {error}"
-    if built_with is None or _plan_suits(built_with, here):
+    return "" if built_with is None else mismatch(built_with, here)
+
+
+def mismatch(built_with: BuiltWith, here: BuiltWith) -> str:
+    """Why a plan does not suit this installation of its own backend, or nothing."""
+    if _plan_suits(built_with, here):
         return ""
     return f"It was built with {built_with}, but this machine has {here}. Export it again on this machine."
 

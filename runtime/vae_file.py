@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from .bundle import built_with_from
+from .bundle import built_with_from, plan_in
 from .cache import key_of
-from .container import VAE, read_manifest, read_section, typed, unwritable, write_container
+from .container import VAE, read_manifest, typed, unwritable, write_container
 from .dtypes import named_dtype
 from .engine import BuiltWith, Plan
 from .errors import BundleError
@@ -36,7 +36,8 @@ class VaeManifest:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> VaeManifest:
         layout = VaeLayout(**typed(data["layout"], {"direction": str, "mode": str, "tile": int, "frames": int}))
-        named_dtype(data["dtype"])
+        if named_dtype(data["dtype"]) not in (torch.float16, torch.bfloat16, torch.float32):
+            raise ValueError(f"no engine computes in {data['dtype']}")
         return cls(layout=layout, built_with=built_with_from(data["built_with"]), **typed(data, _PLAIN_FIELDS))
 
 
@@ -54,7 +55,7 @@ class VaeFile:
 
     def plans(self) -> dict[str, Plan]:
         if self.manifest is not None:
-            return {name: read_section(self.path, name, self.key) for name in self.layout.engines}
+            return {name: plan_in(self.path, name, self.key, self.backend_name) for name in self.layout.engines}
         try:
             return {WHOLE: {"engine": torch.frombuffer(bytearray(self.path.read_bytes()), dtype=torch.uint8)}}
         except (OSError, ValueError) as error:

@@ -193,14 +193,14 @@ def test_a_refit_that_stops_halfway_leaves_no_half_patched_engine(how, backend, 
 
     def stop(delta):
         if how == "failure":
-            raise MemoryError
+            raise ValueError
         comfy.model_management.interrupt_current_processing()
         return delta
 
     broken = patched.clone()
     broken.add_patches({("diffusion_model.out.0.bias", None, stop): (torch.ones(128),)})
     broken.add_patches({"diffusion_model.out.2.bias": (torch.ones(4),)})
-    with pytest.raises(MemoryError if how == "failure" else comfy.model_management.InterruptProcessingException):
+    with pytest.raises(ValueError if how == "failure" else comfy.model_management.InterruptProcessingException):
         sample(broken)
     assert fast.loaded_size() == 0
     assert torch.equal(sample(fast), base)

@@ -1,6 +1,7 @@
 """What the three VAE nodes do."""
 
 import itertools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -121,7 +122,7 @@ def _export(build: VaeBuild, folder: Path, prefix: str, on_progress: OnProgress)
     with folders.cache().building(layout.stem if layout.mode == ONE_PASS else build.identity, lambda: on_progress(0)):
         if layout.mode != ONE_PASS:
             path = _free_or_same(build, folder, prefix)
-        if not path.exists():
+        if not os.path.exists(path):
             return build.write(path, on_progress).path
     if layout.mode == ONE_PASS:
         _require_usable(build, path)
@@ -134,7 +135,7 @@ def _free_or_same(build: VaeBuild, folder: Path, prefix: str) -> Path:
 
     def is_free_or_same(path: Path) -> bool:
         try:
-            return not path.exists() or open_vae_file(path).key == build.identity
+            return not os.path.exists(path) or open_vae_file(path).key == build.identity
         except BundleError:
             return False
 

@@ -17,7 +17,7 @@ from ...runtime.progress import OnProgress, part_of
 from ...runtime.vae_coder import VaeCoder
 from ...runtime.vae_file import VaeFile, VaeManifest, write_vae_file
 from ...runtime.vae_layout import VaeLayout
-from ..resources import needs_of_build, require_room
+from ..resources import needs_of_build, require_room, within_memory
 from .source import VaeSource
 from .verify import cases_for, verify
 
@@ -48,13 +48,14 @@ class VaeBuild:
             plans[engine] = self.backend.build(graph.serialize(), shapes, graph.constants, (), progress)
         return plans
 
+    @within_memory("building the VAE's engine", "choose a smaller `tile` or fewer `frames`")
     def write(self, path: Path, on_progress: OnProgress) -> VaeFile:
         source, layout, backend = self.source, self.layout, self.backend
         weights = families.weights_for(source.family, layout.direction, source.vae.get_sd())
         plan_bytes = sum(weight.numel() for weight in weights.values()) * self.dtype.itemsize
         working = working_bytes(source, layout, layout.sides[1] ** 2)
         comfy.model_management.free_memory(working + plan_bytes * len(layout.engines), backend.device)
-        require_room(needs_of_build(plan_bytes, bound_bytes=0), backend.device, path.parent)
+        require_room(needs_of_build(plan_bytes, bound_bytes=0), backend.device, path.parent, path.name)
         tunes_kernels = backend.built_with.backend != ONNXRUNTIME
         cases = cases_for(source, layout, self.dtype, tunes_kernels, part_of(on_progress, 0, 0.1))
         comfy.model_management.soft_empty_cache()

@@ -1,0 +1,48 @@
+"""Bundles taken apart and put together without the pack's own code, so that anything can go in."""
+
+import copy
+import json
+
+import safetensors
+import safetensors.torch
+
+ABSENT = object()
+
+
+def parts_of(path):
+    """The manifest and the tensors."""
+    with safetensors.safe_open(path, "pt") as file:
+        manifest = json.loads(file.metadata()["anvil"])
+    return manifest, safetensors.torch.load(path.read_bytes())
+
+
+def content_of(manifest, tensors):
+    return safetensors.torch.save(tensors, {"anvil": json.dumps(manifest)})
+
+
+def changed(data, place, value):
+    """A copy with `value` at `place`, a sequence of keys and indices."""
+    if not place:
+        return value
+    data, (key, *deeper) = copy.copy(data), place
+    if value is ABSENT and not deeper:
+        del data[key]
+    else:
+        data[key] = changed(data[key] if deeper else None, deeper, value)
+    return data
+
+
+def places_in(data, place=()):
+    """Of a list or the table of weights, only the first entry, as the others are alike."""
+    keys = list(data) if isinstance(data, dict) else range(len(data)) if isinstance(data, list) else ()
+    for key in keys[:1] if isinstance(data, list) or place == ("weights",) else keys:
+        yield (*place, key)
+        yield from places_in(data[key], (*place, key))
+
+
+def with_changes(path, changes):
+    """The file's content, with manifest values replaced. Places are written as 'model/config'."""
+    manifest, tensors = parts_of(path)
+    for place, value in changes.items():
+        manifest = changed(manifest, place.split("/"), value)
+    return content_of(manifest, tensors)
