@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default = getattr(Settings, name)
         how.add_argument(f"--{name}", type=positive, default=default, metavar="N", help=f"{text} (default: {default})")
     how.add_argument("--backend", default=Settings.backend, help="as on the nodes (default: auto)")
+    how.add_argument("--precision", default=Settings.precision, help="of the engines, such as fp8 (default: auto)")
     how.add_argument("--cpu", action="store_true", help="run on the CPU, where the engines are ONNX Runtime's")
 
     parser.add_argument(
@@ -81,7 +82,7 @@ def run(options: argparse.Namespace) -> Reply:
     from ..runtime.backends import require_backend_name
 
     require_backend_name(options.backend)
-    settings = Settings(options.steps, options.runs, options.calls, options.backend)
+    settings = Settings(options.steps, options.runs, options.calls, options.backend, options.precision)
     results = Results(options.output.absolute(), describe_machine(comfyui, options.cpu), settings)
     checkpoint = options.checkpoint and options.checkpoint.absolute()
     contenders = list(dict.fromkeys(options.contenders))

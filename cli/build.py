@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     switch = argparse.BooleanOptionalAction
     model.add_argument("--lora", action=switch, help="let LoRAs be applied later (default: on)")
     model.add_argument("--controlnet", action=switch, help="add inputs for ControlNet (default: off)")
-    model.add_argument("--precision", help="such as fp16 or bf16 (default: auto)")
+    model.add_argument("--precision", help="such as fp16, bf16 or fp8 (default: auto)")
 
     vae = parser.add_argument_group("AnvilExportVAE's inputs")
     vae.add_argument("--vae", action="store_true", help="the file is a VAE")
@@ -102,7 +102,8 @@ def _export_vae(checkpoint: Path, settings: dict[str, Any]) -> dict[str, Any]:
 def _facts(name: str, file: Path, manifest: Any) -> dict[str, Any]:
     facts = {"file": file, "engine_name": name, "bytes": file.stat().st_size}
     if manifest is not None:  # a bare plan has none
-        facts.update(built_with=manifest.built_with._asdict(), dtype=manifest.dtype, relative_error=manifest.error)
+        precision = getattr(manifest, "precision", manifest.dtype)  # a VAE has only its dtype
+        facts.update(built_with=manifest.built_with._asdict(), precision=precision, relative_error=manifest.error)
     return facts
 
 

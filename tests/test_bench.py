@@ -132,17 +132,15 @@ def probed(probe, model):
         return probe().execute(model, prompt(model, 1), prompt(model, 2), latent, cfg=2.0, calls=2)
 
 
-def test_the_host_probe_separates_the_engine_and_refuses_pytorch(backend):
+@pytest.mark.parametrize("route", ["load", pytest.param("accelerate", marks=pytest.mark.full)])
+def test_the_host_probe_separates_the_engine_and_refuses_pytorch(backend, route):
     from comfyui_tensorrt_anvil.benchmarks.contest.probes import TimeHost
 
     model = load("sd15")
-    for fast in (engine("sd15", backend), accelerate(model, backend)):
-        readings = probed(TimeHost, fast)["ui"]
-        assert all(
-            0 < part < whole for part, whole in zip(readings["engine_seconds"], readings["seconds"], strict=True)
-        )
-        if fast.load_device.type == "cuda":
-            assert (readings["synchronisations"], readings["waits"]) == ([0], [0])
+    readings = probed(TimeHost, engine("sd15", backend) if route == "load" else accelerate(model, backend))["ui"]
+    assert all(0 < part < whole for part, whole in zip(readings["engine_seconds"], readings["seconds"], strict=True))
+    if model.load_device.type == "cuda":
+        assert (readings["synchronisations"], readings["waits"]) == ([0], [0])
     with pytest.raises(RuntimeError, match="No engine ran"):
         probed(TimeHost, model)
 

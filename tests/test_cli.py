@@ -150,14 +150,15 @@ def test_inspect_tells_its_three_answers_apart(bundle, tmp_path):
         assert status == 1 and str(broken) in result["error"] and "report this" not in result["error"]
 
 
-def test_cache_deletes_the_oldest_of_its_own_files_only(empty_cache):
+def test_cache_deletes_the_oldest_of_its_own_files_only(empty_cache, monkeypatch):
+    monkeypatch.setenv("ANVIL_CACHE_GB", "7")
     assert trt_anvil("cache", "--json")[1]["files"] == []
     empty_cache.mkdir()
     for age, name in enumerate(("new.live", "middle.kernels", "old.graph", "mine.bundle")):
         (empty_cache / name).write_bytes(bytes(10**6))
         os.utime(empty_cache / name, (10**9 - age, 10**9 - age))
     status, text = trt_anvil("cache")
-    assert status == 0 and "3.0 MB of 10 GB" in text
+    assert status == 0 and "3.0 MB of 7 GB" in text
     _, result = trt_anvil("cache", "--trim", "0.002", "--json")
     assert ([file["name"] for file in result["files"]], result["freed_bytes"]) == (
         ["middle.kernels", "new.live"],

@@ -59,3 +59,8 @@ class Settings:
     runs: int = 3  # timed samplers
     calls: int = 20  # timed denoiser calls
     backend: str = "auto"
+    precision: str = "auto"
+
+    @property
+    def for_nodes(self) -> dict[str, str]:
+        return {"backend": self.backend, "precision": self.precision}

@@ -110,7 +110,7 @@ class Heat(contextlib.ExitStack):
         process = psutil.Process(self._server.process.pid)
         # On Windows, a virtual environment's python.exe only starts the real one.
         processes = [process, *process.children()]
-        prompt = graphs.export(self._contender, self._checkpoint.name, self._subject, self._settings.backend)
+        prompt = graphs.export(self._contender, self._checkpoint.name, self._subject, self._settings)
         figures: Figures = {}
         with polling(lambda: _ram(processes)) as ram, polling(self._vram) as vram, _timed(figures, "seconds"):
             (self._engine_name,) = self._server.run(prompt).outputs["export"]["text"]
@@ -120,7 +120,7 @@ class Heat(contextlib.ExitStack):
         return {
             **figures,
             "built_with": str(manifest.built_with),
-            "dtype": manifest.dtype,
+            "precision": manifest.precision,
             "weight_bytes": elements * getattr(torch, manifest.dtype).itemsize,
             "file_bytes": file.stat().st_size,
             "idle_ram_bytes": ram[0],
@@ -136,7 +136,7 @@ class Heat(contextlib.ExitStack):
         return self._run(graphs.probing(probe, self._subject, self._settings.calls))
 
     def _run(self, graph: Prompt) -> Outcome:
-        model = graphs.model(self._contender, self._checkpoint.name, self._engine_name, self._settings.backend)
+        model = graphs.model(self._contender, self._checkpoint.name, self._engine_name, self._settings)
         return self._server.run({**model, **graph})
 
     def _vram(self) -> int:

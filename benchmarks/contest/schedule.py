@@ -46,7 +46,7 @@ def run_schedule(schedule: Schedule, venue: Venue, results: Results) -> list[str
                     continue
                 checkpoint = schedule.checkpoint or _random_model(name, subject, folder)
                 # An engine or a cache that was made for other settings must not count as this one's.
-                key = key_of(name, dataclasses.asdict(subject), venue.settings.backend, results.data["machine"])
+                key = key_of(name, dataclasses.asdict(subject), venue.settings.for_nodes, results.data["machine"])
                 base = folder / f"{contender}-{key[:8]}"
                 with Heat(venue, subject, checkpoint, contender, base) as heat:
                     failures += _measure(heat, results, name, contender, parts)

@@ -16,7 +16,8 @@ def report(data: Data) -> str:
     host = f", driver {machine['driver']}; {machine['cpu']}" if machine["gpu"] else ""
     blocks = [
         f"{hardware(data)}{host}; {machine['system']}.\n{versions}.\n"
-        f"Backend `{settings['backend']}`. A call is the median of {settings['calls']}, and a sampler of "
+        f"The engines have backend `{settings['backend']}` and precision `{settings['precision']}`.\n"
+        f"A call is the median of {settings['calls']}, and a sampler of "
         f"{settings['steps']} steps the median of {settings['runs']}. A dash was not measured."
     ]
     for model in data["models"].values():
@@ -54,9 +55,10 @@ def _notes(data: Data, model: Data) -> Iterator[str]:
         title = contender_title(data, contender)
         if contender in EXPORTED and (export := figure(model, contender, COLD, "export")):
             vram = "" if export["peak_vram_bytes"] is None else f" and {_gigabytes(export['peak_vram_bytes'])} of VRAM"
+            size, ram = _gigabytes(export["weight_bytes"]), _gigabytes(export["peak_ram_bytes"])
             yield (
-                f"{title}: {export['built_with']} exported {_gigabytes(export['weight_bytes'])} of {export['dtype']} "
-                f"in {export['seconds']:.0f} s, with at most {_gigabytes(export['peak_ram_bytes'])} of RAM{vram}."
+                f"{title}: {export['built_with']} exported {size} of weights, to run in {export['precision']}. "
+                f"It took {export['seconds']:.0f} s, and at most {ram} of RAM{vram}."
             )
         if (calls := figure(model, contender, STEADY, "calls_per_step") or 1) > 1:
             yield f"{title}: ComfyUI made {calls} calls for a step's rows, and their times are added up."

@@ -33,7 +33,8 @@ def targets(data: Data) -> Iterator[Target]:
     on_gpu = data["machine"]["gpu"] is not None
     for name, model in data["models"].items():
         judged = on_gpu and not model["subject"]["narrow"]
-        for what, value, unit, comparison, bound, applies in (*_speed(model, on_gpu), *_starts(name, model)):
+        readings = (*_speed(model, on_gpu), *_errors(model, data["settings"]["precision"]), *_starts(name, model))
+        for what, value, unit, comparison, bound, applies in readings:
             if value is not None:
                 met = _COMPARISONS[comparison](value, bound) if judged and applies else None
                 yield Target(model_title(model), what, value, unit, f"{comparison} {bound:.3g}{unit}", met)
@@ -56,9 +57,13 @@ def _speed(model: Data, on_gpu: bool) -> Iterator[_Reading]:
         yield _Reading(f"{title}: device synchronisations in a call", max(seen, default=None), "", "at most", 0)
     for other, what in ((ACCELERATE, "AnvilAccelerate against AnvilLoad"), (LOAD_RANGE, "A range against one size")):
         yield _Reading(f"{what}: time of a call", ratio(steady(other), steady(LOAD)), "x", "at most", 1.1)
+
+
+def _errors(model: Data, precision: str) -> Iterator[_Reading]:
+    """A speed counts only if the picture is the same. The limit is the demo's, which is for 16 bits or more."""
     for ours in ENGINES:
-        # The demo's limit. A speed counts only if the picture is the same.
-        yield _Reading(f"{CONTENDERS[ours]}: error of the latent", steady(ours, "latent_error"), "", "at most", 0.05)
+        error = figure(model, ours, STEADY, "latent_error")
+        yield _Reading(f"{CONTENDERS[ours]}: error of the latent", error, "", "at most", 0.05, precision != "fp8")
 
 
 def _starts(name: str, model: Data) -> Iterator[_Reading]:
