@@ -10,6 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from comfyui_tensorrt_anvil.runtime import files
 from comfyui_tensorrt_anvil.runtime.bundle import Manifest, open_bundle, write_bundle
 from comfyui_tensorrt_anvil.runtime.cache import DiskCache
 from comfyui_tensorrt_anvil.runtime.engine import BuiltWith
@@ -84,3 +85,42 @@ def test_a_builder_waits_for_another_process_and_takes_over_when_it_is_killed(tm
         other.stdout.readline()
         with DiskCache(tmp_path, 1).building("engine", lambda: (waited.set(), other.kill())):
             assert waited.is_set()
+
+
+def test_a_damaged_cache_entry_counts_as_absent(tmp_path):
+    cache = DiskCache(tmp_path, max_bytes=1000)
+    cache.write("a.graph", memoryview(b"graph"))
+    whole = (tmp_path / "a.graph").read_bytes()
+    assert cache.read("a.graph") == b"graph"
+    for content in (b"", whole[:-1], b"G" + whole[1:]):
+        (tmp_path / "a.graph").write_bytes(content)
+        assert cache.read("a.graph") is None
+
+
+_WRITER = """
+import runpy, sys
+from pathlib import Path
+with runpy.run_path(sys.argv[1])["written_whole"](Path(sys.argv[2])) as partial:
+    partial.write_text("half")
+    partial.with_name(".tmp123").write_text("as safetensors does")
+    print(flush=True)
+    input()
+"""
+
+
+@pytest.mark.parametrize("is_killed", [True, False])
+def test_the_next_write_clears_up_after_a_killed_writer_and_leaves_a_live_one_alone(tmp_path, is_killed):
+    def write(name):
+        with written_whole(tmp_path / name) as partial:
+            partial.write_text("whole")
+
+    (tmp_path / "download.partial").write_text("the user's")
+    command = [sys.executable, "-c", _WRITER, files.__file__, tmp_path / "theirs"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        write("during")
+        assert len(list(tmp_path.rglob(".tmp123"))) == 1
+        other.kill() if is_killed else other.communicate(b"\n")
+    write("after")
+    left = {path.name for path in tmp_path.iterdir()}
+    assert left == {"download.partial", "during", "after"} | (set() if is_killed else {"theirs"})
