@@ -133,7 +133,7 @@ def test_another_machines_engine_stops_the_load_node_with_both_sides(kind):
         AnvilError, match=rf"{re.escape(str(ELSEWHERE))}, but this machine.*the CPU \({platform.system()}"
     ):
         kind.load(name)
-    with pytest.raises(AnvilError, match="auto 1.*a backend that this release lacks"):
+    with pytest.raises(AnvilError, match=r"auto 1.*a backend that this release lacks"):
         kind.load(kind.placed(with_changes(kind.file, {"built_with/backend": "auto", "built_with/version": "1"})))
 
 
@@ -161,7 +161,7 @@ def test_another_gpu_or_version_stops_the_load_node_on_a_gpu(comfyui, change):
 )
 def test_a_name_that_leaves_the_folder_is_refused(kind, name):
     for node in (kind.export, kind.load):
-        with pytest.raises(AnvilError, match="leaves the tensorrt folder. Use a name"):
+        with pytest.raises(AnvilError, match=r"leaves the tensorrt folder\. Use a name"):
             node(name)
 
 
