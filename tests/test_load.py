@@ -84,7 +84,8 @@ def test_another_packs_sampling_class_is_refused_rather_than_lost(comfyui):
         export(model, "onnxruntime")
 
 
-def test_new_engines_are_listed_from_every_folder_without_a_restart(comfyui, tmp_path):
+def test_new_engines_are_listed_from_every_folder_without_a_restart(comfyui, tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_paths, "folder_names_and_paths", dict(folder_paths.folder_names_and_paths))
     before = listed()
     name = export(load("sd15"), "onnxruntime", filename_prefix=unique("new") + "\\a")
     assert name not in before and name in listed()
