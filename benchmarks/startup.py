@@ -26,10 +26,13 @@ def main(arguments: list[str]) -> int:
     print(json.dumps(describe_machine(find_comfyui(), cpu=True)), flush=True)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base:
         first, *later = (start(Path(base)) for _ in range(options.runs + 1))
-    seconds, comfyui = (statistics.median(each[name] for each in later) for name in ("seconds", "comfyui_seconds"))
+    seconds, cpu, comfyui = (
+        statistics.median(each[name] for each in later) for name in ("seconds", "cpu_seconds", "comfyui_seconds")
+    )
     slowest = max(each["seconds"] for each in later)
     print(f"First start, which compiles the pack's bytecode: {first['seconds']:.3f} s")
     print(f"Later starts: {seconds:.3f} s (median of {len(later)}, slowest {slowest:.3f}; target {_TARGET_SECONDS})")
+    print(f"CPU time: {first['cpu_seconds']:.3f} s at the first start, and {cpu:.3f} s later")
     print(f"ComfyUI's own imports and nodes: {comfyui:.1f} s, to which the pack adds {seconds / comfyui:.1%}")
     print(f"Modules that only the pack needs: {', '.join(first['imported']) or 'none'}")
     return 0
@@ -62,11 +65,11 @@ def load_here(base: str, comfyui: str) -> None:
     loop.run_until_complete(nodes.init_extra_nodes(init_custom_nodes=False, init_api_nodes=False))
     modules, node_ids, pack = set(sys.modules), set(nodes.NODE_CLASS_MAPPINGS), Path(base, "custom_nodes", FOLDER_NAME)
     sys.dont_write_bytecode = False
-    ready = time.perf_counter()
+    ready, busy = time.perf_counter(), time.process_time()
     if not loop.run_until_complete(nodes.load_custom_node(str(pack), node_ids)):
         sys.exit(1)
-    seconds = time.perf_counter() - ready
+    times = {"seconds": time.perf_counter() - ready, "cpu_seconds": time.process_time() - busy}
     added = sorted(set(nodes.NODE_CLASS_MAPPINGS) - node_ids)
     own = nodes.NODE_CLASS_MAPPINGS["AnvilLoad"].__module__.partition(".")[0]
     imported = sorted(name for name in set(sys.modules) - modules if not name.startswith(own))
-    print(json.dumps({"seconds": seconds, "comfyui_seconds": ready - started, "nodes": added, "imported": imported}))
+    print(json.dumps({**times, "comfyui_seconds": ready - started, "nodes": added, "imported": imported}))

@@ -56,6 +56,8 @@ def run(options: argparse.Namespace) -> Reply:
     if stray := ", ".join(map(_flag, _given(options, foreign))):
         advice = "a VAE's engine. Leave that out" if options.vae else "a model's engine. Add --vae for a VAE"
         raise AnvilError(f"{stray} would have no effect on {advice}.")
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger(__name__.partition(".")[0]).setLevel(logging.INFO)
     enter_comfyui(options, options.cpu)
     if not options.cpu:
         require_gpu("An engine is built on the kind of GPU that will run it. --cpu builds one for ONNX Runtime.")
@@ -139,8 +141,6 @@ def _reporting_progress() -> Iterator[None]:
             shown = tenths
             print(f"{10 * tenths}%", file=sys.stderr, flush=True)
 
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger(__name__.partition(".")[0]).setLevel(logging.INFO)
     comfy.utils.set_progress_bar_global_hook(report)
     try:
         yield

@@ -144,6 +144,10 @@ def test_inspect_tells_its_three_answers_apart(bundle, tmp_path):
     file = rewritten(bundle, tmp_path / "a.bundle", built_with=foreign, source={"name": "a\x1b[2J\nb"})
     status, text = trt_anvil("inspect", file, "--cpu")
     assert status == 3 and f"no. It was built with {foreign}" in text and r"a\x1b[2J\nb" in text
+    (tmp_path / "old.engine").write_bytes(b"ftrt" + bytes(range(200)))
+    assert "an earlier TensorRT pack" in trt_anvil("inspect", tmp_path / "old.engine", "--json")[1]["error"]
+    plan = (tmp_path / "old.engine").rename(tmp_path / "vae_decoder_tile_256_21f.rtxplan")
+    assert trt_anvil("inspect", plan, "--cpu", "--json")[1]["rows"]["VAE"] == "seedvr2"
     file.write_bytes(file.read_bytes()[:100])
     for broken in (file, tmp_path / "absent.bundle", tmp_path):
         status, result = trt_anvil("inspect", broken, "--json")
