@@ -45,6 +45,7 @@ def accelerate(
         require_transformer(architecture_of(patcher.model, patcher.get_model_object("diffusion_model")))
         in_fp8 = Fp8Accelerator(opened, on_unsupported == ERROR, shapes, current_node())
         clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, OUR_KEY, in_fp8.sample)
+        clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, OUR_KEY, in_fp8.apply_model)
         clone.set_attachments(OUR_KEY, in_fp8)
         return clone
     accelerator = Accelerator(opened, on_unsupported, shapes, precision, current_node())

@@ -19,9 +19,10 @@ from ..export.fp8 import fp8_matrices
 from ..export.graph import GraphSpec
 from ..export.twin import make_twin, weights_of
 from ..export.weights import PREFIX, refuse_packed_weights
+from ..runtime.bundle import Bundle
 from ..runtime.cache import LIVE_SUFFIX, key_of
 from ..runtime.engine import Backend
-from ..runtime.errors import ShortageError, UnsupportedError
+from ..runtime.errors import BackendError, ShortageError, UnsupportedError
 from ..runtime.profile import Profile, Size
 from . import folders, obstacles
 from .engine_patcher import EnginePatcher
@@ -29,10 +30,11 @@ from .feedback import Status, log, progress_bar
 from .live_engines import ANY, EXACT, profile_for
 from .loading import model_from_bundle, refuse_control_loras
 from .settings import FP8_PRECISION, engine_dtype
-from .tampering import ModuleWatch, blueprint_of
+from .tampering import ModuleWatch, blueprint_of, replaced_methods
 
 # What an engine for any size is tuned for. It is the same for all calls, so that they all find one file.
 _TUNED_PIXELS, _TUNED_VIDEO_PIXELS, _TUNED_FRAMES = 1024, 512, 21
+_HEADROOM = 1.1
 
 # By the loader's MODEL, so that another LoRA before the node finds the engine loaded.
 _engines: weakref.WeakKeyDictionary[Any, dict[str, EnginePatcher]] = weakref.WeakKeyDictionary()
@@ -42,11 +44,14 @@ class Fp8Accelerator:
     def __init__(self, backend: Backend, stops: bool, shapes: str, node: str | None) -> None:
         self._backend, self._stops, self._shapes, self._status = backend, stops, shapes, Status(node)
         self.engine_runs = self.pytorch_runs = 0
+        self._notice = ""  # of the latest run
+        self._failures: dict[str, str] = {}
 
     def sample(self, executor: Any, noise: Any, *args: Any, **kwargs: Any) -> Any:
         guider = executor.class_obj
         own = guider.model_patcher, guider.conds, guider.model_options
         patcher, conds, options = own
+        self._notice = ""
         self._status.show("Getting ready.")
         try:
             guider.model_patcher = self._stand_in(patcher, noise.shape, conds, options)
@@ -55,24 +60,37 @@ class Fp8Accelerator:
             guider.model_options = comfy.model_patcher.create_model_options_clone(options)
             self._status.show(f"Running on the FP8 engine, with {self._backend.built_with}.")
             result = executor(noise, *args, **kwargs)
-        except (UnsupportedError, ShortageError) as error:
+        except (UnsupportedError, ShortageError, BackendError) as error:
             reason = str(error)
         else:
             self.engine_runs += 1
-            self._status.announce(f"The sampler ran on the FP8 engine, with {self._backend.built_with}.")
+            self._status.announce(
+                f"The sampler ran on the FP8 engine, with {self._backend.built_with}. {self._notice}".strip()
+            )
             return result
         finally:
             guider.model_patcher, guider.conds, guider.model_options = own
+        self._hand_to_pytorch("The whole sampler runs", reason)
+        self.pytorch_runs += 1
+        return executor(noise, *args, **kwargs)
+
+    def apply_model(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._notice and not hasattr(executor.class_obj, "anvil_engine"):
+            self._hand_to_pytorch("Some calls run", "An FP8 engine stands in only for a sampler's main model.")
+        return executor(*args, **kwargs)
+
+    def _hand_to_pytorch(self, what: str, reason: str) -> None:
         if self._stops:
             self._status.show(f"Stopped. {reason}")
-            raise UnsupportedError(f"{reason} Set `on_unsupported` to pytorch to run such samplers in PyTorch.")
-        self.pytorch_runs += 1
-        log(f"The whole sampler runs in PyTorch. {reason}", logging.WARNING)
-        self._status.show(f"The whole sampler runs in PyTorch. {reason}")
-        return executor(noise, *args, **kwargs)
+            raise UnsupportedError(f"{reason} Set `on_unsupported` to pytorch to allow PyTorch.")
+        self._notice = f"{what} in PyTorch. {reason}"
+        log(self._notice, logging.WARNING)
+        self._status.show(self._notice)
 
     def _stand_in(self, patcher: Any, shape: Sequence[int], conds: Any, options: Mapping[str, Any]) -> EnginePatcher:
         obstacles.refuse(obstacles.in_patcher(patcher))
+        # The engine brings a model object of its own.
+        obstacles.refuse(f"the model's replaced method '{name}'" for name in replaced_methods(patcher.model))
         if patcher.load_device != self._backend.device or patcher.get_additional_models_with_key("multigpu"):
             raise UnsupportedError(f"An FP8 engine runs on one GPU, {self._backend.device}. Choose no other.")
         refuse_control_loras(conds, "A full ControlNet runs beside the engine.")
@@ -112,25 +130,39 @@ class Fp8Accelerator:
         known, cache = _engines.setdefault(loaded, {}), folders.cache()
         key = key_of(spec.profile.to_json(), spec.architecture.control, spec.dtype, self._backend.built_with)
         if key not in known or not known[key].model.anvil_engine.bundle.path.exists():
-            size = sum(map(spec.stored_bytes, spec.weights))
-            if 1.1 * size > cache.max_bytes:
-                raise UnsupportedError(
-                    f"The FP8 engine takes {size / 1e9:.1f} GB, and the cache holds {cache.max_bytes / 1e9:.1f} GB. "
-                    "Raise ANVIL_CACHE_GB, or use AnvilExport."
-                )
-            self._status.announce(f"Finding or building this checkpoint's FP8 engine for {spec.profile.label()}.")
-            comfy.model_management.unload_all_models()
-            base = loaded.clone()
-            base.patches, base.object_patches = {}, {}
-            bundle = export_bundle(
-                base, spec, REFIT, self._backend, cache.folder, "", cache, progress_bar(), log, suffix=LIVE_SUFFIX
-            )
-            cache.trim(keep=bundle.path)
+            if key in self._failures:  # a build takes minutes, so it is not tried again at every prompt
+                raise UnsupportedError(self._failures[key])
+            try:
+                bundle = self._export(loaded, spec)
+            except BackendError as error:
+                self._failures[key] = str(error)
+                raise
             # Weakly, or this table would keep the checkpoint in RAM for good.
             known[key] = model_from_bundle(bundle, weakref.proxy(loaded))
             known[key].model.anvil_engine.advice = ""
         cache.mark_used(known[key].model.anvil_engine.bundle.path)
         return known[key]
+
+    def _export(self, loaded: Any, spec: GraphSpec) -> Bundle:
+        size, cache = sum(map(spec.stored_bytes, spec.weights)), folders.cache()
+        limits = {
+            "the cache": (cache.max_bytes, "Raise ANVIL_CACHE_GB, or use AnvilExport."),
+            "the GPU": (comfy.model_management.get_total_memory(self._backend.device), "Use a smaller model."),
+        }
+        for place, (limit, advice) in limits.items():
+            if _HEADROOM * size > limit:
+                raise ShortageError(
+                    f"The FP8 engine needs over {size / 1e9:.1f} GB, and {place} holds {limit / 1e9:.1f} GB. {advice}"
+                )
+        self._status.announce(f"Finding or building this checkpoint's FP8 engine for {spec.profile.label()}.")
+        comfy.model_management.unload_all_models()
+        base = loaded.clone()
+        base.patches, base.object_patches = {}, {}
+        bundle = export_bundle(
+            base, spec, REFIT, self._backend, cache.folder, "", cache, progress_bar(), log, suffix=LIVE_SUFFIX
+        )
+        cache.trim(keep=bundle.path)
+        return bundle
 
 
 def _profile(architecture: Architecture, shape: Sequence[int], tokens: int, shapes: str) -> Profile:

@@ -57,12 +57,9 @@ class ModuleWatch:
         if module._forward_hooks or module._forward_pre_hooks:
             yield f"a forward hook on {where}"
         for key, value in vars(module).items():
-            if key in settings:
-                if not _is_setting(key, value) or value != settings[key]:
-                    yield f"the setting {key} = {value!r:.40} of {where}"
-            # Undoing a patch leaves the module's own method behind as an attribute.
-            elif _shadows_method(module, key) and value != getattr(found_class, key).__get__(module):
-                yield f"the replaced method '{key}' of {where}"
+            if key in settings and (not _is_setting(key, value) or value != settings[key]):
+                yield f"the setting {key} = {value!r:.40} of {where}"
+        yield from (f"the replaced method '{key}' of {where}" for key in replaced_methods(module))
 
 
 class _Snapshot:
@@ -91,7 +88,16 @@ class _Snapshot:
         return same and sum(map(len, self._sized)) == self._entries and not any(self._hooks)
 
 
-def _shadows_method(module: torch.nn.Module, key: str) -> bool:
+def replaced_methods(owner: object) -> list[str]:
+    # Undoing a patch leaves the object's own method behind as an attribute.
+    return [
+        key
+        for key, value in vars(owner).items()
+        if _shadows_method(owner, key) and value != getattr(type(owner), key).__get__(owner)
+    ]
+
+
+def _shadows_method(module: object, key: str) -> bool:
     return inspect.isfunction(getattr(type(module), key, None)) and not isinstance(vars(module)[key], Seam)
 
 

@@ -127,16 +127,18 @@ def _needs(spec: GraphSpec, sources: dict[str, ModelWeight], weight_mode: str) -
         for name, size in in_plan.items()
         if weight_mode == REFIT and name in sources and sources[name].patches
     )
-    return needs_of_build(sum(in_plan.values()), bound, kept)
+    needs = needs_of_build(sum(in_plan.values()), bound, kept)
+    return needs._replace(ram=needs.ram + sum(map(spec.stored_bytes, spec.fp8)))  # packed just before the build
 
 
 def _conversion_bytes(spec: GraphSpec, sources: dict[str, ModelWeight]) -> int:
     """Of the weights that need a copy in RAM. The others are read where ComfyUI has them."""
     return sum(
-        spec.stored_bytes(name)
+        spec.weights[name].nbytes
         for name, source in sources.items()
         if name in spec.weights
-        and (name in spec.fp8 or source.patches or source.unpack or source.stored.dtype != spec.weights[name].dtype)
+        and name not in spec.fp8
+        and (source.patches or source.unpack or source.stored.dtype != spec.weights[name].dtype)
     )
 
 

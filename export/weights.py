@@ -29,7 +29,8 @@ class ModelWeight:
 
     @property
     def is_fp8(self) -> bool:
-        dtype = self.stored.storage_dtype if isinstance(self.stored, QuantizedTensor) else self.stored.dtype
+        is_quantised = isinstance(self.stored, QuantizedTensor)
+        dtype = self.stored.storage_dtype if is_quantised else self.dtype or self.stored.dtype
         return bool(dtype.is_floating_point and dtype.itemsize == 1)
 
     @property

@@ -50,6 +50,9 @@ class VaeCoder:
             frames = frames[: frames_for(latents_for(len(frames)))]
 
         def upload(piece: torch.Tensor) -> torch.Tensor:
+            if piece.is_cpu and self._device.type == "cuda":
+                # An ordinary copy would wait for the step before it.
+                piece = torch.empty_like(piece, pin_memory=True).copy_(piece).to(self._device, non_blocking=True)
             piece = prepare(piece.to(self._device))
             return piece if encodes else piece / self._latent_scale
 

@@ -32,7 +32,7 @@ def spans(cells: int, tile: int, overlap: int, scale: int, whole_tiles: bool = F
     overlap = min(overlap, tile - 1)
     starts = list(range(0, max(cells - overlap, 1), tile - overlap))
     if whole_tiles:
-        starts[-1] = cells - tile
+        starts[-1] = max(cells - tile, 0)
     total, found = torch.zeros(cells * scale), []
     for start in starts:
         stop = min(start + tile, cells)

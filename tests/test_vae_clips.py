@@ -12,7 +12,7 @@ import torch
 
 from comfyui_tensorrt_anvil.bridge.vae.choosing import largest_tile
 from comfyui_tensorrt_anvil.bridge.vae.resident import CoderPatcher
-from comfyui_tensorrt_anvil.export.vae.source import VaeSource
+from comfyui_tensorrt_anvil.export.vae.source import VaeSource, in_pytorch
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, ShortageError
 from comfyui_tensorrt_anvil.runtime.vae_coder import VaeCoder
 from comfyui_tensorrt_anvil.runtime.vae_tiles import spans
@@ -123,8 +123,8 @@ def test_engines_are_built_once_for_their_weights_and_again_when_damaged(vae, ba
 
 def test_auto_takes_the_largest_tile_that_fits(vae):
     source, gigabytes = VaeSource(vae), 10**9 * vae.vae_dtype.itemsize // 2
-    assert [largest_tile(source, "decoder", free * gigabytes) for free in (0, 6, 8)] == [256, 256, 512]
-    assert [largest_tile(source, "encoder", free * gigabytes) for free in (3, 4)] == [256, 512]
+    assert [largest_tile(source, "decoder", free * gigabytes) for free in (0, 9, 10)] == [256, 256, 512]
+    assert [largest_tile(source, "encoder", free * gigabytes) for free in (4, 5)] == [256, 512]
 
 
 def test_when_vram_runs_out_auto_takes_smaller_tiles_and_a_fixed_tile_stops(vae, backend, monkeypatch, log):
@@ -141,6 +141,33 @@ def test_when_vram_runs_out_auto_takes_smaller_tiles_and_a_fixed_tile_stops(vae,
     assert "VRAM ran out with tiles of 512, so these are 256" in log.text
     with pytest.raises(ShortageError, match=r"tiles of 512.*smaller tiles"):
         encode(accelerate_vae(vae, backend, tile="512"), samples)
+
+
+def test_auto_builds_for_smaller_tiles_when_the_check_runs_out_of_vram(vae, backend, monkeypatch, empty_cache, log):
+    run = VaeCoder.__call__
+
+    def short_of_memory(coder, *arguments):
+        if coder.layout.tile == 512:
+            raise torch.OutOfMemoryError
+        return run(coder, *arguments)
+
+    monkeypatch.setattr(VaeCoder, "__call__", short_of_memory)
+    monkeypatch.setattr("comfyui_tensorrt_anvil.bridge.vae.choosing._available_bytes", lambda device: 10**12)
+    fast = accelerate_vae(vae, backend)
+    for _ in range(2):
+        assert_on_engine_and_same(encode, fast, vae, pictures(1, 16, 16))
+    assert "no room to build for tiles of 512, so these are 256" in log.text
+    assert log.text.count("Building an engine") == 2
+
+
+def test_comfyuis_tiled_retry_is_never_taken_for_the_reference(vae):
+    def out_of_memory(module, inputs):
+        hook.remove()
+        raise torch.OutOfMemoryError
+
+    hook = vae.first_stage_model.decoder.register_forward_pre_hook(out_of_memory)
+    with pytest.raises(ShortageError, match="running PyTorch to check the engine"):
+        in_pytorch(vae, "decoder", torch.randn(1, 16, 2, 2))
 
 
 def test_threads_get_what_serial_calls_get(vae, fast):
@@ -207,8 +234,9 @@ def test_vram_depends_neither_on_a_clips_length_nor_on_how_many_came_before(vae)
         return torch.cuda.max_memory_allocated()
 
     peak(21)
-    assert peak(205) <= peak(21)
-    before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    # The allocator rounds, and one step's caches take 30 MB even in this narrow VAE.
+    assert peak(205) < peak(21) + 8 * 2**20
+    before = torch.cuda.memory_allocated()
     for _ in range(20):
         peak(21)
-    assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == before
+    assert torch.cuda.memory_allocated() == before

@@ -155,12 +155,13 @@ def test_a_one_pass_plan_tiles_large_pictures_and_leaves_small_ones_to_pytorch(v
     fast = run_node("AnvilLoadVAE", vae=vae, decoder=small_one_pass(vae, backend, "decoder", 1, tile=64))
     tolerance = max(TOLERANCE_OF_FP16_ENDS, TOLERANCE[vae.vae_dtype])
     assert_on_engine_and_same(decode, fast, vae, latents(vae, 1, 64, 112), tolerance, tile_size=64, overlap=16)
+    assert_on_engine_and_same(decode, fast, vae, latents(vae, 1, 64, 64), tolerance, tile_size=512, overlap=64)
     samples = latents(vae, 1, 64, 104)  # the last tile moves back
     assert vae_error(decode(fast, samples)[:, :, -40:], decode(vae, samples[..., -8:])[:, :, -40:]) < tolerance
     for samples in (latents(vae, 1, 56, 64), latents(vae, 2, 64, 64)):
         assert torch.equal(decode(fast, samples), decode(vae, samples))
     assert (
-        "64x56, and padding it" in log.text and "takes one frame" in log.text and vae_calls(fast, "decoder") == (2, 2)
+        "64x56, and padding it" in log.text and "takes one frame" in log.text and vae_calls(fast, "decoder") == (3, 2)
     )
 
 

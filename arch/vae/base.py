@@ -21,7 +21,7 @@ class VaeFamily:
     write: Callable[[Graph, VaeLayout, str], None]  # the graph of one of the layout's engines
     # By direction, a pattern for the weights that it leaves out. Any other that is not read stops the build.
     skipped: Mapping[str, str]
-    # By direction, an estimate of the values alive at once for each pixel: activations, and a clip's caches twice.
+    # By direction, the values alive at once for each pixel, by TensorRT-RTX's builder: scratch, and caches twice.
     values_per_pixel: Mapping[str, int]
     takes_clips: bool = False
     latent_scale: float = 1.0  # which the VAE object applies itself

@@ -169,7 +169,7 @@ SEEDVR2 = VaeFamily(
     _recognises,
     _write,
     {ENCODER: r"decoder\.", DECODER: r"encoder\."},
-    {ENCODER: 6000, DECODER: 13000},
+    {ENCODER: 9000, DECODER: 17500},
     takes_clips=True,
     latent_scale=0.9152,
 )

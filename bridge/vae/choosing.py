@@ -3,6 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import comfy.model_management
@@ -48,10 +49,12 @@ def tile_for(source: VaeSource, direction: str, setting: str) -> int:
 
 
 def largest_tile(source: VaeSource, direction: str, available_bytes: int) -> int:
-    def needed(tile: int) -> int:
-        return working_bytes(source, VaeLayout(direction, STREAMED, tile), tile**2) + 2 * int(source.vae.model_size())
+    fitting = (tile for tile in TILES if _needed_bytes(source, VaeLayout(direction, STREAMED, tile)) <= available_bytes)
+    return max(fitting, default=min(TILES))
 
-    return max((tile for tile in TILES if needed(tile) <= available_bytes), default=min(TILES))
+
+def _needed_bytes(source: VaeSource, layout: VaeLayout) -> int:
+    return working_bytes(source, layout, layout.tile**2) + 2 * int(source.vae.model_size())
 
 
 def _available_bytes(device: torch.device) -> int:
@@ -62,6 +65,7 @@ def _available_bytes(device: torch.device) -> int:
 
 
 class Chooser(ABC):
+    most_tile = max(TILES)  # lowered for good once a build has run out of memory
     builds_untiled = False  # whether `choose` may spend minutes on an engine that a large picture cannot use
 
     def __init__(self, source: VaeSource, direction: str, status: Status) -> None:
@@ -71,6 +75,10 @@ class Chooser(ABC):
     @abstractmethod
     def choose(self, job: Job) -> Choice:
         """Raises UnsupportedError if the call is PyTorch's."""
+
+    def would_build_less(self, job: Job) -> bool:
+        """Whether a lower `most_tile` is worth another build."""
+        return False
 
     def _patcher(self, file: VaeFile, backend: Backend) -> CoderPatcher:
         patcher = patcher_for(file, backend, self.source.family.latent_scale)
@@ -113,6 +121,9 @@ class BuiltOnUse(Chooser):
         layout = VaeLayout(self.direction, STREAMED, min(tile, job.most_tile) if self._tile == AUTO else tile)
         return Choice(layout, self._obtain(layout))
 
+    def would_build_less(self, job: Job) -> bool:
+        return self._tile == AUTO and min(tile_for(self.source, self.direction, AUTO), job.most_tile) > min(TILES)
+
     def _obtain(self, layout: VaeLayout) -> CoderPatcher:
         build, cache = VaeBuild(self.source, layout, self._backend), folders.cache()
         path = cache.folder / f"vae-{build.identity}{LIVE_SUFFIX}"
@@ -125,13 +136,23 @@ class BuiltOnUse(Chooser):
             check_cancel()
 
         with cache.building(build.identity, wait):
+            if patcher := self._cached(path):
+                return patcher
+            self.status.announce(f"Building an engine, once: {layout}, with {self._backend.built_with}.")
+            patcher = self._patcher(build.write(path, progress_bar()), self._backend)
+        cache.trim(keep=path)
+        return patcher
+
+    def _cached(self, path: Path) -> CoderPatcher | None:
+        try:
+            patcher = self._patcher(open_vae_file(path), self._backend)
             try:
-                patcher = self._patcher(open_vae_file(path), self._backend)
                 comfy.model_management.load_models_gpu([patcher])
-            except (BundleError, BackendError):  # new, evicted or damaged
-                self.status.announce(f"Building an engine, once: {layout}, with {self._backend.built_with}.")
-                patcher = self._patcher(build.write(path, progress_bar()), self._backend)
-                cache.trim(keep=path)
+            except BackendError:  # TensorRT reports a full GPU as it does a damaged plan
+                comfy.model_management.unload_all_models()
+                comfy.model_management.load_models_gpu([patcher])
+        except (BundleError, BackendError):  # new, evicted or damaged
+            return None
         return patcher
 
 
@@ -154,13 +175,25 @@ class Named(Chooser):
 
 
 class BestInFolders(Chooser):
+    def __init__(self, source: VaeSource, direction: str, status: Status) -> None:
+        super().__init__(source, direction, status)
+        self._failures: dict[str, str] = {}
+
     def choose(self, job: Job) -> Choice:
-        tile = min(tile_for(self.source, self.direction, AUTO), job.most_tile)
+        available = _available_bytes(self.source.vae.device)
+
+        def order(file: VaeFile) -> tuple[int, ...]:
+            return rank(file.layout, job, _needed_bytes(self.source, file.layout) - available)
+
         passed_over = []
-        for file in sorted(self._files(), key=lambda file: rank(file.layout, job, tile)):
-            reason = _reason_against_job(file.layout, job) or self._mismatch(file) or self._other_dtype(file)
-            if not reason:
-                return Choice(file.layout, self._patcher(file, self._backend_of(file)))
+        for file in sorted(self._files(), key=order):
+            reason = self._failures.get(file.key) or _reason_against_job(file.layout, job)
+            if not (reason := reason or self._mismatch(file) or self._other_dtype(file)):
+                try:
+                    return Choice(file.layout, self._patcher(file, self._backend_of(file)))
+                except BackendError as error:  # only loading a bare plan shows what it was built for
+                    reason = self._failures[file.key] = str(error)
+                    log(reason, logging.WARNING)
             passed_over.append(f"{file.path.name}: {reason}")
         nearest = f"The nearest is {passed_over[0]}" if passed_over else "Make one with AnvilExportVAE."
         raise UnsupportedError(f"No {self.direction} in the tensorrt folders suits this VAE and call. {nearest}")
@@ -180,16 +213,17 @@ class BestInFolders(Chooser):
 
     def _other_dtype(self, file: VaeFile) -> str:
         wanted = dtype_name(self._backend_of(file).compute_dtype(self.source.vae.vae_dtype))
-        if file.manifest is None or file.manifest.dtype == wanted:
+        found = file.manifest.dtype if file.manifest else "float16"  # as the published plans do
+        if found == wanted:
             return ""
-        return f"It computes in {file.manifest.dtype}, and ComfyUI chose {wanted}. Choose it by name, or export again."
+        return f"It computes in {found}, and ComfyUI chose {wanted}. Choose it by name, or export again."
 
 
-def rank(layout: VaeLayout, job: Job, tile: int) -> tuple[int, ...]:
-    """Lowest is best: a tile that VRAM allows, then no joins, then the least padding or the fewest joins."""
+def rank(layout: VaeLayout, job: Job, missing_bytes: int) -> tuple[int, ...]:
+    """Lowest is best: what VRAM allows, then no joins, then the least padding or the fewest joins, then large tiles."""
     has_joins = layout.mode == ONE_PASS and layout.frames < job.frames
     distance = abs(layout.frames - job.frames) if layout.mode == ONE_PASS else -1
-    return layout.tile > tile, has_joins, distance, abs(layout.tile - tile)
+    return layout.tile > job.most_tile, max(missing_bytes, 0), has_joins, distance, -layout.tile
 
 
 def _reason_against_job(layout: VaeLayout, job: Job) -> str:

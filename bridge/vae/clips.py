@@ -28,8 +28,8 @@ def run_clip(
     height, width = (side * (1 if encodes else CELL) for side in clips.shape[-2:])
     if min(height, width) < CELL or not clips.numel():
         raise OutOfProfileError(f"The input, of shape {list(samples.shape)}, does not fill one latent cell.")
-    job = Job(frames, height, width, max(TILES))
-    choice = chooser.choose(job)
+    job = Job(frames, height, width, chooser.most_tile)
+    choice = _choose(chooser, job, notice)
     result = _unless_out_of_vram(vae, chooser, choice, clips, job, tiles, notice)
     if result is None:
         first, choice = choice, chooser.choose(job._replace(most_tile=min(TILES)))
@@ -63,6 +63,17 @@ def tiling_for(layout: VaeLayout, job: Job, tiles: dict[str, int] | None, notice
         "differs a little from PyTorch's. The tiled VAE nodes with these settings give the same in both."
     )
     return Tiling(largest, largest, overlap)
+
+
+def _choose(chooser: Chooser, job: Job, notice: Notice) -> Choice:
+    try:
+        return chooser.choose(job)
+    except ShortageError:
+        if not chooser.would_build_less(job):
+            raise
+    chooser.most_tile = min(TILES)
+    notice(f"There was no room to build for tiles of {job.most_tile}, so these are {chooser.most_tile}.")
+    return chooser.choose(job._replace(most_tile=chooser.most_tile))
 
 
 def _unless_out_of_vram(

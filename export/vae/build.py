@@ -21,6 +21,8 @@ from ..resources import needs_of_build, require_room, within_memory
 from .source import VaeSource
 from .verify import cases_for, verify
 
+_FRAMES_AS_LARGE_AS_A_STEP = 13  # a one-pass plan's scratch grows with its length
+
 
 @dataclass(frozen=True)
 class VaeBuild:
@@ -76,7 +78,8 @@ class VaeBuild:
 
 
 def working_bytes(source: VaeSource, layout: VaeLayout, pixels: int) -> int:
-    return int(source.family.values_per_pixel[layout.direction] * source.vae.vae_dtype.itemsize * pixels)
+    values = source.family.values_per_pixel[layout.direction] * max(layout.frames / _FRAMES_AS_LARGE_AS_A_STEP, 1)
+    return int(values * source.vae.vae_dtype.itemsize * pixels)
 
 
 @functools.cache

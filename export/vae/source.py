@@ -12,6 +12,7 @@ from ...refit.fingerprint import weight_digest
 from ...runtime.cache import key_of
 from ...runtime.errors import UnsupportedError
 from ...runtime.vae_layout import ENCODER
+from ..resources import within_memory
 
 
 class VaeSource:
@@ -45,10 +46,23 @@ class VaeSource:
         return comfy.sd.VAE(sd=weights, device=self.vae.device, dtype=torch.float32)
 
 
+class _Untiled:
+    """When VRAM runs out, ComfyUI starts again in tiles, and that result is no reference."""
+
+    def __init__(self, network: torch.nn.Module) -> None:
+        self._network = network
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._network, name)
+        guard = within_memory("running PyTorch to check the engine", "choose a smaller `tile` or fewer `frames`")
+        return guard(found) if name in ("encode", "decode") else found
+
+
 def in_pytorch(vae: Any, direction: str, frames: torch.Tensor) -> torch.Tensor:
     """Frames x channels x height x width in and out, as an engine has them, through the VAE's public methods."""
     unscaled = copy.copy(vae)
     unscaled.process_input = unscaled.process_output = lambda pixels: pixels
+    unscaled.first_stage_model = _Untiled(vae.first_stage_model)
     is_video = vae.latent_dim == 3
     with torch.no_grad():
         if direction == ENCODER:
