@@ -3,7 +3,9 @@
 import gc
 import weakref
 
+import comfy.memory_management
 import comfy.model_management
+import comfy.sd
 import onnx
 import pytest
 import torch
@@ -13,6 +15,7 @@ from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export.fp8 import pack
 from comfyui_tensorrt_anvil.export.fp8_graph import with_fp8
 from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.export.weights import model_weights
 from comfyui_tensorrt_anvil.runtime.backends import open_backend
 from comfyui_tensorrt_anvil.runtime.dtypes import FP8
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, UnsupportedError
@@ -189,6 +192,24 @@ def test_accelerate_runs_the_whole_sampler_in_pytorch_for_what_the_engine_lacks(
     monkeypatch.setenv("ANVIL_CACHE_GB", "0.001")
     with pytest.raises(UnsupportedError, match="Raise ANVIL_CACHE_GB"):
         sample(accelerate(load("flux"), backend, precision="fp8", on_unsupported="error"))
+
+
+def test_accelerate_notices_a_changed_model_object_and_calls_outside_its_sampler(backend, log):
+    model = load("flux")
+    fast, own = accelerate(model, backend, precision="fp8"), model.model._apply_model
+    model.model._apply_model = lambda *args, **kwargs: own(*args, **kwargs) / 2
+    assert torch.equal(sample(fast), sample(model)) and "the model's replaced method '_apply_model'" in log.text
+
+    strict = accelerate(model, backend, precision="fp8", on_unsupported="error")
+    with pytest.raises(UnsupportedError, match="only for a sampler's main model"):
+        strict.model.apply_model(None, None, transformer_options={"wrappers": strict.wrappers})
+
+
+def test_a_16_bit_file_that_dynamic_vram_rounds_later_counts_as_fp8(comfyui, monkeypatch):
+    monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", True)
+    model = comfy.sd.load_diffusion_model_state_dict(random_checkpoint("flux"), {"dtype": FP8})
+    weight = model_weights(model)["double_blocks.0.img_mlp.0.weight"]
+    assert (weight.stored.dtype, weight.unpatched().dtype, weight.is_fp8) == (torch.bfloat16, FP8, True)
 
 
 def test_a_unet_is_refused(comfyui):

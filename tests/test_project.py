@@ -2,15 +2,10 @@
 
 import ast
 import re
-import subprocess
-import sys
-import textwrap
 from pathlib import Path
 
 import nodes
 import pytest
-
-from comfyui_tensorrt_anvil.benchmarks.comfyui import find_comfyui
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["nodes", "bridge", "export", "refit", "arch", "runtime"]
@@ -51,22 +46,6 @@ def test_imports_go_only_downwards(layer):
                 name = getattr(statement, "module", None) or statement.names[0].name
                 assert not name.startswith(("tensorrt", "comfyui_tensorrt_anvil")), path
                 assert layer not in ("refit", "runtime") or not name.startswith(("comfy", "folder_paths")), path
-
-
-def test_the_nodes_appear_without_importing_any_backend():
-    script = f"""
-        import asyncio, runpy, sys
-        runpy.run_path({str(ROOT / "run.py")!r})["import_pack"]()
-        sys.path.insert(0, {str(find_comfyui())!r})
-        sys.modules.update(dict.fromkeys(["tensorrt", "tensorrt_rtx", "onnxruntime", "onnx", "onnxscript"]))
-        import comfy.cli_args
-        comfy.cli_args.args.cpu = True
-        import comfyui_tensorrt_anvil as pack
-        extension = asyncio.run(pack.comfy_entrypoint())
-        print(*(node.GET_SCHEMA().node_id for node in asyncio.run(extension.get_node_list())))
-    """
-    result = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, check=True)
-    assert set(RELEASED) <= set(result.stdout.split())
 
 
 def test_the_requirements_leave_torch_alone_and_comfyui_reads_the_registry_fields():

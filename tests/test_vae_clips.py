@@ -236,7 +236,7 @@ def test_vram_depends_neither_on_a_clips_length_nor_on_how_many_came_before(vae)
     peak(21)
     # The allocator rounds, and one step's caches take 30 MB even in this narrow VAE.
     assert peak(205) < peak(21) + 8 * 2**20
-    before = torch.cuda.memory_allocated()
+    before, engines = torch.cuda.memory_allocated(), loaded_engines()
     for _ in range(20):
         peak(21)
-    assert torch.cuda.memory_allocated() == before
+    assert torch.cuda.memory_allocated() == before and loaded_engines() == engines

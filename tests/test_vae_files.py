@@ -180,16 +180,14 @@ def test_the_order_in_which_auto_prefers_engines():
         f"vae_decoder_tile_{tile}_{frames}f" for tile, frames in ((512, 21), (256, 21), (256, 29), (512, 17), (512, 5))
     ]
     layouts = [VaeLayout("decoder", STREAMED, 512), VaeLayout("decoder", STREAMED, 256), *map(layout_of_plan, stems)]
-    assert (
-        sorted(
-            random.Random(0).sample(layouts, len(layouts)),
-            key=lambda layout: rank(layout, Job(21, 720, 1280, 512), 512),
-        )
-        == layouts
-    )
-    assert [each.tile for each in sorted(layouts, key=lambda layout: rank(layout, Job(21, 720, 1280, 256), 256))][
-        :3
-    ] == [256] * 3
+    shuffled = random.Random(0).sample(layouts, len(layouts))
+
+    def order(most_tile=512, missing_bytes=lambda layout: 0):
+        return sorted(shuffled, key=lambda layout: rank(layout, Job(21, 720, 1280, most_tile), missing_bytes(layout)))
+
+    assert order() == layouts
+    assert order(most_tile=256)[:3] == [layouts[1], layouts[3], layouts[4]]
+    assert order(missing_bytes=lambda layout: (layout.frames or 99) - 17)[:2] == layouts[5:]
     assert layout_of_plan("vae_encoder_21f_tile512") == VaeLayout("encoder", ONE_PASS, 512, 21)
 
 
@@ -224,6 +222,9 @@ def test_a_bare_plan_of_another_version_length_or_vae_is_refused(vae):
     path.write_bytes(content)
     with pytest.raises(BackendError, match="another version"):
         use(vae, name)
+    small_one_pass(vae, RTX, "decoder", 13)
+    fast = run_node("AnvilLoadVAE", vae=vae)  # auto passes over the other two
+    assert_on_engine_and_same(decode, fast, vae, latents(vae, 2, 16, 16))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from PIL import Image
 
 from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
 from comfyui_tensorrt_anvil.benchmarks.prompts import node
@@ -15,6 +16,7 @@ from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.export.verify import relative_error
 
 from support import TOLERANCE
+from support.vaes import pictures
 
 
 @pytest.mark.parametrize(
@@ -28,12 +30,17 @@ from support import TOLERANCE
 )
 def test_export_load_and_accelerate_through_the_prompt_queue(comfyui, tmp_path, flags, kind, dtype):
     save(random_vae(kind), tmp_path / "models" / "vae" / "vae.safetensors")
+    first, *rest = (
+        Image.fromarray((frame * 255).byte().numpy()) for frame in pictures(5 if kind == "seedvr2" else 1, 32, 48)
+    )
+    (tmp_path / "input").mkdir()
+    first.save(tmp_path / "input" / "clip.png", save_all=bool(rest), append_images=rest)
     loader = node("VAELoader", vae_name="vae.safetensors")
 
     def round_trip(**graph):
         vae = ("vae", 0)
         return {
-            "pixels": node("EmptyImage", width=48, height=32, batch_size=5 if kind == "seedvr2" else 1, color=0xC08020),
+            "pixels": node("LoadImage", image="clip.png"),
             "encoded": node("VAEEncode", pixels=("pixels", 0), vae=vae),
             "decoded": node("VAEDecodeTiled", samples=("encoded", 0), vae=vae, tile_size=256, overlap=64,
                             temporal_size=64, temporal_overlap=8),
