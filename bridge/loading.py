@@ -64,8 +64,9 @@ def _require_same_weights(bundle: Bundle, weights: Mapping[str, torch.Tensor]) -
         )
     scales = {scale_name(name) for name, weight in bundle.manifest.weights.items() if weight.get("fp8")}
     stored = {name: tensor for part in ("bound", "outside", "kept") for name, tensor in bundle.section(part).items()}
-    if missing := scales - stored.keys():
-        raise damaged(bundle.path, f"it lacks '{min(missing)}'")
+    for name in scales:
+        if name not in stored or (stored[name].dtype, stored[name].shape) != (torch.float32, (1,)):
+            raise damaged(bundle.path, f"it lacks the number '{name}'")
     for name in stored.keys() - scales:
         dtypes = (weights[name].dtype, *[FP8] * (scale_name(name) in scales)) if name in weights else ()
         if stored[name].dtype not in dtypes or list(stored[name].shape) != shapes[name]:

@@ -56,6 +56,8 @@ class Manifest:
         within("working_bytes", manifest.working_bytes, 0, 2**50)
         for weight in manifest.weights.values():
             typed(weight, _WEIGHT_FIELDS[manifest.weight_mode])
+        if "dtype" in manifest.source and not named_dtype(manifest.source["dtype"]).is_floating_point:
+            raise ValueError(f"no checkpoint is loaded in {manifest.source['dtype']}")
         for name in ("name", "fingerprint"):
             if manifest.source.get(name) is not None:
                 typed(manifest.source, {name: str})

@@ -156,6 +156,21 @@ def test_a_configuration_that_would_never_end_or_fill_the_ram_is_refused(use, ch
         use(MODEL_FILE, with_changes(MODEL_FILE, {f"model/{place}": value for place, value in changes.items()}))
 
 
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"source/dtype": "bool"}, "no checkpoint is loaded in bool"),
+        ({"weights/time_embed.0.weight/fp8": "fp8"}, "lacks the number 'time_embed.0.weight/scale'"),
+        ({f"profile/{end}/rows": 10**9 for end in ("min", "opt", "max")}, "rows is 1000000000"),
+    ],
+)
+def test_a_value_that_only_a_later_step_would_trip_over_stops_the_loader(comfyui, changes, reason):
+    name = installed(MODEL_FILE)
+    folders.engine_path(name).write_bytes(with_changes(MODEL_FILE, changes))
+    with pytest.raises(BundleError, match=reason):
+        load_model(name)
+
+
 def test_a_table_that_a_network_computes_on_the_cpu_is_refused_before_it_is_allocated(use):
     changes = {
         "model/config": "PixArtAlpha",
