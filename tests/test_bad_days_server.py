@@ -82,8 +82,9 @@ def test_200_prompts_that_change_size_lora_and_engine_leave_memory_flat(base, fl
         pytest.skip("the driver counts every process's VRAM, so run this one with -n 0")
     for seed in range(1, LORAS):
         save(kohya("sd15", seed) | convolutions("sd15", seed), base / "models" / "loras" / f"{seed}.safetensors")
-    # The default cache keeps every prompt's outputs for as long as there is RAM.
-    with running_server(base, [*flags, "--cache-classic"]) as server:
+    # The default cache keeps every prompt's outputs for as long as there is RAM, and glibc keeps freed blocks.
+    returning = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
+    with running_server(base, [*flags, "--cache-classic"], environment=returning) as server:
         sources = [
             {"loader": prompts.unet_loader("0.safetensors"), "fast": node("AnvilAccelerate", model=("loader", 0))}
         ]
@@ -108,7 +109,7 @@ def test_200_prompts_that_change_size_lora_and_engine_leave_memory_flat(base, fl
     assert_differs(latents[0], latents[len(sources) * len(SIZES)])
     # The first cycle fills caches. The second and the last are 80 prompts apart, so this allows 0.2 MB for each.
     for readings in (ram,) if flags else (ram, vram):
-        print([round(statistics.mean(readings[i : i + 20]) / MB) for i in range(0, 200, 20)])
+        print("MB, by 20 prompts:", [round(statistics.mean(readings[i : i + 20]) / MB) for i in range(0, 200, 20)])
         assert statistics.mean(readings[-cycle:]) - statistics.mean(readings[cycle : 2 * cycle]) < 16 * MB
 
 
