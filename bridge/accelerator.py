@@ -10,7 +10,7 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 from ..arch import architecture_of
 from ..export.fp8 import require_transformer
 from ..runtime.engine import Backend
-from ..runtime.errors import AnvilError, BackendError, UnsupportedError
+from ..runtime.errors import AnvilError, BackendError, ShortageError, UnsupportedError
 from ..runtime.splitter import Call
 from . import obstacles
 from .engine_patcher import EnginePatcher
@@ -139,7 +139,7 @@ class Accelerator:
             self._hand_to_pytorch(str(error), model, call["x"])
             return None
         except Exception as error:
-            if not comfy.model_management.is_oom(error):
+            if not (isinstance(error, ShortageError) or comfy.model_management.is_oom(error)):
                 raise
             live.release()
             self._hand_to_pytorch(

@@ -29,8 +29,8 @@ class ModelWeight:
 
     @property
     def is_fp8(self) -> bool:
-        is_quantised = isinstance(self.stored, QuantizedTensor)
-        dtype = self.stored.storage_dtype if is_quantised else self.dtype or self.stored.dtype
+        stored = self.stored
+        dtype = stored.storage_dtype if isinstance(stored, QuantizedTensor) else self.dtype or stored.dtype
         return bool(dtype.is_floating_point and dtype.itemsize == 1)
 
     @property

@@ -68,16 +68,24 @@ class VaeCoder:
         while self._engines:
             self._engines.popitem()[1].close()
 
+    def _run(self, engine: str, inputs: Mapping[str, torch.Tensor], output: str = OUTPUT) -> dict[str, torch.Tensor]:
+        results = self._engines[engine].run_all(inputs)
+        if output not in results:
+            raise BackendError(
+                f"The {self.layout} gives {list(results)!r:.200}, not '{output}'. Make it again with AnvilExportVAE."
+            )
+        return results
+
     def _still(self, frames: torch.Tensor, upload: Prepare) -> Iterator[torch.Tensor]:
-        yield self._engines[WHOLE].run_all({INPUT: upload(frames)})[OUTPUT]
+        yield self._run(WHOLE, {INPUT: upload(frames)})[OUTPUT]
 
     def _streamed(self, frames: torch.Tensor, upload: Prepare) -> Iterator[torch.Tensor]:
         count = FRAMES_PER_LATENT if self.layout.direction == ENCODER else 1
-        results = self._engines[HEAD].run_all({INPUT: upload(frames[:1])})
+        results = self._run(HEAD, {INPUT: upload(frames[:1])})
         yield results.pop(OUTPUT)
         for start in range(1, len(frames), count):
             inputs = {PAST + name.removeprefix(PRESENT): cache for name, cache in results.items()}
-            results = self._engines[STEP].run_all({INPUT: upload(frames[start : start + count]), **inputs})
+            results = self._run(STEP, {INPUT: upload(frames[start : start + count]), **inputs})
             del inputs  # or a third set of caches would be alive during the next step
             yield results.pop(OUTPUT)
 
@@ -93,7 +101,7 @@ class VaeCoder:
             end = min(start + window, total)
             first, length = (start * FRAMES_PER_LATENT, self.layout.frames) if encodes else (start, window)
             clip = upload(frames[torch.arange(first, first + length).clamp(max=len(frames) - 1)])
-            output = self._engines[WHOLE].run_all({input_name: clip.movedim(0, 1)[None]})[output_name][0].movedim(0, 1)
+            output = self._run(WHOLE, {input_name: clip.movedim(0, 1)[None]}, output_name)[output_name][0].movedim(0, 1)
             if encodes:  # the other half is the variance
                 yield output[done - start : end - start, : output.shape[1] // 2]
             else:

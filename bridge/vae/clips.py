@@ -99,7 +99,8 @@ def _unless_out_of_vram(
     try:
         return run_in_tiles(coder, clips, tiling, prepare, progress_bar())
     except Exception as error:
-        memory.raise_non_oom(error)
+        if not isinstance(error, ShortageError):
+            memory.raise_non_oom(error)
     finally:
         coder.rest()
     memory.soft_empty_cache()  # only now, as the error held on to the tensors

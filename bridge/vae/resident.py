@@ -7,6 +7,7 @@ from typing import Any
 import comfy.model_patcher
 import torch
 
+from ...export.resources import within_memory
 from ...runtime.engine import Backend
 from ...runtime.errors import BackendError
 from ...runtime.vae_coder import VaeCoder
@@ -37,7 +38,7 @@ class CoderPatcher(comfy.model_patcher.ModelPatcher):
     def partially_load(self, device_to: torch.device, *limits: Any, **named_limits: Any) -> int:
         """Engines are loaded whole or not at all."""
         file = self.file
-        with one_at_a_time:
+        with one_at_a_time, within_memory(f"loading {file.path.name}", "use the VAE without this node"):
             if self._loaded:
                 return 0
             try:
