@@ -124,7 +124,7 @@ def _known_class(name: str, known: Iterable[type]) -> type:
     for cls in known:
         if cls.__name__ == name:
             return cls
-    raise BundleError(f"The engine's model needs {name!r:.80}, which this ComfyUI does not have. Update ComfyUI.")
+    raise BundleError(f"The engine's model needs {name!r:.200}, which this ComfyUI does not have. Update ComfyUI.")
 
 
 def _attributes(instance: Any) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def open_plan(file: LegacyFile, device: torch.device, cache: DiskCache) -> Engin
             f"{file.path.name} cannot be loaded. {error}\nA plan needs the TensorRT version and the kind of GPU that "
             f"built it. {_AGAIN}"
         ) from error
-    except KeyError as error:
+    except KeyError as error:  # a TensorRT dtype
         raise BundleError(f"{file.path.name} has a tensor of the unsupported type {error}. {_AGAIN}") from error
     raise BundleError(
         f"{file.path} is damaged or holds no TensorRT plan: where one should be, it has {start!r}. "

@@ -82,12 +82,7 @@ class TensorRTEngine(Engine):
         with torch.cuda.device(self.device):
             if self._refitter is None:
                 self._refitter = trt.Refitter(self._engine, self._library.logger)
-            sent = {name: weight.to(self.device).contiguous() for name, weight in weights.items()}
-            trt_dtypes = {torch_dtype: trt_dtype for trt_dtype, torch_dtype in self._library.dtypes.items()}
-            for name, weight in sent.items():
-                values = trt.Weights(trt_dtypes[weight.dtype], weight.data_ptr(), weight.numel())
-                accepted = self._refitter.set_named_weights(name, values, trt.TensorLocation.DEVICE)
-                check(accepted, f"take new values for '{name}'", _REEXPORT)
+            sent = self._offer(self._refitter, weights)
             # The refit runs on a stream of TensorRT's own.
             torch.cuda.synchronize(self.device)
             check(self._refitter.refit_cuda_engine(), f"refit {len(sent)} weights")
@@ -95,16 +90,10 @@ class TensorRTEngine(Engine):
                 check(self._refitter.unset_named_weights(name), f"let go of '{name}'")
 
     def companions(self, weights: Mapping[str, torch.Tensor]) -> list[str]:
-        trt = self._library.trt
-        trt_dtypes = {torch_dtype: trt_dtype for trt_dtype, torch_dtype in self._library.dtypes.items()}
         with torch.cuda.device(self.device):
-            offered = {name: weight.to(self.device).contiguous() for name, weight in weights.items()}
-            trial = trt.Refitter(self._engine, self._library.logger)  # never committed
-            for name, weight in offered.items():
-                values = trt.Weights(trt_dtypes[weight.dtype], weight.data_ptr(), weight.numel())
-                accepted = trial.set_named_weights(name, values, trt.TensorLocation.DEVICE)
-                self._library.check(accepted, f"take new values for '{name}'", _REEXPORT)
-            return list(trial.get_missing_weights())
+            trial = self._library.trt.Refitter(self._engine, self._library.logger)  # never committed
+            offered = self._offer(trial, weights)
+            return [name for name in trial.get_missing_weights() if name not in offered]
 
     def run(self, inputs: Inputs) -> torch.Tensor:
         with torch.cuda.device(self.device):
@@ -183,6 +172,17 @@ class TensorRTEngine(Engine):
                 self._engine = None
                 self._runtime = None
             self._bound = {}
+
+    def _offer(self, refitter: Any, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Returns the tensors that the refitter points into, which must outlive its use of them."""
+        trt = self._library.trt
+        trt_dtypes = {torch_dtype: trt_dtype for trt_dtype, torch_dtype in self._library.dtypes.items()}
+        offered = {name: weight.to(self.device).contiguous() for name, weight in weights.items()}
+        for name, weight in offered.items():
+            values = trt.Weights(trt_dtypes[weight.dtype], weight.data_ptr(), weight.numel())
+            accepted = refitter.set_named_weights(name, values, trt.TensorLocation.DEVICE)
+            self._library.check(accepted, f"take new values for '{name}'", _REEXPORT)
+        return offered
 
     def _prepare(self, inputs: Inputs, layout: tuple[Any, ...], stream: torch.cuda.Stream) -> _Workspace:
         if len(self._output_names) != 1:

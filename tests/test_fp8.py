@@ -30,6 +30,12 @@ from support.table import CASES
 FP8_TOLERANCE = 0.1
 
 
+@pytest.fixture(autouse=True)
+def tuned_small(comfyui, monkeypatch):
+    """An engine is checked at its tuned size, which takes a CPU long at 1024 pixels."""
+    monkeypatch.setattr("comfyui_tensorrt_anvil.bridge.fp8_accelerator._TUNED_PIXELS", SIDE)
+
+
 def assert_near(fast, model, other=None, **settings):
     """`other` is what ignoring the thing under test would give."""
     actual, expected = sample(fast, **settings), sample(model, **settings)

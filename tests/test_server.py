@@ -19,8 +19,6 @@ from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
 from support import SIDE, TOLERANCE, assert_differs, checkpoint, load
 from support.adapters import convolutions, kohya, norm_diffs
 
-ON_BOTH = pytest.mark.parametrize("flags", [("--cpu",), pytest.param((), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
-
 
 def picture(server, graph, model="model", **settings):
     outcome = server.run({**graph, **prompts.sampling(model, SIDE, SIDE, **settings)})
@@ -78,7 +76,11 @@ def test_export_then_load_then_sample(comfyui, tmp_path, flags, kind):
             picture(server, {"model": node("AnvilLoad", engine_name="absent.bundle")})
 
 
-@ON_BOTH
+@pytest.mark.parametrize(
+    "flags",
+    [pytest.param(("--cpu",), marks=pytest.mark.full), pytest.param((), marks=pytest.mark.gpu)],
+    ids=["cpu", "gpu"],
+)
 def test_accelerate_behind_a_lora_in_two_servers_that_share_a_cache(comfyui, tmp_path, flags, empty_cache):
 
     for base in ("first", "second"):
