@@ -78,7 +78,8 @@ class LoadedEngine:
         if self.bundle.manifest.weight_mode == FIXED:
             raise UnsupportedError(
                 f"{self.bundle.path.name} was exported with `lora` off, so it cannot take patches for "
-                f"{len(keys)} weights. Export again with `lora` on, or put the LoRA before AnvilExport."
+                f"{len(keys)} weights. Export again with `lora` on (`enable_lora` on TensorRTExporterNode), "
+                "or put the LoRA before AnvilExport."
             )
 
     def base_weights(self, names: Iterable[str]) -> dict[str, torch.Tensor]:

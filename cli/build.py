@@ -74,13 +74,18 @@ def run(options: argparse.Namespace) -> Reply:
 
 def _export_model(checkpoint: Path, settings: dict[str, Any]) -> dict[str, Any]:
     import comfy.sd
+    import comfy.utils
 
     from ..bridge import folders
     from ..bridge.exporting import ExportSettings, export_model
     from ..runtime.bundle import open_bundle
 
     with _loading(checkpoint, "a diffusion model"):
-        model = comfy.sd.load_diffusion_model(str(checkpoint))
+        # A whole checkpoint marks v-prediction and EDM outside its network, where only this loader looks.
+        if any(key.startswith("model.diffusion_model.") for key in comfy.utils.load_torch_file(str(checkpoint))):
+            model = comfy.sd.load_checkpoint_guess_config(str(checkpoint), output_vae=False, output_clip=False)[0]
+        else:
+            model = comfy.sd.load_diffusion_model(str(checkpoint))
     settings = {"width": 1024, "height": 1024, "batch_size": 1, **settings}
     _, name = export_model(model, ExportSettings(**settings))
     return {name: open_bundle(folders.engine_path(name)).manifest}

@@ -37,7 +37,7 @@ def copies_in(custom_nodes: Path) -> list[Path]:
 
 
 def _create(link: Path) -> Reply:
-    if others := [copy for copy in copies_in(link.parent) if copy != link]:
+    if others := [copy for copy in copies_in(link.parent) if copy != link or copy.resolve() != PACK]:
         raise AnvilError(
             f"ComfyUI has the pack already, in {others[0]}, and would load it twice. "
             "Keep using that copy, or move it away and try again."

@@ -29,7 +29,8 @@ class AnvilAccelerate(io.ComfyNode):
                 choice(
                     "shapes",
                     [ANY, EXACT],
-                    f"{ANY}: one engine for all sizes up to 2048 pixels. {EXACT}: one for each size and batch.",
+                    f"{ANY}: one engine for all sizes up to 2048 pixels (1280 for video). "
+                    f"{EXACT}: one for each size and batch.",
                 ),
                 precision_input(),
             ],

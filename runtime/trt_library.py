@@ -92,7 +92,7 @@ class Library:
 
     def refit_advice(self, capability: tuple[int, int] | None) -> str:
         if self.flavour == RTX and capability == _HOPPER and self.release > (1, 4):
-            return "On this GPU only TensorRT-RTX 1.4 builds refittable engines: install it, or turn `lora` off. "
+            return "On this GPU only TensorRT-RTX 1.4 refits: install it, or use AnvilExport with `lora` off. "
         return ""
 
     def deserialize(self, plan: memoryview, device: torch.device) -> tuple[Any, Any]:

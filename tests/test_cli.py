@@ -14,7 +14,7 @@ import torch
 
 from comfyui_tensorrt_anvil import cli
 from comfyui_tensorrt_anvil.benchmarks.comfyui import FOLDER_NAME, PACK
-from comfyui_tensorrt_anvil.benchmarks.random_weights import save
+from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
@@ -100,6 +100,16 @@ def test_build_writes_an_engine_that_the_loader_runs(comfyui):
     assert Path(engine["file"]).stat().st_mtime_ns == written
 
 
+def test_build_keeps_a_whole_checkpoints_prediction_type(comfyui, tmp_path):
+    weights = {
+        name if name in ("v_pred", "ztsnr") else f"model.diffusion_model.{name}": weight
+        for name, weight in random_checkpoint("sdxl_v").items()
+    }
+    sizes = ("--width", SIDE, "--height", SIDE, "--batch-size", 2, "--filename-prefix", f"{unique('whole')}/")
+    _, result = build(save(weights, tmp_path / "whole.safetensors"), *sizes, "--json")
+    assert_same_picture(run_node("AnvilLoad", engine_name=result["engines"][0]["engine_name"]), load("sdxl_v"))
+
+
 @pytest.mark.full
 def test_build_and_inspect_take_a_vae(comfyui, tmp_path):
     vae = save(random_vae("sd"), tmp_path / "vae.safetensors")
@@ -183,6 +193,10 @@ def test_link_makes_and_removes_a_link_and_nothing_else(tmp_path):
     (place / "pyproject.toml").write_bytes((PACK / "pyproject.toml").read_bytes())
     clone = place.rename(place.with_name("clone"))
     assert str(clone) in link()["error"] and not os.path.lexists(place)
-    clone.rename(place.with_name("clone.disabled"))
+    clone = clone.rename(place.with_name("clone.disabled"))
+    if os.name != "nt":
+        place.symlink_to(clone)
+        assert "has the pack already" in link()["error"] and place.resolve() == clone.resolve()
+        place.unlink()
     assert [link()["changed"] for _ in range(2)] == [True, False] and place.resolve() == PACK
     assert [link("--remove")["changed"] for _ in range(2)] == [True, False] and not os.path.lexists(place)

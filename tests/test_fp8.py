@@ -21,6 +21,8 @@ from comfyui_tensorrt_anvil.runtime.dtypes import FP8
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, UnsupportedError
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 from comfyui_tensorrt_anvil.runtime.summary import summarize
+from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
+from comfyui_tensorrt_anvil.runtime.trt_library import RTX, load_library
 
 from support import SIDE, accelerate, engine, export, load, load_file, model_folder, prompt, run_node, sample, unique
 from support.adapters import kohya, lora_file, with_lora
@@ -69,22 +71,27 @@ def test_a_patch_smaller_than_fp8s_steps_survives_on_average():
     assert pack("w", weight, None, patches_fp8=True).unpacked().mean() == pytest.approx(1.01, abs=0.001)
 
 
-@pytest.mark.parametrize("use", ["MatMul", "Gemm", "Add"])
-def test_rows_of_any_magnitude_come_through_an_fp8_product(backend, use):
-    helper, side = onnx.helper, 64
+def one_layer(use, side, element_type=onnx.TensorProto.FLOAT):
+    helper = onnx.helper
     steps = [helper.make_node("Transpose", ["w"], ["t"]), helper.make_node(use, ["x", "t"], ["y"])]
     if use == "Gemm":
         steps = [helper.make_node("Gemm", ["x", "w"], ["y"], transB=1)]
-    x, w, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [side, side]) for name in "xwy")
+    x, w, y = (helper.make_tensor_value_info(name, element_type, [side, side]) for name in "xwy")
     graph = helper.make_model(
         helper.make_graph(steps, "g", [x, w], [y]), opset_imports=[helper.make_opsetid("", 23)], ir_version=10
     )
+    return graph.SerializeToString()
+
+
+@pytest.mark.parametrize("use", ["MatMul", "Gemm", "Add"])
+def test_rows_of_any_magnitude_come_through_an_fp8_product(backend, use):
+    side = 64
     rows, matrix = torch.randn(2, side, side, generator=torch.Generator().manual_seed(0))
     rows *= torch.logspace(-6, 6, side)[:, None]
     rows[0] = 0
     packed = pack("w", matrix, None, patches_fp8=False)
     opened = open_backend(backend, comfy.model_management.get_torch_device(), folders.cache())
-    plan = opened.build(with_fp8(graph.SerializeToString(), ["w"]), {}, {"w": packed.values}, (), ignore_progress)
+    plan = opened.build(with_fp8(one_layer(use, side), ["w"]), {}, {"w": packed.values}, (), ignore_progress)
     loaded = opened.load(plan, use)
     output = loaded.run_all({"x": rows, "w/scale": packed.scale})["y"].cpu()
     loaded.close()
@@ -115,6 +122,15 @@ def test_each_transformer_is_exported_with_its_blocks_in_fp8(case, backend):
     assert not sizes.keys() & fast.engine.bundle.section("bound").keys()
     assert_near(fast, model, **case.inputs(model))
     assert "fp8" in summarize(fast.engine.bundle.path, fast.load_device, folders.cache()).rows["Precision"]
+
+
+def test_a_tensorrt_plan_holds_a_matrix_in_one_byte_a_weight(comfyui):
+    rtx = TensorRTBackend(load_library(RTX), comfy.model_management.get_torch_device(), folders.cache())
+    if rtx.capability is None and rtx.library.release < (1, 7):
+        pytest.skip("without a GPU, FP8 plans are known to build only from TensorRT-RTX 1.7 on")
+    matrix = pack("w", torch.randn(2048, 2048), None, patches_fp8=False).values
+    graph = with_fp8(one_layer("MatMul", 2048, onnx.TensorProto.BFLOAT16), ["w"])
+    assert 1 < rtx.build(graph, {}, {"w": matrix}, (), ignore_progress)["engine"].nbytes / matrix.numel() < 1.5
 
 
 def test_loras_go_in_by_refit_and_come_out_exactly(backend):

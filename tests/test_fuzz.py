@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import pickle
 import random
+import re
 import sys
 import tracemalloc
 from collections import Counter
@@ -22,6 +23,7 @@ from comfyui_tensorrt_anvil.export.twin import META, PlainOps, weights_of
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, BackendError, BundleError
 from comfyui_tensorrt_anvil.runtime.summary import summarize
 
+from support.limits import ram_left
 from support.raw_bundles import ABSENT, changed, content_of, parts_of, places_in, with_changes
 from support.tiny import (
     MODEL_FILE,
@@ -195,8 +197,11 @@ def test_no_setting_of_any_architecture_takes_much_ram(comfyui, kind):
     tracemalloc.start()
     try:
         for place, value in itertools.product(places_in(description["unet_config"]), (2**20, [2**20])):
-            with contextlib.suppress(Exception):
-                rebuild_model(changed(description, ("unet_config", *place), value), tensors, weights)
+            try:
+                with ram_left(2**30):  # for tensors, which tracemalloc does not see
+                    rebuild_model(changed(description, ("unet_config", *place), value), tensors, weights)
+            except Exception as error:
+                assert not re.search("MemoryError|DefaultCPUAllocator", repr(error)), place
             assert tracemalloc.get_traced_memory()[1] < 2**27, place
     finally:
         tracemalloc.stop()

@@ -56,10 +56,14 @@ def test_reforges_saved_workflows(server):
     assert run_saved(server, "reforge") == Profile(Size(1, 64, 72, 1), Size(2, 192, 128, 693), Size(4, 320, 256, 1155))
 
 
+@ON_BOTH
+def test_the_originals_saved_static_workflows(server):
+    assert run_saved(server, "static") == Profile(Size(2, 320, 256, 1), Size(2, 320, 256, 77), Size(2, 320, 256, 1024))
+
+
 @pytest.mark.full
 @ON_BOTH
-def test_the_originals_saved_workflows(server):
-    assert run_saved(server, "static") == Profile(Size(2, 320, 256, 1), Size(2, 320, 256, 77), Size(2, 320, 256, 1024))
+def test_the_originals_saved_dynamic_workflows(server):
     assert run_saved(server, "dynamic") == Profile(
         Size(1, 320, 256, 1), Size(2, 384, 320, 231), Size(4, 448, 512, 9856)
     )
