@@ -46,7 +46,7 @@ def install_files(base):
             (base / folder).mkdir(parents=True, exist_ok=True)
             (base / folder / name).touch()
     shutil.copy(checkpoint("sd15"), base / "models" / "diffusion_models")
-    save(random_vae("wan"), base / "models" / "vae" / "wan.safetensors")
+    save(random_vae("wan", seed=7), base / "models" / "vae" / "wan.safetensors")
     (base / "models" / "tensorrt").mkdir()
 
 
