@@ -18,7 +18,7 @@ from ..runtime.bundle import Bundle, open_bundle
 from ..runtime.container import blaming, damaged
 from ..runtime.dtypes import FP8, scale_name
 from ..runtime.errors import BundleError, UnsupportedError
-from ..runtime.legacy_file import is_legacy_file
+from ..runtime.legacy_file import refuse_legacy_file
 from .engine_patcher import EnginePatcher, ManagedEngine
 from .feedback import announce, current_node
 from .loaded_engine import LoadedEngine, backend_for_bundle
@@ -28,11 +28,7 @@ from .seam import Seam
 
 def load_model(path: Path, source: Any | None = None) -> EnginePatcher:
     """`source` is the MODEL that the engine was exported from, for when its checkpoint cannot be found."""
-    if is_legacy_file(path):
-        raise BundleError(
-            f"{path.name} comes from an earlier TensorRT pack, and does not say which kind of model it is. "
-            "Load it with TensorRTLoader or TensorRTLoaderNode, or export the model again with AnvilExport."
-        )
+    refuse_legacy_file(path)
     patcher = model_from_bundle(open_bundle(path), source)
     if source is not None:
         _check_source(patcher.model.anvil_engine, source)
@@ -63,7 +59,11 @@ def _require_same_weights(bundle: Bundle, weights: Mapping[str, torch.Tensor]) -
             f"{len(differing) - 1} other weights. Export the model again."
         )
     scales = {scale_name(name) for name, weight in bundle.manifest.weights.items() if weight.get("fp8")}
-    stored = {name: tensor for part in ("bound", "outside", "kept") for name, tensor in bundle.section(part).items()}
+    sections = {section: bundle.section(section) for section in ("bound", "outside", "kept")}
+    for name, weight in bundle.manifest.weights.items():
+        if "section" in weight and name not in sections.get(weight["section"], ()):
+            raise damaged(bundle.path, f"it lacks the weight '{name}'")
+    stored = {name: tensor for members in sections.values() for name, tensor in members.items()}
     for name in scales:
         if name not in stored or (stored[name].dtype, stored[name].shape) != (torch.float32, (1,)):
             raise damaged(bundle.path, f"it lacks the number '{name}'")

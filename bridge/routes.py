@@ -10,7 +10,6 @@ from aiohttp import web
 
 from ..runtime.bundle import open_bundle
 from ..runtime.errors import AnvilError, BundleError
-from ..runtime.legacy_file import is_legacy_file
 from ..runtime.summary import Summary, summarize
 from ..runtime.vae_file import open_vae_file
 from ..runtime.vae_layout import DIRECTIONS
@@ -47,9 +46,7 @@ def _summarize(path: Path) -> Summary:
 
 
 def _model_summary(path: Path) -> Summary:
-    if is_legacy_file(path):
-        raise BundleError(f"{path.name} comes from an earlier TensorRT pack. Load it with TensorRTLoaderNode.")
-    config, summary = open_bundle(path).manifest.model.get("config"), _summarize(path)
+    summary, config = _summarize(path), open_bundle(path).manifest.model.get("config")
     if summary.runs_here and not any(config == known.__name__ for known in comfy.supported_models.models):
         return Summary(summary.rows, False, "This ComfyUI does not have that kind of model. Update ComfyUI.")
     return summary

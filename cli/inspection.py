@@ -5,7 +5,6 @@ import dataclasses
 import tempfile
 from pathlib import Path
 
-from ..runtime.errors import AnvilError
 from .reply import CANNOT_RUN_HERE, DONE, Reply, labelled
 
 
@@ -18,15 +17,8 @@ def run(options: argparse.Namespace) -> Reply:
     import torch
 
     from ..runtime.cache import DiskCache
-    from ..runtime.legacy_file import is_legacy_file
     from ..runtime.summary import summarize
-    from ..runtime.vae_layout import PLAN_SUFFIX
 
-    if options.file.suffix.lower() != PLAN_SUFFIX and options.file.is_file() and is_legacy_file(options.file):
-        raise AnvilError(
-            f"{options.file} seems to come from an earlier TensorRT pack, whose files have no manifest to read. "
-            "Load it with TensorRTLoader or TensorRTLoaderNode, or build the engine again."
-        )
     device = torch.device("cuda", 0) if torch.cuda.is_available() and not options.cpu else torch.device("cpu")
     with tempfile.TemporaryDirectory() as unused:
         summary = summarize(options.file, device, DiskCache(Path(unused), 0))

@@ -82,16 +82,6 @@ def export_bundle(
             spec, weights, weight_mode, backend, patcher.load_device, cache, part_of(on_progress, 0.04, 0.97), packed
         )
         in_fp8 = packed.keys() - built.outside.keys()
-        manifest = built.manifest(
-            identity,
-            weights={name: _entry(sources[name], digests[name], name in in_fp8) for name in spec.weights},
-            model=description,
-            source={
-                "name": checkpoint and checkpoint.name,
-                "fingerprint": checkpoint and file_fingerprint(checkpoint),
-                "dtype": dtype_name(patcher.model_dtype()),
-            },
-        )
         # No checkpoint has the weights that a LoRA or merge changed, and later LoRAs must be added to them.
         beside_plan = {*built.bound, *built.outside}
         kept = {
@@ -99,19 +89,32 @@ def export_bundle(
             for name in patched
             if weight_mode == REFIT and name not in beside_plan
         }
+        stored = {"bound": built.bound, "outside": built.outside, "kept": kept}
+        section_of = {name: section for section, members in stored.items() for name in members}
+        manifest = built.manifest(
+            identity,
+            weights={
+                name: _entry(sources[name], digests[name], name in in_fp8, section_of.get(name))
+                for name in spec.weights
+            },
+            model=description,
+            source={
+                "name": checkpoint and checkpoint.name,
+                "fingerprint": checkpoint and file_fingerprint(checkpoint),
+                "dtype": dtype_name(patcher.model_dtype()),
+            },
+        )
         if path.exists():  # another process has taken the name during the build
             path, _ = _free_or_same(folder, naming, identity)
-        return write_bundle(
-            path,
-            manifest,
-            {"plan": built.plan, "bound": built.bound, "outside": built.outside, "kept": kept, "model": model_tensors},
-        )
+        return write_bundle(path, manifest, {"plan": built.plan, **stored, "model": model_tensors})
 
 
-def _entry(source: ModelWeight, digest: str, in_fp8: bool) -> dict[str, Any]:
+def _entry(source: ModelWeight, digest: str, in_fp8: bool, section: str | None) -> dict[str, Any]:
     entry = {"shape": list(source.stored.shape), "digest": digest, "patched": bool(source.patches)}
     if in_fp8:
         entry["fp8"] = FROM_FP8 if source.is_fp8 else FROM_WIDER
+    if section:
+        entry["section"] = section
     return entry
 
 

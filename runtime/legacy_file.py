@@ -81,6 +81,14 @@ def is_legacy_file(path: Path) -> bool:
         return False
 
 
+def refuse_legacy_file(path: Path) -> None:
+    if is_legacy_file(path):
+        raise BundleError(
+            f"{path.name} comes from an earlier TensorRT pack, and does not say which kind of model it is. "
+            "Load it with TensorRTLoader or TensorRTLoaderNode, or export the model again with AnvilExport."
+        )
+
+
 def open_legacy_file(path: Path) -> LegacyFile:
     """Reads the lengths and the JSON, and none of the plan."""
     with _reading(path) as file:

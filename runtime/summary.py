@@ -12,6 +12,7 @@ from .cache import DiskCache
 from .container import VAE, kind_of
 from .engine import TITLES, BuiltWith
 from .errors import BackendError, BundleError
+from .legacy_file import refuse_legacy_file
 from .ort_backend import ONNXRUNTIME
 from .profile import Profile
 from .trt_library import RTX
@@ -29,7 +30,10 @@ class Summary:
 
 
 def summarize(path: Path, device: torch.device, cache: DiskCache) -> Summary:
-    if path.suffix.lower() == PLAN_SUFFIX or kind_of(path) == VAE:
+    is_bare_vae_plan = path.suffix.lower() == PLAN_SUFFIX
+    if not is_bare_vae_plan:
+        refuse_legacy_file(path)
+    if is_bare_vae_plan or kind_of(path) == VAE:
         file = open_vae_file(path)
         reason = reason_against(file.backend_name, file.manifest.built_with if file.manifest else None, device, cache)
         return Summary({**_vae_rows(file), **_size_row(file.size_bytes)}, not reason, reason)

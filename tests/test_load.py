@@ -28,6 +28,7 @@ from support import (
     sample,
     unique,
 )
+from support.raw_bundles import ABSENT, changed, content_of, parts_of
 
 
 def listed():
@@ -147,3 +148,17 @@ def test_a_prompt_that_is_too_long_is_not_cut(backend):
 def test_an_engine_is_not_saved_as_a_checkpoint_of_nothing(comfyui):
     with pytest.raises(UnsupportedError, match="cannot be saved"):
         run_node("ModelSave", model=engine("sd15", "onnxruntime"), filename_prefix="saved")
+
+
+@pytest.mark.parametrize("section", ["bound", "outside", "kept"])
+def test_a_bundle_that_lacks_a_stored_weight_stops_the_loader(comfyui, section):
+    model = load("auraflow").clone()
+    bias = "diffusion_model.init_x_linear.bias"
+    model.add_patches({bias: ("diff", (torch.ones_like(model.get_model_object(bias)),))})
+    path = folders.engine_path(export(model, "onnxruntime"))
+    manifest, tensors = parts_of(path)
+    lost = min(name for name in tensors if name.startswith(f"{section}/"))
+    damaged = path.with_stem(unique("damaged"))
+    damaged.write_bytes(content_of(manifest, changed(tensors, [lost], ABSENT)))
+    with pytest.raises(BundleError, match=f"is damaged.*lacks the weight '{lost.removeprefix(f'{section}/')}'"):
+        run_node("AnvilLoad", engine_name=folders.engine_name(damaged))
