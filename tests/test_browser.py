@@ -221,7 +221,7 @@ def test_the_loader_describes_the_chosen_engine(editor, manifest):
 
     engine_file(editor, "earlier.bundle").write_bytes(reforge_bundle(b"ftrt" + bytes(100)))
     editor.set("it", "engine_name", "earlier.bundle")
-    panel.to_contain_text("Load it with TensorRTLoaderNode")
+    panel.to_contain_text(re.compile(r"earlier TensorRT pack.*Load it with TensorRTLoader or TensorRTLoaderNode"))
     editor.set("it", "engine_name", "../tensorrt/real.bundle")
     panel.to_contain_text("leaves the tensorrt folder")
 
