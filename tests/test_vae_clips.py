@@ -234,9 +234,8 @@ def test_vram_depends_neither_on_a_clips_length_nor_on_how_many_came_before(vae)
         return torch.cuda.max_memory_allocated()
 
     peak(21)
-    # The allocator rounds, and one step's caches take 30 MB even in this narrow VAE.
-    assert peak(205) < peak(21) + 8 * 2**20
-    before, engines = torch.cuda.memory_allocated(), loaded_engines()
+    assert peak(205) <= peak(21)
+    before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), loaded_engines()
     for _ in range(20):
         peak(21)
-    assert torch.cuda.memory_allocated() == before and loaded_engines() == engines
+    assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), loaded_engines()) == before
