@@ -78,12 +78,13 @@ class OnnxRuntimeBackend(Backend):
             session = self._ort.InferenceSession(graph, options, providers, enable_fallback=False)
         except Exception as error:
             raise _failure("load", error, "Update it, or export again.") from error
+        types = {}
         for value in session.get_inputs():
             if value.type not in _TYPES:
                 raise BackendError(
                     f"The input {value.name!r:.200} has the unsupported type {value.type}. Export again."
                 )
-        types = {value.name: _TYPES[value.type] for value in session.get_inputs()}
+            types[value.name] = _TYPES[value.type]
         constants = {name.removeprefix(_CONSTANT): plan[name] for name in plan if name.startswith(_CONSTANT)}
         return OnnxRuntimeEngine(session, types, constants, self.device)
 

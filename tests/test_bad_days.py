@@ -56,9 +56,7 @@ class Kind(NamedTuple):
         assert relative_error(self.run(self.load(name)), stored_result(self.result)) < TOLERANCE[torch.float32]
 
     def placed(self, content):
-        name = installed(self.file)
-        folders.engine_path(name).write_bytes(content)
-        return name
+        return installed(self.file, content=content)
 
 
 def export_model(prefix, model=None):

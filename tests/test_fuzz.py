@@ -167,8 +167,7 @@ def test_a_configuration_that_would_never_end_or_fill_the_ram_is_refused(use, ch
     ],
 )
 def test_a_value_that_only_a_later_step_would_trip_over_stops_the_loader(comfyui, changes, reason):
-    name = installed(MODEL_FILE)
-    folders.engine_path(name).write_bytes(with_changes(MODEL_FILE, changes))
+    name = installed(MODEL_FILE, content=with_changes(MODEL_FILE, changes))
     with pytest.raises(BundleError, match=reason):
         load_model(name)
 

@@ -1,7 +1,6 @@
 """The model and the VAE behind tests/data/format_1. Their weights come from a hash, so they are the same everywhere."""
 
 import hashlib
-import shutil
 from pathlib import Path
 
 import comfy.model_management
@@ -79,11 +78,12 @@ def stored_result(name):
     return safetensors.torch.load_file(FORMAT_1 / "results.safetensors")[name]
 
 
-def installed(file, name=None):
-    """The name of a copy in the engine folder."""
+def installed(file, name=None, content=None):
+    """The name of a copy in the engine folder, which holds `content` instead if that is given."""
     path = folders.export_folder() / (name or f"{unique('tiny')}/{file.name}")
     path.parent.mkdir(parents=True, exist_ok=True)
-    return folders.engine_name(Path(shutil.copyfile(file, path)))
+    path.write_bytes(file.read_bytes() if content is None else content)
+    return folders.engine_name(path)
 
 
 def load_model(name):
