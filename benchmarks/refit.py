@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from .workbench import Workbench, model_options, polling, timed, vram_in_use, workbench
+from .vram import VramMeter
+from .workbench import Workbench, model_options, polling, timed, workbench
 
 _SWITCHES, _CALLS = 6, 20
 
@@ -51,9 +52,10 @@ def measure(bench: Workbench, rank: int) -> None:
     outputs = {}
     for label, base in (("PyTorch", model), ("Engine", engine), ("Engine with `lora` off", fixed)):
         memory.unload_all_models()
-        before = vram_in_use()
+        vram = VramMeter().read
+        before = vram()
         memory.load_models_gpu([base])
-        taken = vram_in_use() - before
+        taken = vram() - before
         outputs[label, "base"] = call(base)
         per_call = statistics.median(timed(functools.partial(call, base)) for _ in range(_CALLS))
         print(
@@ -62,7 +64,7 @@ def measure(bench: Workbench, rank: int) -> None:
         if base is fixed:
             continue
         patched = [comfy.sd.load_lora_for_models(base, None, lora, 1.0, 0)[0] for lora in loras]
-        with polling(vram_in_use) as readings:
+        with polling(vram) as readings:
             times = [timed(functools.partial(memory.load_models_gpu, [patched[n % 2]])) for n in range(_SWITCHES + 1)]
         outputs[label, "lora"] = call(patched[_SWITCHES % 2])
         print(

@@ -1,11 +1,13 @@
 """Time, error and VRAM of a KSampler in a real server: in PyTorch, behind AnvilAccelerate and behind AnvilLoad."""
 
 import argparse
+import functools
 import time
 
 from . import prompts
 from .server import Prompt, Server
-from .workbench import Workbench, model_options, polling, sample, vram_in_use, workbench
+from .vram import VramMeter
+from .workbench import Workbench, model_options, polling, sample, workbench
 
 _STEPS, _RUNS = 20, 3
 
@@ -19,25 +21,25 @@ def main(arguments: list[str]) -> int:
     with workbench(options) as bench:
         from ..export.verify import relative_error
 
-        without_comfyui = vram_in_use()
+        meter = VramMeter()
         with bench.server() as server:
             print(f"{_STEPS} steps with CFG at {bench.pixels}x{bench.pixels}; median of {_RUNS} runs")
             print("Route       first run  sampler  speed   error  peak VRAM", flush=True)
-            results = {}
+            results, vram = {}, functools.partial(meter.read, server.process.pid)
             for route in ("pytorch", *options.routes):
                 graph = _graph(server, bench, route, options.shapes)
-                with polling(vram_in_use) as readings:
+                with polling(vram) as readings:
                     result = results[route] = sample(server, graph, bench.pixels, _STEPS, _RUNS)
                 speed = results["pytorch"].seconds / result.seconds
                 error = relative_error(result.latent, results["pytorch"].latent)
                 print(
                     f"{route:<10} {result.first_seconds:8.1f} s {result.seconds:6.2f} s {speed:5.2f}x {error:7.4f} "
-                    f"{(max(readings) - without_comfyui) / 1e9:7.2f} GB",
+                    f"{max(readings) / 1e9:7.2f} GB",
                     *result.said[-1:],
                     flush=True,
                 )
                 _unload(server)
-                print(f"{'':<10} unloaded: {(vram_in_use() - without_comfyui) / 1e9:.2f} GB", flush=True)
+                print(f"{'':<10} unloaded: {vram() / 1e9:.2f} GB", flush=True)
     return 0
 
 

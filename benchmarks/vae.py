@@ -15,7 +15,8 @@ import torch
 
 from .comfyui import find_comfyui, import_comfyui
 from .machine import describe_machine
-from .workbench import polling, timed, vram_in_use
+from .vram import VramMeter
+from .workbench import polling, timed
 
 ENGINE, SAME_TILES, UNTILED = "engine", "ComfyUI, same tiles", "ComfyUI, untiled"
 Clip = tuple[int, int, int]  # frames, width, height
@@ -108,11 +109,11 @@ def _measure(work: Callable[[], torch.Tensor], runs: int) -> tuple[dict[str, Any
     output = work().cpu()  # builds and compiles
     memory.unload_all_models()
     memory.soft_empty_cache()
-    with polling(vram_in_use) as readings:
+    with polling(VramMeter().read) as readings:
         work()
     seconds = statistics.median(timed(work) for _ in range(runs))
     memory.unload_all_models()
-    return {"seconds": seconds, "peak_vram": max(readings) - readings[0] if readings[0] else None}, output
+    return {"seconds": seconds, "peak_vram": max(readings) - readings[0] if torch.cuda.is_available() else None}, output
 
 
 def _print(case: dict[str, Any]) -> None:

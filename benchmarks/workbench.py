@@ -110,12 +110,6 @@ def polling(read: Callable[[], int]) -> Iterator[list[int]]:
         thread.join()
 
 
-def vram_in_use() -> int:
-    """By all processes, as the driver sees it."""
-    free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
-    return total - free
-
-
 def timed(work: Callable[[], object]) -> float:
     _wait_for_gpu()
     started = time.perf_counter()

@@ -13,6 +13,7 @@ from comfyui_tensorrt_anvil.benchmarks import prompts
 from comfyui_tensorrt_anvil.benchmarks.prompts import node
 from comfyui_tensorrt_anvil.benchmarks.random_weights import save
 from comfyui_tensorrt_anvil.benchmarks.server import running_server
+from comfyui_tensorrt_anvil.benchmarks.vram import VramMeter, listed_vram
 from comfyui_tensorrt_anvil.export.verify import relative_error
 
 from support import RANGED, SIDE, assert_differs, checkpoint
@@ -72,19 +73,17 @@ def test_a_second_comfyui_finishes_the_export_of_one_that_is_killed_and_two_buil
         assert 0 < relative_error(fast, plain) < 1e-4
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [pytest.param(["--cpu"], marks=pytest.mark.full), pytest.param([], marks=pytest.mark.gpu)],
-    ids=["cpu", "gpu"],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("flags", [["--cpu"], pytest.param([], marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
 def test_200_prompts_that_change_size_lora_and_engine_leave_memory_flat(base, flags):
-    if not flags and "PYTEST_XDIST_WORKER" in os.environ:
-        pytest.skip("the driver counts every process's VRAM, so run this one with -n 0")
     for seed in range(1, LORAS):
         save(kohya("sd15", seed) | convolutions("sd15", seed), base / "models" / "loras" / f"{seed}.safetensors")
     # The default cache keeps every prompt's outputs for as long as there is RAM, and glibc keeps freed blocks.
     returning = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
+    meter = VramMeter()
     with running_server(base, [*flags, "--cache-classic"], environment=returning) as server:
+        if not flags and "PYTEST_XDIST_WORKER" in os.environ and listed_vram(server.process.pid) is None:
+            pytest.skip("this driver does not tell processes' VRAM apart, so run this one with -n 0")
         sources = [
             {"loader": prompts.unet_loader("0.safetensors"), "fast": node("AnvilAccelerate", model=("loader", 0))}
         ]
@@ -101,8 +100,7 @@ def test_200_prompts_that_change_size_lora_and_engine_leave_memory_flat(base, fl
             sampling = prompts.sampling("lora" if seed else "fast", *SIZES[index % len(SIZES)], steps=2)
             latents.append(server.latent(server.run(graph | sampling)))
             ram.append(_resident_bytes(server))
-            (device, *_) = server.request("/system_stats")["devices"]
-            vram.append(device["vram_total"] - device["vram_free"] + device["torch_vram_free"])
+            vram.append(meter.read(server.process.pid))
 
     cycle = len(sources) * len(SIZES) * LORAS
     assert all(relative_error(again, first) < 0.01 for first, again in zip(latents, latents[cycle:], strict=False))

@@ -15,7 +15,8 @@ import torch
 
 from ...runtime.bundle import open_bundle
 from ..server import Outcome, Prompt, Server, running_server
-from ..workbench import polling, vram_in_use
+from ..vram import VramMeter
+from ..workbench import polling
 from . import graphs
 from .entries import COMPILE_GRAPH, EXPORTED, Settings, Subject
 
@@ -35,13 +36,14 @@ class Venue:
 
 class Heat(contextlib.ExitStack):
     _server: Server
+    _meter: VramMeter | None
 
     def __init__(self, venue: Venue, subject: Subject, checkpoint: Path, contender: str, base: Path) -> None:
         super().__init__()
         self._venue, self._subject, self._checkpoint, self._contender = venue, subject, checkpoint, contender
         self._settings, self._base = venue.settings, base
         self._primed = base / "primed.txt"  # written after a first image, with the engine's name if there is one
-        self._engine_name, self._has_sampled, self._vram_of_others = "", False, 0
+        self._engine_name, self._has_sampled = "", False
 
     def cold(self) -> Figures:
         self.close()
@@ -62,7 +64,7 @@ class Heat(contextlib.ExitStack):
         with polling(self._vram) as readings:
             self._sample(1, _FEW_STEPS)
         if not self._venue.cpu:
-            figures["peak_vram_bytes"] = max(readings) - self._vram_of_others
+            figures["peak_vram_bytes"] = max(readings)
         runs = [self._sample(2 + run, self._settings.steps) for run in range(self._settings.runs)]
         figures.update(_spread("sampler", [outcome.seconds["sampler"] for outcome in runs]))
         timed = self._probe("TimeDenoiser")
@@ -91,7 +93,7 @@ class Heat(contextlib.ExitStack):
     def _first_image(self, steps: int) -> Figures:
         """In a new server, from the first prompt to the first latent."""
         self.close()
-        self._vram_of_others = self._vram()
+        self._meter = None if self._venue.cpu else VramMeter()
         figures: Figures = {"seconds": 0.0}
         with _timed(figures, "server_start_seconds"):
             self._server = self.enter_context(self._started())
@@ -125,8 +127,8 @@ class Heat(contextlib.ExitStack):
             "file_bytes": file.stat().st_size,
             "idle_ram_bytes": ram[0],
             "peak_ram_bytes": max(ram),
-            "idle_vram_bytes": None if self._venue.cpu else vram[0] - self._vram_of_others,
-            "peak_vram_bytes": None if self._venue.cpu else max(vram) - self._vram_of_others,
+            "idle_vram_bytes": None if self._venue.cpu else vram[0],
+            "peak_vram_bytes": None if self._venue.cpu else max(vram),
         }
 
     def _sample(self, seed: int, steps: int) -> Outcome:
@@ -140,7 +142,7 @@ class Heat(contextlib.ExitStack):
         return self._server.run({**model, **graph})
 
     def _vram(self) -> int:
-        return 0 if self._venue.cpu else vram_in_use()
+        return self._meter.read(self._server.process.pid) if self._meter else 0
 
     @contextlib.contextmanager
     def _started(self) -> Iterator[Server]:

@@ -1,0 +1,44 @@
+"""VRAM as the driver sees it, which includes what TensorRT and CUDA take outside PyTorch."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+
+
+class VramMeter:
+    """One process's VRAM. Where the driver does not list processes, as on Windows, it is the whole GPU's growth."""
+
+    def __init__(self) -> None:
+        self._others = _in_use()
+
+    def read(self, pid: int | None = None) -> int:
+        own = listed_vram(pid or os.getpid())
+        return _in_use() - self._others if own is None else own
+
+
+def listed_vram(pid: int) -> int | None:
+    if (nvml := _nvml()) is None:
+        return None
+    gpus = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+    processes = [each for gpu in gpus for each in nvml.nvmlDeviceGetComputeRunningProcesses(gpu)]
+    return sum(each.usedGpuMemory or 0 for each in processes if each.pid == pid) or None
+
+
+@functools.cache
+def _nvml() -> Any:
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml
+
+
+def _in_use() -> int:
+    free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
+    return total - free
