@@ -1,4 +1,4 @@
-"""AnvilAccelerate with FP8. TensorRT cannot read such weights in place, so each checkpoint gets an engine of its own.
+"""AnvilAccelerate with FP8. ComfyUI's own weights are not packed as the engine needs, so each checkpoint gets one.
 
 That engine takes the model's place for a whole sampler, which keeps PyTorch's copy of the weights out of VRAM.
 """

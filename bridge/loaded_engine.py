@@ -13,14 +13,14 @@ from ..arch import architecture_named
 from ..arch.base import Network
 from ..arch.dispatch import run_on_engine
 from ..export.build import FIXED
-from ..export.fp8 import FROM_FP8, pack
+from ..export.fp8 import pack
 from ..export.resources import within_memory
 from ..export.twin import borrowing, weights_of
 from ..export.weights import PREFIX, WeightPatcher
 from ..refit.patched_engine import PatchedEngine
 from ..runtime.backends import open_backend
 from ..runtime.bundle import Bundle
-from ..runtime.dtypes import scale_name
+from ..runtime.dtypes import FROM_FP8, scale_name
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError, BackendError, UnsupportedError
 from ..runtime.splitter import Call

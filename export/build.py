@@ -57,9 +57,10 @@ def build_checked(
     bound = {name: weight for name, weight in used.items() if stays_an_input(weight, weight_mode)}
     constants = {name: weight for name, weight in used.items() if name not in bound}
     onnx, key = graph.onnx, spec.key
-    if packed:  # TensorRT takes FP8 weights only as constants
-        onnx, key = with_fp8(onnx, packed), key_of(key, FP8)
-        constants |= {name: matrix.values for name, matrix in packed.items()}
+    if packed:
+        as_inputs = weight_mode != FIXED
+        onnx, key = with_fp8(onnx, packed, as_inputs), key_of(key, FP8, as_inputs)
+        (bound if as_inputs else constants).update({name: matrix.values for name, matrix in packed.items()})
         bound |= {scale_name(name): matrix.scale for name, matrix in packed.items()}
     if device.type == "cuda":
         torch.cuda.empty_cache()

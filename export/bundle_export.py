@@ -10,7 +10,7 @@ from typing import Any
 from ..refit.fingerprint import file_fingerprint, weight_digest
 from ..runtime.bundle import Bundle, open_bundle, write_bundle
 from ..runtime.cache import DiskCache, key_of
-from ..runtime.dtypes import dtype_name
+from ..runtime.dtypes import FROM_FP8, FROM_WIDER, dtype_name
 from ..runtime.engine import Backend
 from ..runtime.errors import BundleError
 from ..runtime.legacy_file import starts_as_anvil_bundle
@@ -18,7 +18,6 @@ from ..runtime.progress import OnProgress, part_of
 from .build import REFIT, build_checked, stays_an_input
 from .description import describe_model
 from .effective_weights import EffectiveWeights
-from .fp8 import FROM_FP8, FROM_WIDER
 from .graph import GraphSpec
 from .resources import Needs, needs_of_build, require_room, within_memory
 from .weights import ModelWeight, WeightPatcher, model_weights
@@ -83,12 +82,8 @@ def export_bundle(
         )
         in_fp8 = packed.keys() - built.outside.keys()
         # No checkpoint has the weights that a LoRA or merge changed, and later LoRAs must be added to them.
-        beside_plan = {*built.bound, *built.outside}
-        kept = {
-            name: packed[name].values if name in in_fp8 and sources[name].is_fp8 else weights[name]
-            for name in patched
-            if weight_mode == REFIT and name not in beside_plan
-        }
+        unrounded = {*built.bound, *built.outside} - {name for name in in_fp8 if not sources[name].is_fp8}
+        kept = {name: weights[name] for name in patched if weight_mode == REFIT and name not in unrounded}
         stored = {"bound": built.bound, "outside": built.outside, "kept": kept}
         section_of = {name: section for section, members in stored.items() for name in members}
         manifest = built.manifest(
@@ -119,18 +114,14 @@ def _entry(source: ModelWeight, digest: str, in_fp8: bool, section: str | None) 
 
 
 def _needs(spec: GraphSpec, sources: dict[str, ModelWeight], weight_mode: str) -> Needs:
-    in_plan = {
-        name: spec.stored_bytes(name)
-        for name, weight in spec.weights.items()
-        if name in spec.fp8 or not stays_an_input(weight, weight_mode)
-    }
-    bound = sum(weight.nbytes for name, weight in spec.weights.items() if name not in in_plan)
+    in_plan = {name for name, weight in spec.weights.items() if not stays_an_input(weight, weight_mode)}
+    bound = sum(map(spec.stored_bytes, spec.weights.keys() - in_plan))
     kept = sum(
-        size if sources[name].is_fp8 else spec.weights[name].nbytes
-        for name, size in in_plan.items()
-        if weight_mode == REFIT and name in sources and sources[name].patches
+        spec.weights[name].nbytes
+        for name, source in sources.items()
+        if weight_mode == REFIT and source.patches and (name in in_plan or (name in spec.fp8 and not source.is_fp8))
     )
-    needs = needs_of_build(sum(in_plan.values()), bound, kept)
+    needs = needs_of_build(sum(map(spec.stored_bytes, in_plan)), bound, kept)
     return needs._replace(ram=needs.ram + sum(map(spec.stored_bytes, spec.fp8)))  # packed just before the build
 
 

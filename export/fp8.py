@@ -12,8 +12,6 @@ from ..arch.base import Architecture, Network
 from ..runtime.dtypes import FP8
 from ..runtime.errors import UnsupportedError
 
-# In a manifest: whether a matrix's base, which patches are added to, has FP8's values already.
-FROM_FP8, FROM_WIDER = "from_fp8", "from_wider"
 LARGEST = 448.0
 _ROUNDS_TO_LARGEST = 464.0
 _ALIGNMENT = 16  # of both sides, for the tensor cores

@@ -2,6 +2,9 @@
 
 Each row of the activations is scaled by its own largest value, so nothing is calibrated and nothing saturates. Q/DQ
 scales have to be constants, so they are fixed, and the true scales are multiplied in after the product.
+
+TensorRT refuses FP8 inputs, and TensorRT-RTX 1.4 cannot make FP8 constants refittable. So a matrix that may change
+comes in as bytes, which the graph turns back into FP8 just before its product.
 """
 
 from collections.abc import Collection
@@ -13,14 +16,15 @@ from .fp8 import LARGEST
 # Exact in every dtype. It brings both factors below 2, so that their product cannot overflow fp16.
 _FIXED_SCALE = 2.0**-8
 _LEAST_ROW = 1e-20
+_LEAST_FP8 = 2.0**-9
 
 
-def with_fp8(graph: bytes, matrices: Collection[str]) -> bytes:
-    """Each of these inputs becomes FP8, and gets a second input for its scale."""
+def with_fp8(graph: bytes, matrices: Collection[str], as_bytes: bool) -> bytes:
+    """Each of these inputs becomes FP8, or its bytes, and gets a second input for its scale."""
     import onnx
 
     model = onnx.load_from_string(graph)
-    rewriter = _Rewriter(onnx, model.graph, matrices)
+    rewriter = _Rewriter(onnx, model.graph, matrices, as_bytes)
     for node in model.graph.node:
         rewriter.add(node)
     nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in rewriter.nodes]
@@ -30,8 +34,9 @@ def with_fp8(graph: bytes, matrices: Collection[str]) -> bytes:
 
 
 class _Rewriter:
-    def __init__(self, onnx: Any, graph: Any, matrices: Collection[str]) -> None:
+    def __init__(self, onnx: Any, graph: Any, matrices: Collection[str], as_bytes: bool) -> None:
         self.nodes: list[Any] = []
+        self._as_bytes = as_bytes
         self._helper, self._types, self._graph = onnx.helper, onnx.TensorProto, graph
         self._element_types: dict[str, int] = {}  # of the matrices, as traced
         self._transposed: dict[str, str] = {}  # a value's name, to the matrix that it is the transpose of
@@ -39,7 +44,7 @@ class _Rewriter:
         for value in list(graph.input):
             if value.name in matrices:
                 self._element_types[value.name] = value.type.tensor_type.elem_type
-                value.type.tensor_type.elem_type = self._types.FLOAT8E4M3FN
+                value.type.tensor_type.elem_type = self._types.UINT8 if as_bytes else self._types.FLOAT8E4M3FN
                 graph.input.append(self._helper.make_tensor_value_info(scale_name(value.name), self._types.FLOAT, [1]))
 
     def add(self, node: Any) -> None:
@@ -74,8 +79,8 @@ class _Rewriter:
         largest = op("ReduceMax", op("Abs", wide), self._constant("last", self._types.INT64, [1], -1))
         step = op("Div", op("Max", largest, self._number(_LEAST_ROW)), self._number(LARGEST * _FIXED_SCALE))
         scaled = op("Cast", op("Div", wide, step), to=narrow)
-        rounded = self._dequantized(op("QuantizeLinear", scaled, *self._fixed(narrow)), narrow)
-        product = op("MatMul", rounded, op("Transpose", self._dequantized(matrix, narrow), perm=(1, 0)))
+        weights = op("Transpose", self._matrix(matrix, narrow, step), perm=(1, 0))
+        product = op("MatMul", self._rounded(scaled, narrow), weights)
         return self._scaled(product, op("Mul", step, self._true_scale(matrix)), narrow)
 
     def _in_16_bits(self, name: str) -> str:
@@ -85,7 +90,27 @@ class _Rewriter:
         if name not in self._element_types:
             return name
         narrow = self._element_types[name]
-        return self._scaled(self._dequantized(name, narrow), self._true_scale(name), narrow)
+        return self._scaled(self._matrix(name, narrow), self._true_scale(name), narrow)
+
+    def _matrix(self, name: str, narrow: int, step: str = "") -> str:
+        if not self._as_bytes:
+            return self._dequantized(name, narrow)
+        op, number = self._op, self._number
+        byte = op("Cast", name, to=self._types.FLOAT)
+        if step:
+            # Times one. TensorRT would otherwise convert all matrices first, and hold a second copy of the model.
+            byte = op("Mul", byte, op("Sign", op("ReduceMax", step, keepdims=0)))
+        # E4M3: a sign bit, four bits of exponent and three of mantissa. Exponents 0 and 1 share their step.
+        is_negative = op("Floor", op("Mul", byte, number(1 / 128)))
+        bits = op("Sub", byte, op("Mul", is_negative, number(128)))
+        doublings = op("Max", op("Floor", op("Sub", op("Mul", bits, number(1 / 8)), number(1))), number(0))
+        steps = op("Sub", bits, op("Mul", doublings, number(8)))
+        least = op("Mul", op("Sub", number(0.5), is_negative), number(2 * _LEAST_FP8 * _FIXED_SCALE))
+        value = op("Mul", op("Mul", steps, least), op("Pow", number(2), doublings))
+        return self._rounded(op("Cast", value, to=narrow), narrow)
+
+    def _rounded(self, value: str, narrow: int) -> str:
+        return self._dequantized(self._op("QuantizeLinear", value, *self._fixed(narrow)), narrow)
 
     def _scaled(self, value: str, factor: str, narrow: int) -> str:
         return self._op("Cast", self._op("Mul", self._op("Cast", value, to=self._types.FLOAT), factor), to=narrow)
@@ -101,7 +126,7 @@ class _Rewriter:
         return scale, self._constant("zero", self._types.FLOAT8E4M3FN, [], 0)
 
     def _number(self, value: float) -> str:
-        return self._constant(str(value), self._types.FLOAT, [], value)
+        return self._constant(str(float(value)), self._types.FLOAT, [], value)
 
     def _constant(self, label: str, element_type: int, shape: list[int], value: float) -> str:
         if (label,) not in self._made:

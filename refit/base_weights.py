@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from ..runtime.bundle import Bundle
-from ..runtime.dtypes import FP8, scale_name
+from ..runtime.dtypes import FP8, FROM_WIDER, scale_name
 from ..runtime.errors import AnvilError
 from .fingerprint import weight_digest
 
@@ -29,15 +29,15 @@ class BaseWeights:
         if self._stored is None:
             self._stored = {
                 name: weight
-                for part in ("kept", "bound", "outside")
+                for part in ("bound", "outside", "kept")
                 for name, weight in self._bundle.section(part).items()
             }
         return self._stored
 
     def get(self, name: str) -> torch.Tensor:
-        if name not in self.stored:
+        weight, origin = self.stored.get(name), self._bundle.manifest.weights[name].get("fp8")
+        if weight is None or (weight.dtype == FP8 and origin == FROM_WIDER):  # a sum is to be rounded only once
             return self._from_source(name)
-        weight = self.stored[name]
         return weight.float() * self.stored[scale_name(name)] if weight.dtype == FP8 else weight
 
     def prove_source(self) -> None:

@@ -12,9 +12,8 @@ from .errors import BackendError, BundleError
 from .legacy_file import LegacyFile, starts_as_plan
 from .ort_backend import ONNXRUNTIME
 from .progress import ignore_progress
-from .trt_library import CLASSIC, RTX
+from .trt_library import CLASSIC, RTX, RTX_MAGIC
 
-_RTX_MAGIC = b"vtrt"
 _ONNX_START = b"\x08"  # the tag of ir_version
 _AGAIN = "Export the checkpoint again: the same export nodes work."
 _CPU = torch.device("cpu")
@@ -26,7 +25,7 @@ def open_plan(file: LegacyFile, device: torch.device, cache: DiskCache) -> Engin
     start = plan[:4].numpy().tobytes()
     try:
         if starts_as_plan(start):
-            backend = open_backend(RTX if start == _RTX_MAGIC else CLASSIC, device, cache)
+            backend = open_backend(RTX if start == RTX_MAGIC else CLASSIC, device, cache)
             return backend.load({"engine": plan}, key_of(file.path.name, file.stamp))
         if start.startswith(_ONNX_START):
             return _open_graph(plan, {weight.plan_name for weight in file.weight_map.values()}, device, cache)

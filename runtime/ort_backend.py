@@ -21,6 +21,7 @@ _TYPES = {
     "tensor(float16)": (torch.float16, 10),
     "tensor(bfloat16)": (torch.bfloat16, 16),
     "tensor(float8e4m3fn)": (torch.float8_e4m3fn, 17),
+    "tensor(uint8)": (torch.float8_e4m3fn, 2),  # an FP8 input's bytes
     "tensor(int32)": (torch.int32, 6),
     "tensor(int64)": (torch.int64, 7),
     "tensor(bool)": (torch.bool, 9),

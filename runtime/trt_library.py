@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
 _OLDEST = {CLASSIC: (10, 15), RTX: (1, 4)}
+RTX_MAGIC, _RTX_VERSION = b"vtrt", slice(24, 28)  # in a plan's header
 ADA, _HOPPER = (8, 9), (9, 0)
 _DIAGNOSES = {
     "VERSION_MISMATCH": "It was built with another version.",
@@ -50,6 +51,7 @@ class Library:
             trt.float32: torch.float32,
             trt.float16: torch.float16,
             trt.bfloat16: torch.bfloat16,
+            trt.uint8: torch.float8_e4m3fn,  # an FP8 input's bytes
             trt.fp8: torch.float8_e4m3fn,
             trt.int32: torch.int32,
             trt.int64: torch.int64,
@@ -97,6 +99,7 @@ class Library:
 
     def deserialize(self, plan: memoryview, device: torch.device) -> tuple[Any, Any]:
         """The runtime, which must outlive its engine, and the engine."""
+        self.require_own_version(plan)
         runtime = self.trt.Runtime(self.logger)
         runtime.engine_host_code_allowed = False  # a plan may come from anyone
         engine = runtime.deserialize_cuda_engine(plan)
@@ -108,6 +111,16 @@ class Library:
                 "If VRAM is short, free some. Otherwise export it again on this machine."
             )
         return runtime, engine
+
+    def require_own_version(self, plan: memoryview) -> None:
+        """TensorRT-RTX 1.4 goes on to load a plan whose header names another version."""
+        if self.flavour == RTX and plan[: len(RTX_MAGIC)] == RTX_MAGIC and len(plan) >= _RTX_VERSION.stop:
+            major, minor, patch, _ = theirs = plan[_RTX_VERSION].tolist()
+            if not self.version.startswith(f"{major}.{minor}.{patch}."):
+                raise BackendError(
+                    f"The plan was built with another version, {self.title} {'.'.join(map(str, theirs))}, and this is "
+                    f"{self.version}. Install that version, or export it again on this machine."
+                )
 
     def diagnose(self, runtime: Any, plan: memoryview) -> str:
         """Asked only after a failure, as NVIDIA does not list every GPU on which RTX's plans run."""

@@ -84,16 +84,18 @@ def one_layer(use, side, element_type=onnx.TensorProto.FLOAT):
 
 
 @pytest.mark.parametrize("use", ["MatMul", "Gemm", "Add"])
-def test_rows_of_any_magnitude_come_through_an_fp8_product(backend, use):
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_rows_of_any_magnitude_come_through_an_fp8_product(backend, use, as_bytes):
     side = 64
     rows, matrix = torch.randn(2, side, side, generator=torch.Generator().manual_seed(0))
     rows *= torch.logspace(-6, 6, side)[:, None]
     rows[0] = 0
     packed = pack("w", matrix, None, patches_fp8=False)
     opened = open_backend(backend, comfy.model_management.get_torch_device(), folders.cache())
-    plan = opened.build(with_fp8(one_layer(use, side), ["w"]), {}, {"w": packed.values}, (), ignore_progress)
-    loaded = opened.load(plan, use)
-    output = loaded.run_all({"x": rows, "w/scale": packed.scale})["y"].cpu()
+    constants, bound = ({}, {"w": packed.values}) if as_bytes else ({"w": packed.values}, {})
+    plan = opened.build(with_fp8(one_layer(use, side), ["w"], as_bytes), {}, constants, (), ignore_progress)
+    loaded = opened.load(plan, f"{use} {as_bytes}")
+    output = loaded.run_all({"x": rows, "w/scale": packed.scale, **bound})["y"].cpu()
     loaded.close()
     if use == "Add":  # not a product, so only the matrix is rounded
         torch.testing.assert_close(output, rows + packed.unpacked().T)
@@ -101,6 +103,15 @@ def test_rows_of_any_magnitude_come_through_an_fp8_product(backend, use):
     step = rows.abs().amax(1, keepdim=True).clamp(min=1e-20) / 448
     expected = ((rows / step).to(FP8).float() * step) @ packed.unpacked().T
     assert max(map(relative_error, output, expected)) < 1e-3 < relative_error(output, rows @ packed.unpacked().T)
+
+
+def test_every_fp8_value_comes_back_from_its_byte(backend):
+    values = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num().view(16, 16)
+    opened = open_backend(backend, comfy.model_management.get_torch_device(), folders.cache())
+    loaded = opened.load(opened.build(with_fp8(one_layer("Add", 16), ["w"], True), {}, {}, (), ignore_progress), "all")
+    output = loaded.run_all({"x": torch.zeros(16, 16), "w": values.to(FP8), "w/scale": torch.ones(1)})["y"].cpu()
+    loaded.close()
+    assert torch.equal(output, values.T)
 
 
 @pytest.mark.parametrize(
@@ -119,17 +130,22 @@ def test_each_transformer_is_exported_with_its_blocks_in_fp8(case, backend):
         name: torch.Size(weight["shape"]).numel() for name, weight in manifest.weights.items() if weight.get("fp8")
     }
     assert sizes and all(name.split(".")[1].isdigit() for name in sizes)
-    assert not sizes.keys() & fast.engine.bundle.section("bound").keys()
+    assert {fast.engine.bundle.section("bound")[name].dtype for name in sizes} == {FP8}
     assert_near(fast, model, **case.inputs(model))
     assert "fp8" in summarize(fast.engine.bundle.path, fast.load_device, folders.cache()).rows["Precision"]
 
 
+def test_with_lora_off_the_matrices_are_in_the_plan(backend):
+    fast = engine("flux", backend, precision="fp8", lora=False)
+    assert all(name.endswith("/scale") for name in fast.engine.bundle.section("bound"))
+    assert_near(fast, load("flux"))
+
+
+@pytest.mark.gpu
 def test_a_tensorrt_plan_holds_a_matrix_in_one_byte_a_weight(comfyui):
     rtx = TensorRTBackend(load_library(RTX), comfy.model_management.get_torch_device(), folders.cache())
-    if rtx.capability is None and rtx.library.release < (1, 7):
-        pytest.skip("without a GPU, FP8 plans are known to build only from TensorRT-RTX 1.7 on")
     matrix = pack("w", torch.randn(2048, 2048), None, patches_fp8=False).values
-    graph = with_fp8(one_layer("MatMul", 2048, onnx.TensorProto.BFLOAT16), ["w"])
+    graph = with_fp8(one_layer("MatMul", 2048, onnx.TensorProto.BFLOAT16), ["w"], as_bytes=False)
     assert 1 < rtx.build(graph, {}, {"w": matrix}, (), ignore_progress)["engine"].nbytes / matrix.numel() < 1.5
 
 
@@ -158,7 +174,7 @@ def test_a_scaled_fp8_file_keeps_its_weights_and_scales_and_auto_says_that_it_do
     model = load_file(save(weights, model_folder("diffusion_models") / f"{unique('fp8')}.safetensors"))
     fast = run_node("AnvilLoad", engine_name=export(model, "onnxruntime", precision="fp8"))
     bundle = fast.engine.bundle
-    assert torch.equal(bundle.section("plan")[f"constant/{name}"].float(), weights[name].float())
+    assert torch.equal(bundle.section("bound")[name].float(), weights[name].float())
     assert bundle.section("bound")[f"{name}/scale"] == weights[name.removesuffix("weight") + "scale_weight"]
     base, lora = assert_near(fast, model), lora_file(kohya("flux"))
     assert relative_error(sample(with_lora(fast, lora)), base) > 2 * FP8_TOLERANCE
@@ -167,7 +183,7 @@ def test_a_scaled_fp8_file_keeps_its_weights_and_scales_and_auto_says_that_it_do
     assert "Set `precision` to fp8" in log.text
 
     merged = run_node("AnvilLoad", engine_name=export(with_lora(model, lora), "onnxruntime", precision="fp8"))
-    assert merged.engine.bundle.section("kept")[name].dtype == FP8
+    assert name not in merged.engine.bundle.section("kept")
     with_both, exported = sample(with_lora(merged, lora)), sample(merged)
     assert relative_error(with_both, exported) > 2 * FP8_TOLERANCE and torch.equal(
         exported, sample(with_lora(fast, lora))

@@ -112,6 +112,14 @@ def test_a_gemm_reaches_tensorrt_as_an_equal_batched_product(transposed, bias):
     torch.testing.assert_close(torch.from_numpy(output), expected)
 
 
+def test_a_plan_of_another_version_is_refused_with_both_versions(rtx):
+    plan = rtx.build(small_graph(), SHAPES, {"weight": WEIGHT}, (), ignore_progress)["engine"].clone()
+    rtx.library.require_own_version(plan.numpy().data)
+    plan[24:28] = torch.tensor([1, 2, 3, 45])
+    with pytest.raises(BackendError, match=rf"RTX 1\.2\.3\.45, and this is {rtx.library.version}"):
+        rtx.library.deserialize(plan.numpy().data, rtx.device)
+
+
 def test_cancel_comes_out_of_a_build(rtx):
     def cancel(fraction):
         raise comfy.model_management.InterruptProcessingException

@@ -65,6 +65,10 @@ def test_odd_sizes_batches_alpha_and_folded_latents(vae, fast):
     assert_on_engine_and_same(decode, fast, vae, latents(vae, 2, 16, 24).flatten(1, 2))
 
 
+def test_a_picture_of_one_latent_cell(vae, fast):
+    assert_on_engine_and_same(decode, fast, vae, latents(vae, 2, 8, 8))
+
+
 @pytest.mark.parametrize("overlap", [0, 32])
 def test_the_tiled_nodes_give_comfyuis_result_with_the_same_tiles(vae, fast, overlap):
     assert_on_engine_and_same(encode, fast, vae, pictures(5, 72, 120), tile_size=64, overlap=overlap)

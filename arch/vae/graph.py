@@ -119,13 +119,14 @@ class Graph:
         return self.op("GroupNormalization", x, scale, bias, num_groups=32, epsilon=1e-6)
 
     def convolve(self, x: str, name: str, kernel: torch.Tensor, bias: torch.Tensor | None, halve: bool = False) -> str:
-        """The size stays, or is halved with padding at the right and the bottom only."""
-        side = kernel.shape[-1]
+        """The size stays, or is halved with padding at the right and the bottom only. Time is never padded."""
+        margin, time = kernel.shape[-1] // 2, [0] * (kernel.ndim - 4)
         operands = [x, self.constant(f"{name}/kernel", kernel)]
         if bias is not None:
             operands.append(self.constant(f"{name}/bias", bias))
-        pads, stride = ([0, 0, 1, 1], 2) if halve else ([side // 2] * 4, 1)
-        return self.op("Conv", *operands, kernel_shape=[side, side], pads=pads, strides=[stride, stride])
+        before, after, stride = (0, 1, 2) if halve else (margin, margin, 1)
+        pads, shape = [*time, before, before, *time, after, after], list(kernel.shape[2:])
+        return self.op("Conv", *operands, kernel_shape=shape, pads=pads, strides=[stride] * len(shape))
 
     def conv(self, x: str, layer: str, halve: bool = False, channels: builtins.slice = _ALL) -> str:
         """A linear layer, a 2-D convolution, or what a 3-D one does to a frame that has zeros before it."""
@@ -133,7 +134,7 @@ class Graph:
         kernel = kernel[:, :, -1] if kernel.ndim == 5 else kernel if kernel.ndim == 4 else kernel[:, :, None, None]
         return self.convolve(x, f"{layer}[{channels.start}:{channels.stop}]", kernel, bias, halve)
 
-    def attention(self, query: str, key: str, value: str, width: int, pieces: int = 1) -> str:
+    def attention(self, query: str, key: str, value: str, width: int, pieces: int) -> str:
         """One head over each frame. It is too wide to be fused, so scores are stored: in fp32, a piece at a time."""
 
         def flat(x: str) -> str:
@@ -146,9 +147,9 @@ class Graph:
         count = self.slice(self.op("Shape", queries), 1, 2)
         bounds = [
             self.op("Div", self.op("Mul", count, self.integers(index)), self.integers(pieces))
-            for index in range(pieces + 1 if pieces > 1 else 0)
+            for index in range(pieces + 1)
         ]
-        parts = [self.op("Slice", queries, *ends, self.integers(1)) for ends in itertools.pairwise(bounds)] or [queries]
+        parts = [self.op("Slice", queries, *ends, self.integers(1)) for ends in itertools.pairwise(bounds)]
         mixed = [
             self.op("MatMul", self.op("Softmax", self.op("MatMul", part, keys), axis=-1), values) for part in parts
         ]

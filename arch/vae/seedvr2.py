@@ -26,6 +26,8 @@ from .graph import SIDES, Graph, Side
 
 # A one-pass plan streams inside itself, in pieces of this many pixels times latents, to stay below 2^31 elements.
 _PIECE = 2**20
+# In one piece, TensorRT-RTX 1.4 takes it for an attention that it can fuse, and then has no fp32 kernel for it.
+_ATTENTION_PIECES = 2
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class _Network:
         return x
 
     def _conv(self, x: _Frames, layer: str, halve: bool = False) -> _Frames:
-        """As a sum of 2-D convolutions, so that frames stay on the batch axis, where the norms need them."""
+        """Not as a sum of 2-D convolutions, which TensorRT-RTX 1.4 gets wrong in a one-pass encoder."""
         graph = self._graph
         kernel, bias = graph.weight(f"{layer}.weight"), graph.weight(f"{layer}.bias")
         taps, level = kernel.shape[2], x.level - halve
@@ -81,13 +83,9 @@ class _Network:
             before, length = [self.caches.get(layer) or graph.input(PAST + layer, shape)], x.count + kept
         padded = graph.op("Concat", *before, x.name, axis=0)
         self.caches[layer] = graph.slice(padded, length - kept, length)
-        count = (length - taps) // stride + 1
-        total = ""
-        for tap in range(taps):
-            seen = graph.slice(padded, tap, tap + (count - 1) * stride + 1, stride)
-            term = graph.convolve(seen, f"{layer}/{tap}", kernel[:, :, tap], None if total else bias, halve)
-            total = graph.op("Add", total, term) if total else term
-        return _Frames(total, count, level)
+        clip = graph.op("Unsqueeze", graph.op("Transpose", padded, perm=[1, 0, 2, 3]), graph.integers(0))
+        clip = graph.op("Squeeze", graph.convolve(clip, layer, kernel, bias, halve), graph.integers(0))
+        return _Frames(graph.op("Transpose", clip, perm=[1, 0, 2, 3]), (length - taps) // stride + 1, level)
 
     def _activated(self, x: _Frames, norm: str) -> _Frames:
         return replace(x, name=self._graph.silu(self._graph.group_norm(x.name, norm)))
@@ -105,7 +103,7 @@ class _Network:
         x, layer = self._residual(x, f"{middle}.resnets.0"), f"{middle}.attentions.0"
         normed = graph.group_norm(x.name, f"{layer}.group_norm")
         query, key, value = (graph.conv(normed, f"{layer}.to_{part}") for part in "qkv")
-        mixed = graph.attention(query, key, value, len(graph.weight(f"{layer}.to_q.bias")))
+        mixed = graph.attention(query, key, value, len(graph.weight(f"{layer}.to_q.bias")), _ATTENTION_PIECES)
         x = replace(x, name=graph.op("Add", x.name, graph.conv(mixed, f"{layer}.to_out.0")))
         return self._residual(x, f"{middle}.resnets.1")
 
