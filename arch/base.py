@@ -19,6 +19,7 @@ Network = Any  # a torch.nn.Module of ComfyUI's, used through attributes that on
 Core = Callable[[Inputs], torch.Tensor]
 
 DYNAMO, TRACING = "dynamo", "tracing"
+BLOCK_RUNNER = "anvil_block_runner"  # among the options of a trace
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Architecture(ABC):
     exporter: ClassVar[str] = DYNAMO
     opset: ClassVar[int] = 23
     has_second_route: ClassVar[bool] = True  # whether the other exporter may step in
+    repeats_blocks: ClassVar[bool] = True  # whether the members of its ModuleLists keep no state between calls
     has_ranges: ClassVar[bool] = True  # if not, an engine serves one call's shapes, and rows are never split
 
     arguments: ClassVar[frozenset[str]]  # of the network's, those that are handled
@@ -139,6 +141,12 @@ def row_inputs(call: Call, *names: str) -> dict[str, torch.Tensor]:
 def seam_method(network_class: type) -> str:
     """The method that an engine replaces. Where there is a `_forward`, `forward` only runs wrappers around it."""
     return "_forward" if hasattr(network_class, "_forward") else "forward"
+
+
+def as_block(options: Mapping[str, Any], block: Network, work: Callable[..., Any], *arguments: Any) -> Any:
+    """`work(block, *arguments)`, in place of a block's own forward. It too is traced once for all such blocks."""
+    runner = options.get(BLOCK_RUNNER)
+    return runner(block, work, *arguments) if runner else work(block, *arguments)
 
 
 def unchanged(tensor: torch.Tensor, *others: Any, **options: Any) -> torch.Tensor:

@@ -25,6 +25,7 @@ class Undeclared(Architecture):
     # The tracing exporter would bake a branch on a tensor's values into the graph. Dynamo stops instead.
     has_second_route = False
     has_ranges = False
+    repeats_blocks = False
     takes_fp8 = False
 
     def accepts(self, argument: str) -> bool:

@@ -15,7 +15,7 @@ from ..export.build import FIXED, REFIT
 from ..export.bundle_export import Naming, export_bundle
 from ..export.fp8 import fp8_matrices, require_transformer
 from ..export.graph import GraphSpec
-from ..export.twin import make_twin, weights_of
+from ..export.twin import blueprint_of, make_twin, weights_of
 from ..export.weights import refuse_packed_weights
 from ..runtime.bundle import Bundle
 from ..runtime.errors import AnvilError, UnsupportedError
@@ -25,7 +25,7 @@ from .engine_patcher import EnginePatcher
 from .feedback import announce, progress_bar
 from .loading import model_from_bundle
 from .settings import FP8_PRECISION, backend_for, engine_dtype
-from .tampering import ModuleWatch, blueprint_of
+from .tampering import ModuleWatch
 from .written import remember_export
 
 _ADVICE = "Take it out of the MODEL that goes to AnvilExport, or use AnvilAccelerate."

@@ -17,7 +17,7 @@ from ..export.build import REFIT
 from ..export.bundle_export import export_bundle
 from ..export.fp8 import fp8_matrices
 from ..export.graph import GraphSpec
-from ..export.twin import make_twin, weights_of
+from ..export.twin import blueprint_of, make_twin, weights_of
 from ..export.weights import PREFIX, refuse_packed_weights
 from ..runtime.bundle import Bundle
 from ..runtime.cache import LIVE_SUFFIX, key_of
@@ -30,7 +30,7 @@ from .feedback import Status, log, progress_bar
 from .live_engines import ANY, EXACT, profile_for
 from .loading import model_from_bundle, refuse_control_loras
 from .settings import FP8_PRECISION, engine_dtype
-from .tampering import ModuleWatch, blueprint_of, replaced_methods
+from .tampering import ModuleWatch, replaced_methods
 
 # What an engine for any size is tuned for. It is the same for all calls, so that they all find one file.
 _TUNED_PIXELS, _TUNED_VIDEO_PIXELS, _TUNED_FRAMES = 1024, 512, 21

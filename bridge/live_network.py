@@ -11,7 +11,7 @@ import torch
 from ..arch import architecture_of
 from ..arch.base import Network
 from ..arch.dispatch import has_control, run_on_engine, size_needed
-from ..export.twin import make_twin, weights_of
+from ..export.twin import blueprint_of, make_twin, weights_of
 from ..export.weights import refuse_packed_weights
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError, ShortageError, UnsupportedError
@@ -20,7 +20,7 @@ from ..runtime.splitter import Call
 from . import folders
 from .live_engines import USUAL_TOKENS, EngineFamily, LiveEngine
 from .resident_weights import ResidentWeights
-from .tampering import ModuleWatch, blueprint_of
+from .tampering import ModuleWatch
 
 logger = logging.getLogger(__name__)
 

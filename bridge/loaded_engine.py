@@ -15,7 +15,7 @@ from ..arch.dispatch import run_on_engine
 from ..export.build import FIXED
 from ..export.fp8 import pack
 from ..export.resources import within_memory
-from ..export.twin import borrowing, weights_of
+from ..export.twin import blueprint_of, borrowing, weights_of
 from ..export.weights import PREFIX, WeightPatcher
 from ..refit.patched_engine import PatchedEngine
 from ..runtime.backends import open_backend
@@ -29,7 +29,7 @@ from . import folders, obstacles
 from .feedback import announce, check_cancel
 from .patch_identity import PatchStack
 from .source import base_weights
-from .tampering import ModuleWatch, blueprint_of
+from .tampering import ModuleWatch
 
 
 def backend_for_bundle(bundle: Bundle, device: torch.device) -> Backend:

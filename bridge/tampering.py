@@ -9,17 +9,8 @@ from typing import Any
 import torch
 
 from ..arch.base import Network
+from ..export.twin import Blueprint, is_setting
 from .seam import Seam
-
-Blueprint = dict[str, tuple[type, dict[str, Any]]]
-
-
-def blueprint_of(twin: Network) -> Blueprint:
-    """Each module's class and plain settings."""
-    return {
-        name: (type(module), {key: value for key, value in vars(module).items() if _is_setting(key, value)})
-        for name, module in twin.named_modules(remove_duplicate=False)
-    }
 
 
 class ModuleWatch:
@@ -57,7 +48,7 @@ class ModuleWatch:
         if module._forward_hooks or module._forward_pre_hooks:
             yield f"a forward hook on {where}"
         for key, value in vars(module).items():
-            if key in settings and (not _is_setting(key, value) or value != settings[key]):
+            if key in settings and (not is_setting(key, value) or value != settings[key]):
                 yield f"the setting {key} = {value!r:.40} of {where}"
         yield from (f"the replaced method '{key}' of {where}" for key in replaced_methods(module))
 
@@ -111,10 +102,3 @@ def rewritten_methods(cls: type) -> Iterator[str]:
             origin = value.__globals__.get("__name__", "")
             if origin.split(".")[0] not in (home, "torch", "comfy"):
                 yield f"{cls.__name__}.{key} as rewritten by {origin}"
-
-
-def _is_setting(key: str, value: Any) -> bool:
-    if key.startswith(("_", "comfy_")) or key == "training":
-        return False
-    items = value if isinstance(value, tuple) else (value,)
-    return all(isinstance(item, bool | int | float | str) for item in items)

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..arch.base import DYNAMO, TRACING
+from ..arch.base import DYNAMO, TRACING, Network
 from ..runtime.cache import DiskCache, key_of
 from ..runtime.errors import AnvilError, UnsupportedError
-from ..runtime.progress import OnProgress
+from ..runtime.progress import OnProgress, part_of
+from .blocks import Example, Kind, RepeatedBlocks
 from .graph import GraphSpec
+from .inlining import WEIGHT, with_blocks
 from .plain_attention import plain_attention_in, plain_options
 from .plain_forms import PlainForms
 from .shapes_only import ShapesOnly, placeholder
@@ -69,39 +71,80 @@ def obtain_graph(spec: GraphSpec, backend_opset: int, cache: DiskCache, on_progr
 def trace(spec: GraphSpec, exporter: str, opset: int, on_progress: OnProgress) -> bytes:
     # ComfyUI runs nodes in inference mode, whose tensors the exporters cannot follow.
     with torch.inference_mode(False), torch.no_grad(), plain_attention_in(spec.twin), _quiet():
-        examples = {
-            name: torch.empty(value.shape, dtype=value.dtype, device=META)
-            for name, value in {**spec.trace_inputs, **spec.weights}.items()
-        }
-        module = _Traced(spec, list(examples), on_progress).eval()
-        export = _with_dynamo if exporter == DYNAMO else _with_tracing
-        return export(module, examples, spec.dynamic_axes, opset, on_progress)
+        if exporter == TRACING:
+            return _with_tracing(_whole(spec, spec.weights, {}, on_progress), opset)
+        blocks = RepeatedBlocks(spec.twin, spec.weights)
+        if spec.architecture.repeats_blocks:
+            with blocks.surveying() as options:
+                survey = _whole(spec, spec.weights, options, lambda _: on_progress(0))
+                survey(*survey.examples.values())
+        with blocks.standing_in() as options:
+            rest = _whole(spec, blocks.weights_outside(), options, part_of(on_progress, 0, 0.5))
+            network = _with_dynamo(rest, opset)
+        traced, count = {}, len(blocks.kinds)
+        for done, kind in enumerate(blocks.kinds.values()):
+            progress = part_of(part_of(on_progress, 0.5, 1), done / count, (done + 1) / count)
+            traced[kind.name] = _with_dynamo(_block(spec, kind, progress), opset)
+        graph = bytes(with_blocks(network, traced).SerializeToString())
+    on_progress(1.0)
+    return graph
+
+
+class _Part(NamedTuple):
+    """The whole network, or one of its blocks."""
+
+    network: Network
+    compute: Callable[[dict[str, torch.Tensor]], Any]
+    inputs: Mapping[str, torch.Tensor | Example]
+    dynamic: Mapping[str, list[int]]
+    outputs: list[str]
+    weights: Mapping[str, torch.Tensor]
+    prefix: str = ""  # of its weights' names in the graph
 
 
 class _Traced(torch.nn.Module):
-    def __init__(self, spec: GraphSpec, names: list[str], on_progress: OnProgress) -> None:
+    def __init__(self, part: _Part, on_progress: OnProgress) -> None:
         super().__init__()
-        self.spec, self.names, self.on_progress = spec, names, on_progress
+        self.part, self.on_progress, self.training = part, on_progress, False
+        named = {**part.inputs, **{part.prefix + name: weight for name, weight in part.weights.items()}}
+        self.examples = {name: torch.empty(each.shape, dtype=each.dtype, device=META) for name, each in named.items()}
 
-    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
-        spec = self.spec
-        given = dict(zip(self.names, tensors, strict=True))
-        own = weights_of(spec.twin)
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        part = self.part
+        given = dict(zip(self.examples, tensors, strict=True))
+        own = weights_of(part.network)
         read = set()
 
         def lend(name: str) -> torch.Tensor:
             read.add(name)
-            self.on_progress(0.3 * len(read) / len(own))
-            return given[name] if given[name].dtype == own[name].dtype else given[name].to(own[name].dtype)
+            self.on_progress(0.3 * len(read) / len(part.weights))
+            weight = given[part.prefix + name]
+            return weight if weight.dtype == own[name].dtype else weight.to(own[name].dtype)
 
         with (
-            borrowing(spec.twin, lend),
+            borrowing(part.network, lend),
             PlainForms(),
             ShapesOnly() if torch.jit.is_tracing() else contextlib.nullcontext(),
         ):
-            return spec.architecture.inside(
-                spec.twin, {name: given[name] for name in spec.trace_inputs}, plain_options()
-            )
+            return part.compute({name: given[name] for name in part.inputs})
+
+
+def _whole(
+    spec: GraphSpec, weights: Mapping[str, torch.Tensor], options: Mapping[str, Any], on_progress: OnProgress
+) -> _Traced:
+    def compute(inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        return spec.architecture.inside(spec.twin, inputs, {**plain_options(), **options})
+
+    return _Traced(_Part(spec.twin, compute, spec.trace_inputs, spec.dynamic_axes, ["output"], weights), on_progress)
+
+
+def _block(spec: GraphSpec, kind: Kind, on_progress: OnProgress) -> _Traced:
+    inputs = {f"input{index}": example for index, example in enumerate(kind.examples)}
+    dynamic = dict(zip(inputs, kind.dynamic, strict=True))
+    outputs = [f"output{index}" for index in range(kind.outputs)]
+    weights = {name: spec.weights[f"{kind.path}.{name}"] for name in weights_of(kind.block)}
+    part = _Part(kind.block, lambda given: kind.run(list(given.values())), inputs, dynamic, outputs, weights, WEIGHT)
+    return _Traced(part, on_progress)
 
 
 class _Cancellable(TorchFunctionMode):
@@ -118,22 +161,17 @@ class _Cancellable(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _with_dynamo(
-    module: _Traced,
-    examples: dict[str, torch.Tensor],
-    dynamic: dict[str, list[int]],
-    opset: int,
-    on_progress: OnProgress,
-) -> bytes:
+def _with_dynamo(module: _Traced, opset: int) -> Any:
     import onnx_ir
 
-    shapes = tuple(dict.fromkeys(dynamic.get(name, ()), torch.export.Dim.DYNAMIC) for name in examples)
+    part, examples, on_progress = module.part, module.examples, module.on_progress
+    shapes = tuple(dict.fromkeys(part.dynamic.get(name, ()), torch.export.Dim.DYNAMIC) for name in examples)
     program = torch.export.export(module, tuple(examples.values()), dynamic_shapes=(shapes,), strict=False)
     with _Cancellable(lambda: on_progress(0.3)):
         converted = torch.onnx.export(
             program,
             input_names=list(examples),
-            output_names=["output"],
+            output_names=part.outputs,
             opset_version=opset,
             optimize=False,
             verbose=False,
@@ -143,22 +181,15 @@ def _with_dynamo(
     converted.optimize()
     graph = converted.model.graph
     for value in list(graph.inputs):
-        if not value.uses() and value.name in module.spec.weights:
+        if not value.uses() and value.name not in part.inputs:
             graph.inputs.remove(value)
     for node in graph:
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    on_progress(1.0)
-    return bytes(onnx_ir.to_proto(converted.model).SerializeToString())
+    return onnx_ir.to_proto(converted.model)
 
 
-def _with_tracing(
-    module: _Traced,
-    examples: dict[str, torch.Tensor],
-    dynamic: dict[str, list[int]],
-    opset: int,
-    on_progress: OnProgress,
-) -> bytes:
-    file = io.BytesIO()
+def _with_tracing(module: _Traced, opset: int) -> bytes:
+    file, examples, dynamic = io.BytesIO(), module.examples, module.part.dynamic
     torch.onnx.export(
         module,
         tuple(map(placeholder, examples.values())),
@@ -169,7 +200,7 @@ def _with_tracing(
         dynamic_axes={name: {axis: f"{name}_{axis}" for axis in axes} for name, axes in dynamic.items()},
         opset_version=opset,
     )
-    on_progress(1.0)
+    module.on_progress(1.0)
     return file.getvalue()
 
 

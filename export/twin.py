@@ -13,6 +13,7 @@ from ..arch.base import Network
 from ..runtime.errors import UnsupportedError
 
 META = torch.device("meta")
+Blueprint = dict[str, tuple[type, dict[str, Any]]]
 
 # A twin holds no data, but a large one takes a second to make.
 _twins: dict[tuple[type, str], Network] = {}
@@ -65,6 +66,21 @@ def weights_of(network: Network) -> dict[str, torch.Tensor]:
         **dict(network.named_parameters(remove_duplicate=False)),
         **dict(network.named_buffers(remove_duplicate=False)),
     }
+
+
+def blueprint_of(twin: Network) -> Blueprint:
+    """Each module's class and plain settings."""
+    return {
+        name: (type(module), {key: value for key, value in vars(module).items() if is_setting(key, value)})
+        for name, module in twin.named_modules(remove_duplicate=False)
+    }
+
+
+def is_setting(key: str, value: Any) -> bool:
+    if key.startswith(("_", "comfy_")) or key == "training":
+        return False
+    items = value if isinstance(value, tuple) else (value,)
+    return all(isinstance(item, bool | int | float | str) for item in items)
 
 
 class _Lending(dict[str, Any]):

@@ -7,6 +7,7 @@ from typing import Any
 
 import comfy.model_management
 
+from ...export.twin import blueprint_of
 from ...runtime.bundle import open_bundle
 from ...runtime.engine import Engine
 from ...runtime.errors import UnsupportedError
@@ -16,7 +17,7 @@ from .. import folders
 from ..engine_patcher import EnginePatcher
 from ..feedback import announce
 from ..loading import model_from_bundle, patcher_for
-from ..tampering import ModuleWatch, blueprint_of
+from ..tampering import ModuleWatch
 from .architecture import DOWNSCALE, Foreign
 from .engine import ForeignEngine
 from .kinds import ANY_FLUX, FLUX_DEV, FLUX_SCHNELL, REFORGE_TYPES, kind_named

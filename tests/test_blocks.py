@@ -1,0 +1,57 @@
+"""Repeated blocks are traced once for each kind, and each still computes with its own weights."""
+
+import comfy.model_management
+import comfy.supported_models
+import pytest
+import torch
+
+from comfyui_tensorrt_anvil.arch import architecture_of
+from comfyui_tensorrt_anvil.benchmarks.random_weights import random_weight
+from comfyui_tensorrt_anvil.benchmarks.stand_ins.models import MODELS
+from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.bridge.live_engines import ANY, profile_for
+from comfyui_tensorrt_anvil.export import tracing
+from comfyui_tensorrt_anvil.export.build import LIVE, build_checked
+from comfyui_tensorrt_anvil.export.graph import GraphSpec
+from comfyui_tensorrt_anvil.export.twin import META, PlainOps, make_twin, weights_of
+from comfyui_tensorrt_anvil.runtime.backends import open_backend
+from comfyui_tensorrt_anvil.runtime.profile import Size
+from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
+
+from support import SIDE
+
+# The narrow models of the other architectures repeat their blocks already.
+DEEPER = {
+    "sd35_medium": ({"num_blocks": 5, "x_block_self_attn_layers": [0, 1]}, 2),
+    "auraflow": ({"n_double_layers": 2, "n_layers": 4}, 2),
+    "z_image": ({"n_layers": 2, "n_refiner_layers": 2}, 3),
+    "svd": ({"transformer_depth": [2, 0]}, 2),
+}
+
+
+@pytest.mark.full_on_gpu
+@pytest.mark.parametrize(
+    "kind", ["sd35_medium", *(pytest.param(each, marks=pytest.mark.full) for each in [*DEEPER][1:])]
+)
+def test_a_deeper_network_is_traced_by_kind_and_matches_pytorch(kind, backend, monkeypatch, empty_cache):
+    settings, kinds = DEEPER[kind]
+    config = getattr(comfy.supported_models, MODELS[kind].config_class)({**MODELS[kind].narrow, **settings})
+    config.custom_operations = PlainOps
+    model, device = config.get_model({}, device=META), comfy.model_management.get_torch_device()
+    opened = open_backend(backend, device, folders.cache())
+    dtype = opened.compute_dtype(config.supported_inference_dtypes[0])
+    architecture = architecture_of(model, model.diffusion_model)
+    twin = make_twin(type(model.diffusion_model), config.unet_config, dtype)
+    size = Size(1, SIDE, SIDE, architecture.usual_tokens, frames=3 if architecture.is_video else 1)
+    spec = GraphSpec(architecture, twin, dtype, profile_for(architecture, size, ANY), weights_of(twin))
+    weights = {name: random_weight(name, each.shape, 0).to(each.dtype) for name, each in spec.weights.items()}
+    inlined, with_blocks = [], tracing.with_blocks
+    monkeypatch.setattr(
+        tracing, "with_blocks", lambda rest, blocks: inlined.extend(blocks) or with_blocks(rest, blocks)
+    )
+
+    with torch.inference_mode():
+        built = build_checked(spec, weights, LIVE, opened, device, folders.cache(), ignore_progress)
+    assert len(inlined) == kinds and built.facts["graph"]["exporter"] == "dynamo"
+    assert built.facts["error"] < (1e-4 if dtype == torch.float32 else 0.03)
+    assert not any("forward" in vars(module) for module in twin.modules())
