@@ -24,17 +24,20 @@ def main(arguments: list[str]) -> int:
         meter = VramMeter()
         with bench.server() as server:
             print(f"{_STEPS} steps with CFG at {bench.pixels}x{bench.pixels}; median of {_RUNS} runs")
-            print("Route       first run  sampler  speed   error  peak VRAM", flush=True)
+            print("Route       first run  sampler  speed   error  peak VRAM  in the first run", flush=True)
             results, vram = {}, functools.partial(meter.read, server.process.pid)
             for route in ("pytorch", *options.routes):
                 graph = _graph(server, bench, route, options.shapes)
+                with polling(vram) as first_readings:
+                    first = server.run({**graph, **prompts.sampling("model", bench.pixels, bench.pixels, _RUNS + 1)})
+                _unload(server)
                 with polling(vram) as readings:
                     result = results[route] = sample(server, graph, bench.pixels, _STEPS, _RUNS)
                 speed = results["pytorch"].seconds / result.seconds
                 error = relative_error(result.latent, results["pytorch"].latent)
                 print(
-                    f"{route:<10} {result.first_seconds:8.1f} s {result.seconds:6.2f} s {speed:5.2f}x {error:7.4f} "
-                    f"{max(readings) / 1e9:7.2f} GB",
+                    f"{route:<10} {sum(first.seconds.values()):8.1f} s {result.seconds:6.2f} s {speed:5.2f}x {error:7.4f} "
+                    f"{max(readings) / 1e9:7.2f} GB {max(first_readings) / 1e9:14.2f} GB",
                     *result.said[-1:],
                     flush=True,
                 )

@@ -78,18 +78,17 @@ def _with_random_model(base: Path, options: argparse.Namespace) -> Workbench:
 
 class Sampled(NamedTuple):
     latent: torch.Tensor
-    first_seconds: float  # with loading, and any build
     seconds: float
     said: list[str]  # by the node 'model', in the last run
 
 
 def sample(server: Server, graph: Prompt, pixels: int, steps: int, runs: int = 1) -> Sampled:
     """KSampler on the graph's node 'model'. Each run has its own seed, or ComfyUI would answer from its cache."""
-    first, *warm = (
+    _, *warm = (
         server.run({**graph, **prompts.sampling("model", pixels, pixels, seed, steps)}) for seed in range(runs + 1)
     )
     seconds = statistics.median(outcome.seconds["sampler"] for outcome in warm)
-    return Sampled(server.latent(warm[-1]), sum(first.seconds.values()), seconds, warm[-1].texts.get("model", []))
+    return Sampled(server.latent(warm[-1]), seconds, warm[-1].texts.get("model", []))
 
 
 @contextlib.contextmanager

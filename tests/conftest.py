@@ -40,15 +40,30 @@ def pytest_configure(config):
     import_comfyui(Path(os.environ[_SHARED_BASE]), cpu=not on_gpu(config))
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     reason = (
         "run with `-m gpu`, which starts ComfyUI on the GPU" if torch.cuda.is_available() else "needs an NVIDIA GPU"
     )
+    slow = ("full", "full_on_gpu") if on_gpu(config) else ("full",)
     for item in items:
         if item.get_closest_marker("gpu") and not on_gpu(config):
             item.add_marker(pytest.mark.skip(reason=reason))
-        elif item.get_closest_marker("full") and not config.option.full:
+        elif any(map(item.get_closest_marker, slow)) and not config.option.full:
             item.add_marker(pytest.mark.skip(reason="runs with --full"))
+    if on_gpu(config):
+        start_servers_first(items, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+
+
+def start_servers_first(items, workers):
+    """They take longest. xdist hands each worker an equal run of the list, so each goes to the start of a run."""
+    servers = [item for item in items if item.path.name.endswith("server.py") and not item.get_closest_marker("skip")]
+    rest, items[:] = [item for item in items if item not in servers], []
+    for left in range(workers, 0, -1):
+        length = (len(servers) + len(rest)) // left
+        first = [servers.pop() for _ in range(min(-(-len(servers) // left), length))]
+        items += first + rest[: length - len(first)]
+        del rest[: length - len(first)]
 
 
 @pytest.fixture(scope="session")

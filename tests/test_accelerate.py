@@ -91,11 +91,13 @@ def test_new_sizes_batches_and_prompts_need_no_build(kind, backend, log):
     assert builds(log) == 0
 
 
+@pytest.mark.full_on_gpu
 def test_a_size_beyond_the_usual_range_gets_a_wider_engine(backend):
     model = load("flux")
     on_the_engine(accelerate(model, backend), model, width=2560, height=32, steps=2)
 
 
+@pytest.mark.full_on_gpu
 def test_exact_shapes_build_once_for_each_size(backend, log):
     model = load("sdxl")
     fast = accelerate(model, backend, shapes="exact")

@@ -50,6 +50,7 @@ def test_export_load_and_refit(case, backend):
 
 
 @EACH_CASE
+@pytest.mark.full_on_gpu
 def test_accelerate(case, backend):
     model = with_lora(load(case.kind), lora_on(case.kind))
     fast = accelerate(model, backend, on_unsupported="error")
@@ -78,6 +79,7 @@ def test_animas_text_adapter_travels_in_the_bundle_runs_once_per_prompt_and_take
 
 
 @pytest.mark.parametrize("route", ["load", pytest.param("accelerate", marks=pytest.mark.full)])
+@pytest.mark.full_on_gpu
 def test_sd3_takes_controlnet_residuals_on_some_steps(route, backend):
     model = load("sd35_medium")
     fast = (
@@ -89,6 +91,7 @@ def test_sd3_takes_controlnet_residuals_on_some_steps(route, backend):
     assert_differs(assert_same_picture(fast, model, **control), sample(model))
 
 
+@pytest.mark.full_on_gpu
 def test_skip_layer_guidance_falls_back_for_its_extra_pass_only(backend):
     settings = {"layers": "0", "scale": 5.0, "start_percent": 0.0, "end_percent": 1.0}
     model = run_node("SkipLayerGuidanceSD3", model=load("sd35_medium"), **settings)
@@ -114,6 +117,7 @@ def test_wans_two_experts_share_one_live_engine_at_any_length(backend):
     assert len(live_engines._loaded) == 1
 
 
+@pytest.mark.full_on_gpu
 def test_qwens_references_and_their_timestep_both_count(backend):
     case = BY_ID["qwen_edit_2511"]
     model, fast = load(case.kind), engine(case.kind, backend, **case.export)
@@ -142,6 +146,7 @@ def test_a_slightly_longer_prompt_needs_no_new_engine_and_svd_xt_stays_within_te
     assert largest.rows * largest.frames * largest.width * largest.height // 64 * 8 * 320 < 2**31
 
 
+@pytest.mark.full_on_gpu
 def test_a_network_with_no_declaration_is_tried_by_accelerate(backend, log):
     model = with_lora(load("pixart"), lora_on("pixart"))
     fast = accelerate(model, backend, on_unsupported="error")

@@ -80,7 +80,7 @@ def test_200_prompts_that_change_size_lora_and_engine_leave_memory_flat(base, fl
         save(kohya("sd15", seed) | convolutions("sd15", seed), base / "models" / "loras" / f"{seed}.safetensors")
     # The default cache keeps every prompt's outputs for as long as there is RAM, and glibc keeps freed blocks.
     returning = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
-    meter = VramMeter()
+    meter, ranged = VramMeter(), {**RANGED, "controlnet": False}
     with running_server(base, [*flags, "--cache-classic"], environment=returning) as server:
         if not flags and "PYTEST_XDIST_WORKER" in os.environ and listed_vram(server.process.pid) is None:
             pytest.skip("this driver does not tell processes' VRAM apart, so run this one with -n 0")
@@ -89,11 +89,11 @@ def test_200_prompts_that_change_size_lora_and_engine_leave_memory_flat(base, fl
         ]
         sources[0]["fast"]["inputs"]["on_unsupported"] = "error"
         for seed in (0, 1):
-            (name,) = server.run(prompts.export(f"{seed}.safetensors", SIDE, SIDE, **RANGED)).outputs["export"]["text"]
+            (name,) = server.run(prompts.export(f"{seed}.safetensors", SIDE, SIDE, **ranged)).outputs["export"]["text"]
             sources.append({"fast": node("AnvilLoad", engine_name=name)})
         ram, vram, latents = [], [], []
         for index in range(200):
-            graph, seed = dict(sources[index % len(sources)]), index % LORAS
+            graph, seed = dict(sources[index // len(SIZES) % len(sources)]), index % LORAS
             if seed:
                 settings = {"lora_name": f"{seed}.safetensors", "strength_model": 1.0}
                 graph["lora"] = node("LoraLoaderModelOnly", model=("fast", 0), **settings)

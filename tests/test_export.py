@@ -110,6 +110,7 @@ def test_two_rows_with_the_same_text_keep_their_own_reference(backend):
 
 
 @pytest.mark.parametrize("kind", ["sd15", "flux"])
+@pytest.mark.full_on_gpu
 def test_the_tracing_exporter_is_a_second_route(kind, backend, monkeypatch):
     model = load(kind)
     declared = type(architecture_of(model.model, model.model.diffusion_model))
@@ -117,6 +118,14 @@ def test_the_tracing_exporter_is_a_second_route(kind, backend, monkeypatch):
     name = export(model, backend, filename_prefix="traced", **RANGED)
     assert (manifest_of(name).graph["exporter"], manifest_of(name).graph["opset"]) == ("tracing", 20)
     assert_same_picture(run_node("AnvilLoad", engine_name=name), model, width=104, height=136)
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_fp32_for_a_model_that_comfyui_runs_in_16_bits(comfyui):
+    fast = engine("sd15", "tensorrt_rtx", precision="fp32")
+    assert fast.engine.bundle.manifest.dtype == "float32"
+    assert_same_picture(fast, load("sd15"))
 
 
 def test_the_graph_has_the_backends_opset_fp32_timesteps_and_every_weight_by_name(comfyui):

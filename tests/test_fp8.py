@@ -135,6 +135,7 @@ def test_each_transformer_is_exported_with_its_blocks_in_fp8(case, backend):
     assert "fp8" in summarize(fast.engine.bundle.path, fast.load_device, folders.cache()).rows["Precision"]
 
 
+@pytest.mark.full_on_gpu
 def test_with_lora_off_the_matrices_are_in_the_plan(backend):
     fast = engine("flux", backend, precision="fp8", lora=False)
     assert all(name.endswith("/scale") for name in fast.engine.bundle.section("bound"))
@@ -156,6 +157,7 @@ def test_loras_go_in_by_refit_and_come_out_exactly(backend):
     assert torch.equal(sample(fast), base) and torch.equal(sample(with_lora(fast, lora)), patched)
 
 
+@pytest.mark.full_on_gpu
 def test_a_lora_that_was_exported_stays_under_a_later_one(backend):
     first, second = (lora_file(kohya("flux", seed)) for seed in (1, 2))
     model = with_lora(load("flux"), first)
@@ -190,6 +192,7 @@ def test_a_scaled_fp8_file_keeps_its_weights_and_scales_and_auto_says_that_it_do
     )
 
 
+@pytest.mark.full_on_gpu
 def test_accelerate_builds_once_for_a_checkpoint_and_leaves_pytorchs_weights_unloaded(backend, log):
     model, lora = load("flux"), lora_file(kohya("flux"))
     fast = accelerate(model, backend, precision="fp8")
@@ -212,6 +215,7 @@ def test_accelerate_builds_once_for_a_checkpoint_and_leaves_pytorchs_weights_unl
     assert network() is None
 
 
+@pytest.mark.full_on_gpu
 def test_accelerate_runs_the_whole_sampler_in_pytorch_for_what_the_engine_lacks(backend, log, monkeypatch):
     def from_the_second_step(apply_model, call):
         if call["timestep"][0] < 1:

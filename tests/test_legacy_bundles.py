@@ -83,6 +83,7 @@ def test_loras_are_applied_switched_and_removed(parts, prompts, log):
 
 
 @pytest.mark.gpu
+@pytest.mark.full_on_gpu
 def test_loras_on_a_real_plan_built_with_plain_refit(comfyui):
     graph, model = onnx_plan(KIND, REFORGE, rows=2, cells=16, tokens=77), load(KIND)
     fast = loaded(tensorrt_plan(graph, refit=True), weight_map(KIND, graph))

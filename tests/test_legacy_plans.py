@@ -270,6 +270,7 @@ def test_a_real_plan_without_a_gpu_says_what_it_needs_and_anvil_load_says_who_ta
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("names", [ORIGINAL, REFORGE], ids=["original", "reforge"])
+@pytest.mark.full_on_gpu
 def test_a_real_dynamic_plan(names):
     ends = ((1, 8, 77), (2, 16, 77), (4, 32, 154))
     shapes = {
@@ -290,6 +291,7 @@ def test_a_real_dynamic_plan(names):
 
 
 @pytest.mark.gpu
+@pytest.mark.full_on_gpu
 def test_a_real_svd_plan_shows_its_clip_length():
     plan = tensorrt_plan(onnx_plan("svd", rows=6, cells=16, tokens=1, frames=3))
     fast = original_loader(installed(plan), "svd")

@@ -52,11 +52,13 @@ def run_saved(server, name):
 
 
 @ON_BOTH
+@pytest.mark.full_on_gpu
 def test_reforges_saved_workflows(server):
     assert run_saved(server, "reforge") == Profile(Size(1, 64, 72, 1), Size(2, 192, 128, 693), Size(4, 320, 256, 1155))
 
 
 @ON_BOTH
+@pytest.mark.full_on_gpu
 def test_the_originals_saved_static_workflows(server):
     assert run_saved(server, "static") == Profile(Size(2, 320, 256, 1), Size(2, 320, 256, 77), Size(2, 320, 256, 1024))
 
@@ -70,6 +72,7 @@ def test_the_originals_saved_dynamic_workflows(server):
 
 
 @ON_BOTH
+@pytest.mark.full_on_gpu
 def test_swarmui_exports_moves_the_file_and_loads_it(server):
     sizes = {
         f"{side}_{end}": 512 if end == "max" else 256 for side in ("height", "width") for end in ("min", "opt", "max")

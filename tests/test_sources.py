@@ -64,6 +64,7 @@ def as_fp8(weights, scaled):
 
 
 @pytest.mark.parametrize("scaled", [False, True], ids=["fp8", "scaled fp8"])
+@pytest.mark.full_on_gpu
 def test_fp8_files_are_converted_by_export_and_never_misread_by_accelerate(scaled, backend, log):
     weights = {
         name: weight.to(torch.float8_e4m3fn).to(weight.dtype) for name, weight in random_checkpoint("flux", 22).items()

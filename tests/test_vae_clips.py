@@ -76,6 +76,7 @@ def test_the_tiled_nodes_give_comfyuis_result_with_the_same_tiles(vae, fast, ove
 
 
 @pytest.mark.parametrize("tile", [256, 512])
+@pytest.mark.full_on_gpu
 def test_a_picture_larger_than_the_tile_is_tiled_and_says_so(vae, backend, tile, log):
     fast, samples = accelerate_vae(vae, backend, target="decoder", tile=str(tile)), latents(vae, 1, 16, 2 * tile)
     expected = decode(vae, samples, tile_size=tile, overlap=tile // 4)
@@ -104,6 +105,7 @@ def test_blending_weights_cover_every_place_once_and_change_smoothly():
         torch.testing.assert_close(total, torch.ones_like(total))
 
 
+@pytest.mark.full_on_gpu
 def test_only_the_target_gets_an_engine_and_the_input_vae_is_untouched(vae, backend, empty_cache):
     before = dict(vars(vae))
     half = accelerate_vae(vae, backend, target="encoder", tile="256")
@@ -113,6 +115,7 @@ def test_only_the_target_gets_an_engine_and_the_input_vae_is_untouched(vae, back
     assert set(accelerate_vae(half, backend, target="decoder").anvil_routes) == {"encoder", "decoder"}
 
 
+@pytest.mark.full_on_gpu
 def test_engines_are_built_once_for_their_weights_and_again_when_damaged(vae, backend, empty_cache, log):
     def builds_after_use(vae):
         assert_on_engine_and_same(encode, accelerate_vae(vae, backend, tile="256"), vae, pictures(1, 16, 16))
@@ -131,6 +134,7 @@ def test_auto_takes_the_largest_tile_that_fits(vae):
     assert [largest_tile(source, "encoder", free * gigabytes) for free in (4, 5)] == [256, 512]
 
 
+@pytest.mark.full_on_gpu
 def test_when_vram_runs_out_auto_takes_smaller_tiles_and_a_fixed_tile_stops(vae, backend, monkeypatch, log):
     samples, run = pictures(1, 16, 16), VaeCoder.__call__
 
@@ -147,6 +151,7 @@ def test_when_vram_runs_out_auto_takes_smaller_tiles_and_a_fixed_tile_stops(vae,
         encode(accelerate_vae(vae, backend, tile="512"), samples)
 
 
+@pytest.mark.full_on_gpu
 def test_auto_builds_for_smaller_tiles_when_the_check_runs_out_of_vram(vae, backend, monkeypatch, empty_cache, log):
     run = VaeCoder.__call__
 

@@ -68,6 +68,7 @@ def listed(direction):
     return nodes.NODE_CLASS_MAPPINGS["AnvilLoadVAE"].INPUT_TYPES()["optional"][direction][1]["options"]
 
 
+@pytest.mark.full_on_gpu
 def test_export_then_load_by_link_by_name_and_by_auto(vae, backend, log):
     names = export_vae(vae, backend, "video/up", tile="256")
     encoder, decoder = names.splitlines()
@@ -82,6 +83,7 @@ def test_export_then_load_by_link_by_name_and_by_auto(vae, backend, log):
     assert summary.runs_here and summary.rows["Holds"] == "decoder for any clip, in tiles of 256"
 
 
+@pytest.mark.full_on_gpu
 def test_an_engine_is_never_used_for_another_vae_or_job(vae, backend, log):
     name, other = export_vae(vae, backend, "one", target="encoder", tile="256"), load_vae("seedvr2", seed=1)
     for wrong, settings, message in (
@@ -103,6 +105,7 @@ def test_an_engine_is_never_used_for_another_vae_or_job(vae, backend, log):
     assert_on_engine_and_same(encode, fast, other, pictures(1, 16, 16))
 
 
+@pytest.mark.full_on_gpu
 def test_frames_writes_the_published_name_and_contract_and_never_overwrites(vae, backend):
     name = export_vae(vae, backend, "anvil", target="encoder", tile="256", frames=1)
     assert name == "seedvr2/vae_encoder_1f_tile256" + (".rtxplan" if backend == RTX else ".vaebundle")
@@ -136,6 +139,7 @@ def test_a_one_pass_plan_has_the_published_tensors(vae, backend, monkeypatch, di
     engine.close()
 
 
+@pytest.mark.full_on_gpu
 def test_short_clips_are_padded_and_long_ones_restart_with_a_warning(vae, backend, log):
     names = {direction: small_one_pass(vae, backend, direction, 13) for direction in ("encoder", "decoder")}
     fast, tolerance = run_node("AnvilLoadVAE", vae=vae, **names), max(TOLERANCE_OF_FP16_ENDS, TOLERANCE[vae.vae_dtype])
@@ -151,6 +155,7 @@ def test_short_clips_are_padded_and_long_ones_restart_with_a_warning(vae, backen
     assert "takes 13 frames and the clip has 21" in log.text
 
 
+@pytest.mark.full_on_gpu
 def test_a_one_pass_plan_tiles_large_pictures_and_leaves_small_ones_to_pytorch(vae, backend, log):
     fast = run_node("AnvilLoadVAE", vae=vae, decoder=small_one_pass(vae, backend, "decoder", 1, tile=64))
     tolerance = max(TOLERANCE_OF_FP16_ENDS, TOLERANCE[vae.vae_dtype])
@@ -165,6 +170,7 @@ def test_a_one_pass_plan_tiles_large_pictures_and_leaves_small_ones_to_pytorch(v
     )
 
 
+@pytest.mark.full_on_gpu
 def test_auto_picks_the_length_for_each_clip(vae, backend, log):
     for frames in (5, 13):
         small_one_pass(vae, backend, "encoder", frames)
@@ -207,6 +213,7 @@ def test_a_plan_that_cannot_run_here_says_why(vae):
 
 
 @pytest.mark.gpu
+@pytest.mark.full_on_gpu
 def test_a_bare_plan_of_another_version_length_or_vae_is_refused(vae):
     def use(vae, name):
         decode(run_node("AnvilLoadVAE", vae=vae, decoder=name), latents(vae, 1, 16, 16))
@@ -242,6 +249,7 @@ def test_wrong_settings_are_refused(kind, settings, message):
         export_vae(load_vae(kind), "onnxruntime", **{"filename_prefix": "wrong", **settings})
 
 
+@pytest.mark.full_on_gpu
 def test_a_wrong_or_cancelled_build_leaves_no_file(vae, backend, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Graph, "attention", lambda graph, query, key, value, *rest: value)

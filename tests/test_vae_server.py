@@ -28,6 +28,7 @@ from support.vaes import pictures
         pytest.param((), "seedvr2", torch.float16, marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.full_on_gpu
 def test_export_load_and_accelerate_through_the_prompt_queue(comfyui, empty_cache, tmp_path, flags, kind, dtype):
     save(random_vae(kind), tmp_path / "models" / "vae" / "vae.safetensors")
     first, *rest = (

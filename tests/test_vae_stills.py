@@ -41,6 +41,7 @@ def test_image_vaes_match_pytorch(kind, backend):
     assert_on_engine_and_same(decode, fast, vae, latents(vae, 1 if kind == "wan" else 2, 40, 72, batch=2))
 
 
+@pytest.mark.full_on_gpu
 def test_pictures_are_tiled_only_when_asked(vae, backend):
     fast, samples = accelerate_vae(vae, backend), latents(vae, 1, 32, 576)
     whole = assert_on_engine_and_same(decode, fast, vae, samples)
@@ -53,6 +54,7 @@ def test_pictures_are_tiled_only_when_asked(vae, backend):
     assert_on_engine_and_same(encode, fast, vae, pictures(1, 32, 320), tile_size=256, overlap=64)
 
 
+@pytest.mark.full_on_gpu
 def test_a_clip_or_a_size_that_the_engine_lacks_runs_in_pytorch_and_builds_nothing(vae, backend, empty_cache, log):
     fast = accelerate_vae(vae, backend)
     for samples in (latents(vae, 2, 32, 32), latents(vae, 1, 24, 32), latents(vae, 1, 32, 2056)):
@@ -91,6 +93,7 @@ def patch_a_weight(vae):
         (patch_a_weight, "patches on 1 of the VAE's weights"),
     ],
 )
+@pytest.mark.full_on_gpu
 def test_a_change_to_the_vae_is_never_lost(backend, change, named, log):
     vae = load_vae("sd")
     fast, samples = accelerate_vae(vae, backend, target="decoder"), latents(vae, 1, 32, 32)
@@ -106,6 +109,7 @@ def test_a_change_to_the_vae_is_never_lost(backend, change, named, log):
         export_vae(changed, backend, unique("changed"))
 
 
+@pytest.mark.full_on_gpu
 def test_weights_that_another_branch_has_patched_stay_out_of_the_engine(backend):
     vae = load_vae("sd")
     samples, other = latents(vae, 1, 32, 32), copy.copy(vae)
@@ -115,6 +119,7 @@ def test_weights_that_another_branch_has_patched_stay_out_of_the_engine(backend)
     assert vae_error(decode(accelerate_vae(vae, backend), samples), expected) < TOLERANCE[vae.vae_dtype]
 
 
+@pytest.mark.full_on_gpu
 def test_the_engine_keeps_the_dtype_that_comfyui_chose_and_its_rounded_weights(backend):
     weights = {name: weight.float() * 1.001 for name, weight in random_vae("wan").items()}
     vae = comfy.sd.VAE(sd=weights, dtype=torch.bfloat16)
