@@ -43,7 +43,12 @@ class ModelWeight:
         """As the model holds it, or in `dtype`. Where nothing needs converting, this is ComfyUI's own memory."""
         weight = self.stored.detach()
         weight = weight.to(self.dtype) if self.unpack is None else self.unpack(weight, inplace=False)
-        return weight.to(dtype)
+        return plain_data(weight.to(dtype))
+
+
+def plain_data(weight: torch.Tensor) -> torch.Tensor:
+    """ComfyUI makes parameters in inference mode and may unload them outside it. PyTorch then refuses to view them."""
+    return weight.data
 
 
 def refuse_packed_weights(network: torch.nn.Module) -> None:

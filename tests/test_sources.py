@@ -11,6 +11,7 @@ from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, 
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export.bundle_export import export_bundle
 from comfyui_tensorrt_anvil.export.resources import Needs, require_room
+from comfyui_tensorrt_anvil.export.vae.source import VaeSource
 from comfyui_tensorrt_anvil.runtime.backends import open_backend
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, UnsupportedError
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
@@ -32,6 +33,7 @@ from support import (
 )
 from support.adapters import convolutions, kohya, lora_file, with_lora
 from support.graphs import spec_for
+from support.vaes import load_vae
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".ckpt"])
@@ -138,3 +140,11 @@ def test_an_export_that_needs_more_ram_than_there_is_stops_before_it_converts_or
     with pytest.raises(AnvilError, match=r"needs at least \d+\.\d GB of RAM"):
         export_bundle(model, huge, "refit", opened, tmp_path, "", folders.cache(), ignore_progress, print)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_models_that_the_server_has_unloaded_between_prompts_can_be_exported(comfyui):
+    model, vae = load("sd15"), load_vae("wan")
+    before = export(model, "onnxruntime"), VaeSource(vae).digest("decoder", torch.float32)
+    for network in (model.model, vae.first_stage_model):
+        network.double().float()  # outside inference mode, as a move to another device is then
+    assert (export(model, "onnxruntime"), VaeSource(vae).digest("decoder", torch.float32)) == before

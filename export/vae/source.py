@@ -13,6 +13,7 @@ from ...runtime.cache import key_of
 from ...runtime.errors import UnsupportedError
 from ...runtime.vae_layout import ENCODER
 from ..resources import within_memory
+from ..weights import plain_data
 
 
 class VaeSource:
@@ -31,7 +32,7 @@ class VaeSource:
     def weights(self) -> dict[str, torch.Tensor]:
         """As PyTorch computes with them, and without what another branch has patched into the shared module."""
         keyed = self.vae.patcher.get_key_patches()
-        return {name: patches[0][0].detach().to("cpu", self.vae.vae_dtype) for name, patches in keyed.items()}
+        return {name: plain_data(patches[0][0]).to("cpu", self.vae.vae_dtype) for name, patches in keyed.items()}
 
     def digest(self, direction: str, dtype: torch.dtype) -> str:
         if (direction, dtype) not in self._digests:
