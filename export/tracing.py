@@ -116,6 +116,8 @@ class _Traced(torch.nn.Module):
         read = set()
 
         def lend(name: str) -> torch.Tensor:
+            if name not in part.weights:  # a block's, which PyTorch 2.11 looks at to describe the block
+                return own[name]
             read.add(name)
             self.on_progress(0.3 * len(read) / len(part.weights))
             weight = given[part.prefix + name]
