@@ -35,8 +35,9 @@ def main(arguments: list[str]) -> int:
                     result = results[route] = sample(server, graph, bench.pixels, _STEPS, _RUNS)
                 speed = results["pytorch"].seconds / result.seconds
                 error = relative_error(result.latent, results["pytorch"].latent)
+                first_seconds = sum(first.seconds.values())
                 print(
-                    f"{route:<10} {sum(first.seconds.values()):8.1f} s {result.seconds:6.2f} s {speed:5.2f}x {error:7.4f} "
+                    f"{route:<10} {first_seconds:8.1f} s {result.seconds:6.2f} s {speed:5.2f}x {error:7.4f} "
                     f"{max(readings) / 1e9:7.2f} GB {max(first_readings) / 1e9:14.2f} GB",
                     *result.said[-1:],
                     flush=True,

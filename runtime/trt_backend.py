@@ -8,12 +8,11 @@ from typing import Any
 import torch
 
 from .cache import DiskCache, key_of
-from .dtypes import FP8
 from .engine import Backend, BuiltWith, Engine, Plan, ShapeRange
 from .errors import BackendError
 from .progress import OnProgress
 from .trt_engine import TensorRTEngine
-from .trt_graph import for_tensorrt
+from .trt_graph import for_tensorrt, has_fp8
 from .trt_library import ADA, Library
 
 _BUILD_ADVICE = "Try a smaller size or range, free some VRAM, or choose another `precision` or `backend`."
@@ -56,7 +55,7 @@ class TensorRTBackend(Backend):
             self._parse(parser, graph, host_constants)
 
             config = check(builder.create_builder_config(), "create a build configuration")
-            self.library.set_target(config, self.capability, any(each.dtype == FP8 for each in constants.values()))
+            self.library.set_target(config, self.capability, has_fp8(graph))
             self._add_profile(builder, config, shapes)
             if refittable:
                 config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)

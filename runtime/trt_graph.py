@@ -32,6 +32,12 @@ def for_tensorrt(graph: bytes, constants: Mapping[str, torch.Tensor]) -> bytes:
     return bytes(model.SerializeToString())
 
 
+def has_fp8(graph: bytes) -> bool:
+    import onnx
+
+    return any(node.op_type == "DequantizeLinear" for node in onnx.load_from_string(graph).graph.node)
+
+
 def _without_gemm(node: Any) -> list[Any]:
     """After a call with one row, TensorRT-RTX 1.4 computes only the first row of a Gemm. A batched MatMul is safe."""
     from onnx import helper

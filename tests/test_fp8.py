@@ -238,6 +238,7 @@ def test_accelerate_runs_the_whole_sampler_in_pytorch_for_what_the_engine_lacks(
 
 def test_accelerate_notices_a_changed_model_object_and_calls_outside_its_sampler(backend, log):
     model = load("flux")
+    sample(model)  # on a GPU, a process's first result differs from its later ones by rounding
     fast, own = accelerate(model, backend, precision="fp8"), model.model._apply_model
     model.model._apply_model = lambda *args, **kwargs: own(*args, **kwargs) / 2
     assert torch.equal(sample(fast), sample(model)) and "the model's replaced method '_apply_model'" in log.text
