@@ -65,8 +65,11 @@ def test_odd_sizes_batches_alpha_and_folded_latents(vae, fast):
     assert_on_engine_and_same(decode, fast, vae, latents(vae, 2, 16, 24).flatten(1, 2))
 
 
-def test_a_picture_of_one_latent_cell(vae, fast):
-    assert_on_engine_and_same(decode, fast, vae, latents(vae, 2, 8, 8))
+def test_a_tile_of_one_latent_cell_runs_in_pytorch(vae, fast, log):
+    for side, tiles in ((8, {}), (72, {"tile_size": 64, "overlap": 0})):
+        samples = latents(vae, 2, side, side)
+        assert torch.equal(decode(fast, samples, **tiles), decode(vae, samples, **tiles))
+    assert vae_calls(fast, "decoder") == (0, 2) and "single latent cell" in log.text
 
 
 @pytest.mark.parametrize("overlap", [0, 32])
@@ -240,10 +243,11 @@ def test_vram_depends_neither_on_a_clips_length_nor_on_how_many_came_before(vae)
     def peak(frames):
         torch.cuda.reset_peak_memory_stats()
         decode(fast, encode(fast, pictures(frames, 256, 320)))
-        return torch.cuda.max_memory_allocated()
+        # What was asked for. The blocks that the allocator hands out for it may be up to 1 MB larger, by chance.
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"]
 
     peak(21)
-    assert peak(205) <= peak(21)
+    assert 0 < peak(205) <= peak(21)
     before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), loaded_engines()
     for _ in range(20):
         peak(21)

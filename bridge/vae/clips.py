@@ -9,7 +9,7 @@ import torch
 from ...export.vae.build import working_bytes
 from ...runtime.errors import OutOfProfileError, ShortageError
 from ...runtime.vae_layout import CELL, ENCODER, ONE_PASS, TILES, VaeLayout, frames_for, latents_for
-from ...runtime.vae_tiles import Tiling, run_in_tiles
+from ...runtime.vae_tiles import Tiling, run_in_tiles, spans
 from ..feedback import progress_bar
 from .choosing import Choice, Chooser, Job
 
@@ -87,6 +87,7 @@ def _unless_out_of_vram(
 ) -> torch.Tensor | None:
     layout, memory = choice.layout, comfy.model_management
     tiling = tiling_for(layout, job, tiles, notice)
+    _refuse_single_cells(layout, job, tiling)
     if layout.mode == ONE_PASS and job.frames > layout.frames:
         notice(
             f"The engine takes {layout.frames} frames and the clip has {job.frames}, so it restarts along the way, "
@@ -105,6 +106,14 @@ def _unless_out_of_vram(
         coder.rest()
     memory.soft_empty_cache()  # only now, as the error held on to the tensors
     return None
+
+
+def _refuse_single_cells(layout: VaeLayout, job: Job, tiling: Tiling) -> None:
+    """TensorRT-RTX 1.4 gets such a tile wrong, and after it the tiles of other sizes too."""
+    sides = zip((job.height // CELL, job.width // CELL), tiling, strict=False)
+    last = [spans(cells, tile, tiling.overlap, 1, layout.mode == ONE_PASS)[-1] for cells, tile in sides]
+    if all(span.stop - span.start == 1 for span in last):
+        raise OutOfProfileError("A tile would be a single latent cell. Use a larger picture, or let the tiles overlap.")
 
 
 def _pixel_clips(vae: Any, pixels: torch.Tensor) -> torch.Tensor:
