@@ -9,12 +9,14 @@ from pathlib import Path
 import torch
 
 from ..arch.base import Architecture, Network
+from ..export.attention_choice import attention_setting
 from ..export.build import LIVE, build_checked
 from ..export.graph import GraphSpec, network_key
 from ..export.resources import needs_of_build, require_room
 from ..export.twin import META
 from ..runtime.bundle import Bundle, Manifest, open_bundle, write_bundle
 from ..runtime.cache import LIVE_SUFFIX, DiskCache, key_of
+from ..runtime.cut_engine import load_plan
 from ..runtime.engine import Backend, Engine
 from ..runtime.errors import BackendError, BundleError
 from ..runtime.profile import Profile, Size
@@ -92,7 +94,8 @@ class EngineFamily:
         self._layout = {
             name: torch.empty(weight.shape, dtype=weight.dtype, device=META) for name, weight in weights.items()
         }
-        self._key = key_of(network_key(architecture, twin, dtype, self._layout), backend.built_with, shapes)
+        network = network_key(architecture, twin, dtype, self._layout)
+        self._key = key_of(network, backend.built_with, shapes, attention_setting())
 
     def suits(self, manifest: Manifest, size: Size, control: bool) -> bool:
         rows_suit = self._shapes == ANY or size.rows == manifest.profile.opt.rows
@@ -142,7 +145,7 @@ class EngineFamily:
                 continue
 
     def _load(self, bundle: Bundle) -> LiveEngine:
-        engine = self._backend.load(bundle.section("plan"), bundle.manifest.graph["key"])
+        engine = load_plan(self._backend, bundle.section("plan"), bundle.manifest.graph["key"])
         self._cache.mark_used(bundle.path)
         live = _loaded[bundle.path, self._backend.device] = LiveEngine(bundle.path, bundle.manifest, engine)
         while len(_loaded) > _KEPT_LOADED:

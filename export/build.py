@@ -8,12 +8,14 @@ import torch
 
 from ..runtime.bundle import Manifest
 from ..runtime.cache import DiskCache, key_of
+from ..runtime.cut_engine import load_plan
 from ..runtime.dtypes import FP8, dtype_name, scale_name
 from ..runtime.engine import Backend, Plan
 from ..runtime.progress import OnProgress, part_of
 from .fp8 import Packed
 from .fp8_graph import with_fp8
 from .graph import GraphSpec
+from .planning import build_plan
 from .tracing import obtain_graph
 from .verify import expectations, verify
 
@@ -65,9 +67,10 @@ def build_checked(
     if device.type == "cuda":
         torch.cuda.empty_cache()
     refittable = constants.keys() if weight_mode == REFIT else ()
-    plan = backend.build(onnx, spec.shape_ranges(), constants, refittable, part_of(on_progress, 0.4, 0.85))
+    building = part_of(on_progress, 0.4, 0.85)
+    plan = build_plan(backend, onnx, spec.dtype, spec.shape_ranges(), constants, refittable, cache, building)
 
-    engine = backend.load(plan, key)
+    engine = load_plan(backend, plan, key)
     try:
         on_progress(0.9)
         engine.bind({name: weight.to(backend.device).contiguous() for name, weight in bound.items()})

@@ -15,6 +15,7 @@ from ..runtime.engine import Backend
 from ..runtime.errors import BundleError
 from ..runtime.legacy_file import starts_as_anvil_bundle
 from ..runtime.progress import OnProgress, part_of
+from .attention_choice import attention_setting
 from .build import REFIT, build_checked, stays_an_input
 from .description import describe_model
 from .effective_weights import EffectiveWeights
@@ -56,7 +57,7 @@ def export_bundle(
         announce(patching.report(len(patched)))
     identity = key_of(
         spec.key, spec.fp8, spec.profile.to_json(), weight_mode, backend.built_with, digests, patched, description,
-        model_digests,
+        model_digests, attention_setting(),
     )  # fmt: skip
     if widened := [name for name in weights if sources[name].is_fp8 and not spec.fp8]:
         count = sum(spec.weights[name].numel() for name in widened)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..runtime.bundle import Bundle
+from ..runtime.cut_engine import load_plan
 from ..runtime.engine import Backend, Engine
 from ..runtime.progress import OnProgress
 
@@ -21,7 +22,7 @@ class PatchedEngine:
     def __init__(self, bundle: Bundle, backend: Backend, model_device: torch.device) -> None:
         self._bound = _copied(bundle.section("bound"), backend.device)
         self.outside = _copied(bundle.section("outside"), model_device)  # for the layers that run in PyTorch
-        self.engine: Engine = backend.load(bundle.section("plan"), bundle.manifest.graph["key"])
+        self.engine: Engine = load_plan(backend, bundle.section("plan"), bundle.manifest.graph["key"])
         self.engine.bind(self._bound)
         self._applied: dict[str, Any] = {}
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .container import MODEL, Sections, damaged, read_manifest, read_section, typed, within, write_container
+from .cut_program import PROGRAM, Program, piece_prefix
 from .dtypes import named_dtype
 from .engine import BuiltWith, Plan
 from .ort_backend import ONNXRUNTIME
@@ -70,9 +71,20 @@ def built_with_from(data: dict[str, Any]) -> BuiltWith:
 
 def plan_in(path: Path, section: str, identity: str, backend: str) -> Plan:
     plan = read_section(path, section, identity)
-    name = "graph" if backend == ONNXRUNTIME else "engine"
-    if name not in plan or (plan[name].dtype, plan[name].ndim) != (torch.uint8, 1) or not len(plan[name]):
-        raise damaged(path, f"it has no bytes under '{section}/{name}'")
+
+    def bytes_under(name: str) -> torch.Tensor:
+        if name not in plan or (plan[name].dtype, plan[name].ndim) != (torch.uint8, 1) or not len(plan[name]):
+            raise damaged(path, f"it has no bytes under '{section}/{name}'")
+        return plan[name]
+
+    prefixes = [""]
+    if PROGRAM in plan and section == "plan":
+        try:
+            prefixes = list(map(piece_prefix, Program.from_tensor(bytes_under(PROGRAM)).pieces))
+        except ValueError as error:
+            raise damaged(path, f"'{section}/{PROGRAM}' is wrong: {error}") from error
+    for prefix in prefixes:
+        bytes_under(prefix + ("graph" if backend == ONNXRUNTIME else "engine"))
     return plan
 
 

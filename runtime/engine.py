@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from .arena import Arena
 from .progress import OnProgress
 
 Shape = tuple[int, ...]
@@ -29,6 +30,12 @@ class Zeros:
 
 
 Inputs = dict[str, torch.Tensor | Zeros]
+Layout = tuple[tuple[str, Shape, bool], ...]
+"""Each input's name and shape, and whether it is unused."""
+
+
+def layout_of(inputs: Mapping[str, torch.Tensor | Zeros]) -> Layout:
+    return tuple((name, tuple(value.shape), isinstance(value, Zeros)) for name, value in inputs.items())
 
 
 class BuiltWith(NamedTuple):
@@ -43,6 +50,11 @@ class BuiltWith(NamedTuple):
 
 class Engine(ABC):
     device: torch.device
+
+    @property
+    def is_capturable(self) -> bool:
+        """Whether a CUDA graph can record `run_within`."""
+        return False
 
     @abstractmethod
     def bind(self, weights: Mapping[str, torch.Tensor]) -> None:
@@ -63,6 +75,10 @@ class Engine(ABC):
     @abstractmethod
     def run_all(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Every output by name. For large tensors: inputs are read in place, and no memory is held afterwards."""
+
+    def run_within(self, inputs: Mapping[str, torch.Tensor], arena: Arena) -> dict[str, torch.Tensor]:
+        """As `run_all`, on the current stream, and with memory from `arena` if the backend can use it."""
+        return self.run_all(inputs)
 
     @abstractmethod
     def input_shapes(self) -> dict[str, ShapeRange]:

@@ -2,14 +2,16 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from .arena import Arena
 from .cache import DiskCache
-from .engine import Engine, Inputs, Shape, ShapeRange, Zeros
+from .cuda_graphs import captured
+from .engine import Engine, Inputs, Layout, Shape, ShapeRange, Zeros, layout_of
 from .errors import BackendError
 from .trt_library import Library
 
@@ -23,7 +25,7 @@ _ALIGNMENT = 256  # bytes, of every address that TensorRT is given
 class _Workspace:
     """The memory behind one set of input shapes. A CUDA graph records its addresses."""
 
-    layout: tuple[Any, ...]
+    layout: Layout
     stream: torch.cuda.Stream
     inputs: dict[str, torch.Tensor]
     zeros: torch.Tensor
@@ -42,8 +44,10 @@ class TensorRTEngine(Engine):
         self._workspace: _Workspace | None = None
         self._bound: dict[str, torch.Tensor] = {}
         self._refitter: Any = None
-        self._layouts_met: set[tuple[Any, ...]] = set()
-        self._layout: tuple[Any, ...] | None = None  # the one that the context is set to
+        self._layouts_met: set[Layout] = set()
+        self._layout: Layout | None = None  # the one that the context is set to
+        self._output_shapes: dict[str, Shape] = {}  # for that layout
+        self._scratch_bytes = 0
         self._kernels_unsaved = False
         self._captures = True
         trt, check = library.trt, library.check
@@ -62,9 +66,13 @@ class TensorRTEngine(Engine):
     def replays_cuda_graph(self) -> bool:
         return self._workspace is not None and self._workspace.graph is not None
 
+    @property
+    def is_capturable(self) -> bool:
+        return self._library.can_capture(self._context, self._side_stream)
+
     def bind(self, weights: Mapping[str, torch.Tensor]) -> None:
         self.rest()
-        self._bound = {}
+        self._bound, self._layout = {}, None
         for name, weight in weights.items():
             expected = (self._dtypes.get(name), tuple(self._engine.get_tensor_shape(name)), self.device, True)
             found = (weight.dtype, tuple(weight.shape), weight.device, weight.is_contiguous())
@@ -98,7 +106,7 @@ class TensorRTEngine(Engine):
     def run(self, inputs: Inputs) -> torch.Tensor:
         with torch.cuda.device(self.device):
             stream = torch.cuda.current_stream()
-            layout = _layout_of(inputs)
+            layout = layout_of(inputs)
             space = self._workspace
             if space is None or space.layout != layout or space.stream != stream:
                 if space is not None:
@@ -121,17 +129,13 @@ class TensorRTEngine(Engine):
         with torch.cuda.device(self.device):
             if self._workspace is not None:
                 self.rest()
-            if _layout_of(inputs) != self._layout:
+            if layout_of(inputs) != self._layout:
                 self._side_stream.synchronize()  # the context's shapes must not change under a running call
-            outputs = {name: self._allocate(name, shape) for name, shape in self._set_shapes(inputs).items()}
-            given = {name: _aligned(value.to(self.device, self._dtypes[name])) for name, value in inputs.items()}
-            for name, tensor in {**given, **outputs}.items():
-                self._set_address(name, tensor)
-            scratch = self._attach_scratch()
-            # One stream for all callers. Its fences keep torch from reusing `given` and `scratch` too early.
-            self._launch_aside(torch.cuda.current_stream())
-            del scratch
-            return outputs
+            # One stream for all callers. Its fences keep torch from reusing the call's memory too early.
+            return self._run_in_place(inputs, Arena(self.device), self._launch_aside)
+
+    def run_within(self, inputs: Mapping[str, torch.Tensor], arena: Arena) -> dict[str, torch.Tensor]:
+        return self._run_in_place(inputs, arena, self._launch)
 
     def input_shapes(self) -> dict[str, ShapeRange]:
         def ends(name: str) -> ShapeRange:
@@ -173,6 +177,19 @@ class TensorRTEngine(Engine):
                 self._runtime = None
             self._bound = {}
 
+    def _run_in_place(
+        self, inputs: Mapping[str, torch.Tensor], arena: Arena, launch: Callable[[torch.cuda.Stream], None]
+    ) -> dict[str, torch.Tensor]:
+        if layout_of(inputs) != self._layout:
+            self._set_shapes(inputs)
+        outputs = {name: arena.take(shape, self._dtypes[name]) for name, shape in self._output_shapes.items()}
+        given = {name: _aligned(value.to(self.device, self._dtypes[name])) for name, value in inputs.items()}
+        for name, tensor in {**given, **outputs}.items():
+            self._set_address(name, tensor)
+        self._attach_scratch(arena)
+        launch(torch.cuda.current_stream())
+        return outputs
+
     def _offer(self, refitter: Any, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Returns the tensors that the refitter points into, which must outlive its use of them."""
         trt = self._library.trt
@@ -184,10 +201,11 @@ class TensorRTEngine(Engine):
             self._library.check(accepted, f"take new values for '{name}'", _REEXPORT)
         return offered
 
-    def _prepare(self, inputs: Inputs, layout: tuple[Any, ...], stream: torch.cuda.Stream) -> _Workspace:
+    def _prepare(self, inputs: Inputs, layout: Layout, stream: torch.cuda.Stream) -> _Workspace:
         if len(self._output_names) != 1:
             raise BackendError(f"The engine has the outputs {self._output_names[:5]}, not a model's one. {_REEXPORT}")
-        ((output_name, output_shape),) = self._set_shapes(inputs).items()
+        self._set_shapes(inputs)
+        ((output_name, output_shape),) = self._output_shapes.items()
         unused = {name: value for name, value in inputs.items() if isinstance(value, Zeros)}
         zero_bytes = max((math.prod(unused[name].shape) * self._dtypes[name].itemsize for name in unused), default=0)
         # Outside inference mode, so that callers in either mode can write to the buffers.
@@ -198,37 +216,34 @@ class TensorRTEngine(Engine):
                 {name: self._allocate(name, shape) for name, shape, is_zero in layout if not is_zero},
                 torch.zeros(zero_bytes, dtype=torch.uint8, device=self.device),
                 self._allocate(output_name, output_shape),
-                self._attach_scratch(),
+                self._attach_scratch(Arena(self.device)),
             )
         for name in inputs:
             self._set_address(name, space.inputs.get(name, space.zeros))
         self._set_address(output_name, space.output)
         return space
 
-    def _set_shapes(self, inputs: Mapping[str, torch.Tensor | Zeros]) -> dict[str, Shape]:
-        """Returns the shapes of the outputs."""
+    def _set_shapes(self, inputs: Mapping[str, torch.Tensor | Zeros]) -> None:
         context, check = self._context, self._library.check
         if unset := self._dtypes.keys() ^ {*inputs, *self._bound, *self._output_names}:
             raise BackendError(f"The engine and the call disagree on the inputs {sorted(unset)[:5]}. {_REEXPORT}")
-        layout = self._layout = _layout_of(inputs)
+        layout, self._layout = layout_of(inputs), None
         for name, shape, _ in layout:
             check(context.set_input_shape(name, shape), f"take '{name}' with shape {list(shape)}", _REEXPORT)
-        shapes = {}
         for name in self._output_names:
             dimensions = context.get_tensor_shape(name)
             # Inputs that disagree with each other give a length of -1, on which len() would raise.
             check(dimensions.__len__() > 0 and min(dimensions) >= 0, "work out the output's shape", _REEXPORT)
-            shapes[name] = tuple(dimensions)
+            self._output_shapes[name] = tuple(dimensions)
         self._kernels_unsaved |= layout not in self._layouts_met
         self._layouts_met.add(layout)
-        return shapes
+        self._layout, self._scratch_bytes = layout, max(context.update_device_memory_size_for_shapes(), 1)
 
     def _allocate(self, name: str, shape: Shape) -> torch.Tensor:
         return torch.empty(shape, dtype=self._dtypes[name], device=self.device)
 
-    def _attach_scratch(self) -> torch.Tensor:
-        size = max(self._context.update_device_memory_size_for_shapes(), 1)
-        scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
+    def _attach_scratch(self, arena: Arena) -> torch.Tensor:
+        scratch = arena.scratch(self._scratch_bytes)
         self._context.set_device_memory(scratch.data_ptr(), scratch.nbytes)
         return scratch
 
@@ -249,28 +264,16 @@ class TensorRTEngine(Engine):
         stream.wait_stream(self._side_stream)
 
     def _capture(self) -> torch.cuda.CUDAGraph | None:
-        if not self._library.can_capture(self._context, self._side_stream):
+        if not self.is_capturable:
             logger.warning(
                 "%s cannot put this engine in a CUDA graph, so it runs a little slower.", self._library.title
             )
             self._captures = False
             return None
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._side_stream):
-            # Other threads, such as ComfyUI's server, may use CUDA meanwhile.
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self._enqueue(self._side_stream)
-            finally:
-                graph.capture_end()
-        return graph
+        return captured(lambda: self._enqueue(self._side_stream), self._side_stream)
 
     def _enqueue(self, stream: torch.cuda.Stream) -> None:
         self._library.check(self._context.execute_async_v3(stream.cuda_stream), "run the engine")
-
-
-def _layout_of(inputs: Mapping[str, torch.Tensor | Zeros]) -> tuple[Any, ...]:
-    return tuple((name, tuple(value.shape), isinstance(value, Zeros)) for name, value in inputs.items())
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:

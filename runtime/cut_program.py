@@ -1,0 +1,87 @@
+"""The steps of a graph that is cut at attention, as a plan stores them."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+import torch
+
+from .engine import Plan
+
+PROGRAM = "program"
+WEIGHT = "weight/"  # before a constant's name, if several steps share the piece that reads it
+
+
+def piece_prefix(index: int) -> str:
+    return f"piece{index}/"
+
+
+def input_name(index: int) -> str:
+    return f"input{index}"
+
+
+def output_name(index: int) -> str:
+    return f"output{index}"
+
+
+def part_of_plan(plan: Plan, prefix: str) -> Plan:
+    return {name.removeprefix(prefix): tensor for name, tensor in plan.items() if name.startswith(prefix)}
+
+
+class RunPiece(NamedTuple):
+    piece: int
+    inputs: list[str]  # the values that its numbered inputs get
+    outputs: list[str]
+
+
+class Attend(NamedTuple):
+    """On values of rows x tokens x heads x width."""
+
+    inputs: list[str]  # query, key and value
+    outputs: list[str]
+    scale: float | None
+
+
+class Program(NamedTuple):
+    """Its result is the last step's one output."""
+
+    inputs: list[str]  # weights too
+    steps: list[RunPiece | Attend]
+
+    @property
+    def pieces(self) -> list[int]:
+        return sorted({step.piece for step in self.steps if isinstance(step, RunPiece)})
+
+    def to_tensor(self) -> torch.Tensor:
+        text = json.dumps({"inputs": self.inputs, "steps": [step._asdict() for step in self.steps]})
+        return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+    @classmethod
+    def from_tensor(cls, tensor: torch.Tensor) -> Program:
+        """Raises ValueError for anything but a program that can run."""
+        try:
+            data = json.loads(tensor.numpy().tobytes())
+            steps = [RunPiece(**step) if "piece" in step else Attend(**step) for step in data["steps"]]
+            known = set(_names(data["inputs"]))
+            for step in steps:
+                if not known.issuperset(_names(step.inputs)) or not _is_whole(step):
+                    raise ValueError(f"its step {step!r:.200} cannot run")
+                known.update(_names(step.outputs))
+            if len(steps[-1].outputs) != 1:
+                raise ValueError("its last step does not have one output")
+        except (TypeError, LookupError, RecursionError) as error:
+            raise ValueError(f"its steps cannot be read ({error!r:.200})") from error
+        return cls(data["inputs"], steps)
+
+
+def _names(value: Any) -> list[str]:
+    if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
+        raise ValueError(f"{value!r:.200} is not a list of names")
+    return value
+
+
+def _is_whole(step: RunPiece | Attend) -> bool:
+    if isinstance(step, RunPiece):
+        return type(step.piece) is int
+    return (len(step.inputs), len(step.outputs)) == (3, 1) and (step.scale is None or type(step.scale) is float)

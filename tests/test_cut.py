@@ -1,0 +1,156 @@
+"""Engines that are cut at attention. Narrow models have too few tokens to be cut, so the limit is lowered."""
+
+import json
+
+import comfy.model_management
+import pytest
+import torch
+
+from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.export import attention_choice, cutting
+from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.runtime.arena import Arena
+from comfyui_tensorrt_anvil.runtime.backends import open_backend
+from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
+from comfyui_tensorrt_anvil.runtime.cut_engine import CutEngine
+from comfyui_tensorrt_anvil.runtime.cut_program import Attend, Program, RunPiece
+from comfyui_tensorrt_anvil.runtime.errors import AnvilError, BundleError
+
+from support import (
+    RANGED,
+    accelerate,
+    assert_differs,
+    assert_same_picture,
+    calls,
+    engine,
+    load,
+    prompt,
+    run_node,
+    sample,
+    unique,
+)  # fmt: skip
+from support.adapters import convolutions, kohya, lora_file, norm_diffs, with_lora
+from support.controls import controlled, controlnet_for
+from support.table import CASES
+
+
+@pytest.fixture(autouse=True)
+def always_cut(comfyui, monkeypatch):
+    monkeypatch.setenv("ANVIL_ATTENTION", "pytorch")
+    monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
+
+
+def program_of(fast):
+    return Program.from_tensor(fast.engine.bundle.section("plan")["program"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", [pytest.param(case, id=case.id) for case in CASES if case.quick])
+def test_each_architecture_is_cut_and_matches_pytorch(case, backend):
+    model, fast = load(case.kind), engine(case.kind, backend, **case.export)
+    assert any(isinstance(step, Attend) for step in program_of(fast).steps)
+    assert_same_picture(fast, model, **case.inputs(model))
+
+
+def test_blocks_share_pieces_and_every_kind_of_weight_takes_a_lora(backend):
+    model, fast = load("sdxl"), engine("sdxl", backend)
+    program, plan = program_of(fast), fast.engine.bundle.section("plan")
+    assert len(program.pieces) < sum(isinstance(step, RunPiece) for step in program.steps)
+    assert any(name.startswith("weight/") and "norm" in name for name in plan)
+    base = assert_same_picture(fast, model)
+    lora = lora_file({**kohya("sdxl"), **convolutions("sdxl"), **norm_diffs("sdxl")})
+    assert_differs(assert_same_picture(with_lora(fast, lora), with_lora(model, lora)), base)
+    assert torch.equal(sample(fast), base)
+
+
+@pytest.mark.full_on_gpu
+@pytest.mark.parametrize("kind", ["flux", pytest.param("sd15", marks=pytest.mark.full)])
+def test_accelerate_at_several_sizes_with_a_lora(kind, backend):
+    model = with_lora(load(kind), lora_file(kohya(kind)))
+    fast = accelerate(model, backend, on_unsupported="error")
+    assert_same_picture(fast, model)
+    assert_same_picture(fast, model, width=104, height=136, batch=3, positive=prompt(model, 3, tokens=154))
+    assert calls(fast)[0] >= 3
+
+
+@pytest.mark.full
+def test_a_range_with_and_without_a_controlnet(backend):
+    model, fast = load("sd15"), engine("sd15", backend, **RANGED)
+    plain = assert_same_picture(fast, model, width=104, height=136)
+    assert_differs(
+        assert_same_picture(fast, model, width=104, height=136, **controlled(model, controlnet_for(model))), plain
+    )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("lora", [True, False])
+def test_fp8(backend, lora):
+    fast = engine("flux", backend, precision="fp8", lora=lora)
+    assert program_of(fast).pieces
+    assert relative_error(sample(fast), sample(load("flux"))) < 0.1
+
+
+@pytest.mark.gpu
+def test_a_sampler_replays_one_cuda_graph_and_gives_its_memory_back(monkeypatch):
+    fast, run, seen = engine("sdxl", "tensorrt_rtx"), CutEngine.run, []
+
+    def noting(running, inputs):
+        output = run(running, inputs)
+        seen.append((running.replays_cuda_graph, running.working_bytes()))
+        return output
+
+    sample(fast)
+    before = torch.cuda.memory_allocated()
+    monkeypatch.setattr(CutEngine, "run", noting)
+    sample(fast)
+    assert [replays for replays, _ in seen] == [False, True, True] and len({size for _, size in seen}) == 1
+    assert torch.cuda.memory_allocated() <= before
+
+
+@pytest.mark.gpu
+def test_the_choice_is_measured_once(monkeypatch, empty_cache):
+    monkeypatch.delenv("ANVIL_ATTENTION")
+    opened = open_backend("tensorrt_rtx", comfy.model_management.get_torch_device(), folders.cache())
+    choice = attention_choice.pytorch_attends_faster(opened, torch.float16, folders.cache())
+    (file,) = empty_cache.glob("*.timings")
+    assert all(0 < each < 1000 for each in json.loads(folders.cache().read(file.name)).values())
+    folders.cache().write(file.name, json.dumps({"engine": 1 if choice else 3, "pytorch": 2}).encode())
+    assert attention_choice.pytorch_attends_faster(opened, torch.float16, folders.cache()) != choice
+
+
+def test_the_setting_keeps_an_engine_whole_and_a_wrong_one_is_named(monkeypatch):
+    monkeypatch.setenv("ANVIL_ATTENTION", "engine")
+    assert "program" not in engine("sdxl", "onnxruntime").engine.bundle.section("plan")
+    monkeypatch.setenv("ANVIL_ATTENTION", "sage")
+    with pytest.raises(AnvilError, match=r"ANVIL_ATTENTION is 'sage'.*auto, engine or pytorch"):
+        engine("sdxl", "onnxruntime")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[",
+        '{"inputs": [], "steps": []}',
+        '{"inputs": [], "steps": [{"piece": 0, "inputs": ["x"], "outputs": ["y"]}]}',
+        '{"inputs": ["x"], "steps": [{"piece": 99, "inputs": ["x"], "outputs": ["y"]}]}',
+        '{"inputs": ["x"], "steps": [{"inputs": ["x"], "outputs": ["y"], "scale": null}]}',
+    ],
+)
+def test_a_damaged_program_is_refused(text):
+    bundle = open_bundle(engine("sdxl", "onnxruntime").engine.bundle.path)
+    sections = {name: bundle.section(name) for name in ("plan", "bound", "model")}
+    sections["plan"]["program"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+    path = write_bundle(bundle.path.with_name(unique("damaged") + ".bundle"), bundle.manifest, sections).path
+    with pytest.raises(BundleError, match="damaged"):
+        run_node("AnvilLoad", engine_name=folders.engine_name(path))
+    path.unlink()
+
+
+def test_an_arena_reuses_what_is_no_longer_kept_and_repeats_its_addresses():
+    arena, rounds = Arena(torch.device("cpu")), []
+    for _ in range(2):
+        arena.keep_only([])
+        first, second = (arena.take((4, 8), torch.float16) for _ in range(2))
+        arena.keep_only([second])
+        rounds.append([each.data_ptr() for each in (first, second, arena.take((16,), torch.float32))])
+    assert rounds[0] == rounds[1] and rounds[0][0] == rounds[0][2] != rounds[0][1] and arena.nbytes == 128
