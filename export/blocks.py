@@ -22,7 +22,7 @@ Work = Callable[..., Any]  # takes the block, then its arguments
 
 
 class _Result(NamedTuple):
-    """Each output has the shape of an input, so that its shape is known at any size."""
+    """Each output has the shape of just one input, so that its shape is known at any size."""
 
     structure: Any
     like: list[int]
@@ -188,6 +188,6 @@ def _varies(side: int | torch.SymInt) -> bool:
 def _result_of(output: Any, tensors: list[torch.Tensor]) -> _Result | None:
     outputs, structure = pytree.tree_flatten(output)
     shapes = [tensor.shape for tensor in tensors]
-    if not all(isinstance(each, torch.Tensor) and each.shape in shapes for each in outputs):
+    if not all(isinstance(each, torch.Tensor) and shapes.count(each.shape) == 1 for each in outputs):
         return None
     return _Result(structure, [shapes.index(each.shape) for each in outputs], [each.dtype for each in outputs])

@@ -10,6 +10,7 @@ from .value_shapes import ShapeFinder, Value
 
 # Of queries and of keys, at the tuned size. Below it a cut costs more than a faster kernel saves.
 LEAST_TOKENS = 512
+_FUSED_WITH_THEIR_READER = ("Split", "QuantizeLinear", "DequantizeLinear")
 _SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 
 
@@ -18,10 +19,8 @@ class Piece(NamedTuple):
     shapes: dict[str, ShapeRange]
 
 
-def cut_at_attention(
-    graph: bytes, shapes: Mapping[str, ShapeRange], unshared: Collection[str] = ()
-) -> tuple[list[Piece], Program] | None:
-    """None if there is nothing to cut at. A piece that reads one of the `unshared` inputs is used only once."""
+def cut_at_attention(graph: bytes, shapes: Mapping[str, ShapeRange]) -> tuple[list[Piece], Program] | None:
+    """None if there is nothing to cut at."""
     import onnx
 
     model = onnx.load_from_string(graph)
@@ -43,7 +42,7 @@ def cut_at_attention(
     for index, (nodes, inputs) in enumerate(zip(groups, reads, strict=True)):
         outputs = [name for node in nodes for name in node.output if name in asked]
         piece = writer.piece(nodes, inputs, outputs)
-        key = (piece.onnx, *piece.shapes.items(), *(name for name in inputs if name in unshared))
+        key = (piece.onnx, *piece.shapes.items())
         if known.setdefault(key, len(pieces)) == len(pieces):
             pieces.append(piece)
         steps += [RunPiece(known[key], inputs, outputs), *attentions[index : index + 1]]
@@ -100,7 +99,7 @@ def _nodes_by_piece(graph: Any, attentions: list[Attend]) -> list[list[Any]]:
     for node in reversed(graph.node):
         places = {place for name in node.output if name for place in needed[name]}
         if places and node.output[0] not in attended:
-            is_free = node.output[0] in from_shapes or node.op_type == "Split"
+            is_free = node.output[0] in from_shapes or node.op_type in _FUSED_WITH_THEIR_READER
             for place in places if is_free else [min(places)]:
                 groups[place].append(node)
                 for name in node.input:

@@ -99,7 +99,8 @@ class _Rewriter:
         byte = op("Cast", name, to=self._types.FLOAT)
         if step:
             # Times one. TensorRT would otherwise convert all matrices first, and hold a second copy of the model.
-            byte = op("Mul", byte, op("Sign", op("ReduceMax", step, keepdims=0)))
+            flat = op("Reshape", step, self._constant("last", self._types.INT64, [1], -1))
+            byte = op("Mul", byte, op("Sign", op("ReduceMax", flat)))
         # E4M3: a sign bit, four bits of exponent and three of mantissa. Exponents 0 and 1 share their step.
         is_negative = op("Floor", op("Mul", byte, number(1 / 128)))
         bits = op("Sub", byte, op("Mul", is_negative, number(128)))

@@ -101,7 +101,7 @@ def _code_digest(classes: frozenset[type], architecture: type) -> str:
     files |= {declaration, *(declaration.with_name(name) for name in ("base.py", "control.py", "patches.py"))}
     files |= {
         path
-        for pattern in ("plain_*.py", "twin.py", "tracing.py", "blocks.py")
+        for pattern in ("plain_*.py", "twin.py", "tracing.py", "blocks.py", "inlining.py")
         for path in Path(__file__).parent.glob(pattern)
     }
     return key_of(sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in files))

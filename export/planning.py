@@ -13,6 +13,7 @@ from ..runtime.engine import Backend, Plan, ShapeRange
 from ..runtime.progress import OnProgress, part_of
 from .attention_choice import may_cut, pytorch_attends_faster
 from .cutting import Piece, cut_at_attention
+from .resources import needs_of_build, require_room
 
 logger = logging.getLogger(__name__)
 
@@ -28,15 +29,19 @@ def build_plan(
     on_progress: OnProgress,
 ) -> Plan:
     cut = None
-    if may_cut(backend):
+    # FP8 constants cannot become the inputs of a shared piece, so every block would need an engine of its own.
+    if may_cut(backend) and not any(weight.dtype == FP8 for weight in constants.values()):
         try:
-            # TensorRT takes FP8 only as constants, and a shared piece has none.
-            cut = cut_at_attention(graph, shapes, {name for name in constants if constants[name].dtype == FP8})
-        except Exception:  # a network with no declaration may hold any op
-            logger.warning(
-                "TensorRT Anvil could not cut this graph at attention, so it builds it whole.", exc_info=True
-            )
-    if cut is None or not pytorch_attends_faster(backend, dtype, cache):
+            cut = cut_at_attention(graph, shapes)
+            cut = cut if cut and pytorch_attends_faster(backend, dtype, cache) else None
+        except Exception:  # an undeclared network may hold any op, and the measurement may not fit in VRAM
+            logger.warning("TensorRT Anvil could not cut this graph at attention, so it stays whole.", exc_info=True)
+            cut = None
+    on_progress(0)
+    if cut is None:
+        if may_cut(backend):  # the estimate before the trace allowed for a cut
+            whole = needs_of_build(sum(weight.nbytes for weight in constants.values()), bound_bytes=0)
+            require_room(whole._replace(vram=0, disk=0), backend.device, cache.folder)
         return backend.build(graph, shapes, constants, refittable, on_progress)
     return _build_pieces(backend, *cut, constants, refittable, on_progress)
 

@@ -101,8 +101,13 @@ def verify(
     for case in sorted(expected, key=lambda case: case.size.rows):
         device = case.call["x"].device
         with borrowing(spec.twin, lambda name: weights[name].to(device, own[name].dtype)):  # noqa: B023
-            output = run_on_engine(spec.architecture, spec.twin, engine, spec.profile, case.call)
-        error = relative_error(output, case.output) if output.shape == case.output.shape else math.inf
+            outputs = [run_on_engine(spec.architecture, spec.twin, engine, spec.profile, case.call)]
+            if engine.is_capturable:  # the second call comes from a CUDA graph
+                outputs.append(run_on_engine(spec.architecture, spec.twin, engine, spec.profile, case.call))
+        errors = [
+            relative_error(each, case.output) if each.shape == case.output.shape else math.inf for each in outputs
+        ]
+        error = math.nan if any(map(math.isnan, errors)) else max(errors)
         if not error <= case.limit:
             raise BackendError(
                 f"The new engine does not match PyTorch at {case.size.width}x{case.size.height}: its relative error "

@@ -1,6 +1,7 @@
 """Runs a graph that is cut at attention: an engine for each piece and PyTorch between them, in one CUDA graph."""
 
 import contextlib
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .arena import Arena
-from .cuda_graphs import captured
+from .cuda_graphs import captured, free_graph_memory, may_allocate_in_capture
 from .cut_program import PROGRAM, WEIGHT, Attend, Program, RunPiece, input_name, output_name, part_of_plan, piece_prefix
 from .engine import Backend, Engine, Inputs, Layout, Plan, ShapeRange, layout_of
 from .errors import BackendError
+
+logger = logging.getLogger(__name__)
 
 _REEXPORT = "Export the model again on this machine."
 # In a fixed order, so that every run picks the same kernel.
@@ -37,6 +40,7 @@ class _Workspace:
     inputs: dict[str, torch.Tensor]
     zeros: dict[str, torch.Tensor]  # views of one buffer
     arena: Arena
+    attention_bytes: int = 0  # which PyTorch allocates at each call
     output: torch.Tensor | None = None
     graph: torch.cuda.CUDAGraph | None = None
 
@@ -48,6 +52,7 @@ class CutEngine(Engine):
         self._bound: dict[str, torch.Tensor] = {}
         self._workspace: _Workspace | None = None
         self._stream = self._last_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self._has_said_uncaptured = False
         self._program = Program.from_tensor(plan[PROGRAM])
         self._last_read = {name: index for index, step in enumerate(self._program.steps) for name in step.inputs}
         with torch.inference_mode(False):
@@ -73,6 +78,13 @@ class CutEngine(Engine):
 
     def bind(self, weights: Mapping[str, torch.Tensor]) -> None:
         self.rest()
+        self._bound = {}
+        for name, weight in weights.items():
+            expected = (self._dtypes.get(name, weight.dtype), self.device, True)
+            if (found := (weight.dtype, weight.device, weight.is_contiguous())) != expected:
+                raise BackendError(
+                    f"The engine needs '{name}' as {expected} (dtype, device, contiguous), not {found}. {_REEXPORT}"
+                )
         self._bound = dict(weights)
 
     def refit(self, weights: Mapping[str, torch.Tensor]) -> None:
@@ -100,7 +112,7 @@ class CutEngine(Engine):
             for name, buffer in space.inputs.items():
                 buffer.copy_(inputs[name])  # type: ignore[arg-type]
             # A capture costs more than a launch, so it waits until the same shapes come twice in a row.
-            if space.output is not None and space.graph is None and self.is_capturable:
+            if space.output is not None and space.graph is None and self._can_capture(space):
                 space.graph = captured(lambda: self._run_steps(space), self._stream)
             if space.graph is not None:
                 space.graph.replay()
@@ -128,7 +140,9 @@ class CutEngine(Engine):
         if (space := self._workspace) is None:
             return 0
         zeros = max((each.nbytes for each in space.zeros.values()), default=0)
-        return space.arena.nbytes + zeros + sum(buffer.nbytes for buffer in space.inputs.values())
+        return (
+            space.arena.nbytes + space.attention_bytes + zeros + sum(buffer.nbytes for buffer in space.inputs.values())
+        )
 
     def rest(self) -> None:
         self._drop_workspace()
@@ -149,10 +163,24 @@ class CutEngine(Engine):
             if isinstance(step, RunPiece):
                 yield from ((name, step.piece, input_name(at)) for at, name in enumerate(step.inputs) if name in given)
 
+    def _can_capture(self, space: _Workspace) -> bool:
+        if self._stream is None:
+            return False
+        if self.is_capturable and may_allocate_in_capture(space.attention_bytes, self.device):
+            return True
+        if not self._has_said_uncaptured:
+            self._has_said_uncaptured = True
+            reason = "little VRAM is free" if self.is_capturable else "its backend cannot record one"
+            logger.info("TensorRT Anvil: the engine runs without a CUDA graph, as %s.", reason)
+        return False
+
     def _drop_workspace(self) -> None:
+        had_graph = self.replays_cuda_graph
         if self._workspace is not None and self._last_stream is not None:
             self._last_stream.synchronize()  # a piece's shapes must not change under a running call either
         self._workspace = None
+        if had_graph:
+            free_graph_memory(self.device)
 
     def _prepare(self, inputs: Inputs, layout: Layout) -> _Workspace:
         given = {*inputs, *self._bound, *self._own}
@@ -178,14 +206,15 @@ class CutEngine(Engine):
             alive = {name: value for name, value in alive.items() if self._last_read.get(name, -1) >= index}
             space.arena.keep_only(alive.values())
             values = [alive.get(name, given.get(name)) for name in step.inputs]
-            alive.update(zip(step.outputs, self._run_step(step, values, space.arena), strict=True))
+            alive.update(zip(step.outputs, self._run_step(step, values, space), strict=True))
         space.output = alive[self._program.steps[-1].outputs[0]]
 
-    def _run_step(self, step: RunPiece | Attend, values: list[Any], arena: Arena) -> list[torch.Tensor]:
+    def _run_step(self, step: RunPiece | Attend, values: list[Any], space: _Workspace) -> list[torch.Tensor]:
         if isinstance(step, Attend):
+            space.attention_bytes = max(space.attention_bytes, 2 * values[0].nbytes)
             return [attend(values[0], values[1], values[2], step.scale)]
         named = {input_name(at): value for at, value in enumerate(values) if input_name(at) in self._taken[step.piece]}
-        results = self._pieces[step.piece].run_within(named, arena)
+        results = self._pieces[step.piece].run_within(named, space.arena)
         if results.keys() != set(map(output_name, range(len(step.outputs)))):
             raise BackendError(
                 f"A piece of the engine gives {list(results)!r:.200}, which is not its plan. {_REEXPORT}"

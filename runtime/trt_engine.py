@@ -233,7 +233,9 @@ class TensorRTEngine(Engine):
         for name in self._output_names:
             dimensions = context.get_tensor_shape(name)
             # Inputs that disagree with each other give a length of -1, on which len() would raise.
-            check(dimensions.__len__() > 0 and min(dimensions) >= 0, "work out the output's shape", _REEXPORT)
+            check(
+                dimensions.__len__() >= 0 and min(dimensions, default=0) >= 0, "work out the output's shape", _REEXPORT
+            )
             self._output_shapes[name] = tuple(dimensions)
         self._kernels_unsaved |= layout not in self._layouts_met
         self._layouts_met.add(layout)

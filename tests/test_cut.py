@@ -9,6 +9,7 @@ import torch
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export import attention_choice, cutting
 from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.runtime import cuda_graphs
 from comfyui_tensorrt_anvil.runtime.arena import Arena
 from comfyui_tensorrt_anvil.runtime.backends import open_backend
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
@@ -83,11 +84,12 @@ def test_a_range_with_and_without_a_controlnet(backend):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("lora", [True, False])
-def test_fp8(backend, lora):
-    fast = engine("flux", backend, precision="fp8", lora=lora)
-    assert program_of(fast).pieces
-    assert relative_error(sample(fast), sample(load("flux"))) < 0.1
+@pytest.mark.parametrize(("kind", "lora"), [("flux", True), ("flux", False), ("anima", True)])
+def test_fp8(backend, kind, lora):
+    (case,) = (case for case in CASES if case.id == kind)
+    model, fast = load(kind), engine(kind, backend, precision="fp8", lora=lora, **case.export)
+    assert ("program" in fast.engine.bundle.section("plan")) == lora
+    assert relative_error(sample(fast, **case.inputs(model)), sample(model, **case.inputs(model))) < 0.1
 
 
 @pytest.mark.gpu
@@ -105,6 +107,10 @@ def test_a_sampler_replays_one_cuda_graph_and_gives_its_memory_back(monkeypatch)
     sample(fast)
     assert [replays for replays, _ in seen] == [False, True, True] and len({size for _, size in seen}) == 1
     assert torch.cuda.memory_allocated() <= before
+
+    in_a_graph = sample(fast)
+    monkeypatch.setattr(cuda_graphs, "_AMPLE_VRAM", 2**50)
+    assert torch.equal(sample(fast), in_a_graph) and not any(replays for replays, _ in seen[-3:])
 
 
 @pytest.mark.gpu

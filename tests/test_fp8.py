@@ -122,6 +122,7 @@ def test_every_fp8_value_comes_back_from_its_byte(backend):
         if case.quick and case.kind not in ("sd15", "sdxl", "svd")
     ],
 )
+@pytest.mark.full_on_gpu
 def test_each_transformer_is_exported_with_its_blocks_in_fp8(case, backend):
     model = load(case.kind)
     fast = run_node("AnvilLoad", engine_name=export(model, backend, precision="fp8", **case.export))

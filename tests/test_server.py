@@ -20,8 +20,8 @@ from support import SIDE, TOLERANCE, assert_differs, checkpoint, load
 from support.adapters import convolutions, kohya, norm_diffs
 
 
-def picture(server, graph, model="model", **settings):
-    outcome = server.run({**graph, **prompts.sampling(model, SIDE, SIDE, **settings)})
+def picture(server, graph, model="model", side=SIDE, **settings):
+    outcome = server.run({**graph, **prompts.sampling(model, side, side, **settings)})
     return server.latent(outcome), outcome
 
 
@@ -40,28 +40,35 @@ def lora(model, seed):
 
 @pytest.mark.parametrize(
     ("flags", "kind"),
-    [(("--cpu",), "sd15"), *(pytest.param((), kind, marks=pytest.mark.gpu) for kind in ("sd15", "sdxl", "flux"))],
+    [
+        (("--cpu",), "sd15"),
+        pytest.param(("--cpu",), "flux", marks=pytest.mark.full),
+        *(pytest.param((), kind, marks=pytest.mark.gpu) for kind in ("sd15", "sdxl", "flux")),
+    ],
 )
 def test_export_then_load_then_sample(comfyui, tmp_path, flags, kind):
     name, tolerance = install(tmp_path, kind)
     loader = {"loader": prompts.unet_loader(name)}
-    with running_server(tmp_path, flags) as server:
+    is_cut = kind == "flux"  # at a size with tokens enough for that
+    side = 384 if is_cut else SIDE
+    with running_server(tmp_path, flags, environment={"ANVIL_ATTENTION": "pytorch"}) as server:
         assert ("DynamicVRAM support detected and enabled" in server.log()) == (not flags)
         # PyTorch samples with a LoRA first, which the export must not pick up.
-        with_loras = [picture(server, {**loader, "model": lora("loader", seed)})[0] for seed in (1, 2)]
-        graph = {**prompts.export(name, SIDE, SIDE), "model": node("AnvilLoad", engine_name=("export", 1))}
-        actual, outcome = picture(server, graph, tokens=(154, 231))
-        assert relative_error(actual, picture(server, loader, "loader", tokens=(154, 231))[0]) < tolerance
+        with_loras = [picture(server, {**loader, "model": lora("loader", seed)}, side=side)[0] for seed in (1, 2)]
+        graph = {**prompts.export(name, side, side), "model": node("AnvilLoad", engine_name=("export", 1))}
+        actual, outcome = picture(server, graph, side=side, tokens=(154, 231))
+        assert relative_error(actual, picture(server, loader, "loader", side, tokens=(154, 231))[0]) < tolerance
         assert len(outcome.progress["export"]) > 3 and "error against PyTorch" in outcome.texts["export"][-1]
         (engine_name,) = outcome.outputs["export"]["text"]
-        built_with = open_bundle(tmp_path / "models" / "tensorrt" / engine_name).manifest.built_with
-        assert built_with.backend == ("onnxruntime" if flags else "tensorrt_rtx")
+        bundle = open_bundle(tmp_path / "models" / "tensorrt" / engine_name)
+        assert bundle.manifest.built_with.backend == ("onnxruntime" if flags else "tensorrt_rtx")
+        assert ("program" in bundle.section("plan")) == is_cut
         listed = server.request("/object_info/AnvilLoad")["AnvilLoad"]["input"]["required"]["engine_name"][1]["options"]
         assert listed == [engine_name]
 
         server.request("/free", {"unload_models": True})
         graph = {"engine": node("AnvilLoad", engine_name=engine_name), "a": lora("engine", 1), "b": lora("engine", 2)}
-        graph.update(prompts.sampling("a", SIDE, SIDE))
+        graph.update(prompts.sampling("a", side, side))
         graph["sampler_b"] = node("KSampler", **{**graph["sampler"]["inputs"], "model": ("b", 0)})
         graph["save_b"] = node("SaveLatent", samples=("sampler_b", 0), filename_prefix="b")
         outcome = server.run(graph)
@@ -70,8 +77,8 @@ def test_export_then_load_then_sample(comfyui, tmp_path, flags, kind):
         assert_differs(*with_loras)
         assert "patched weights reached the engine" in outcome.texts["engine"][-1]
 
-        outcome = server.attempt({"engine": graph["engine"], **prompts.sampling("engine", 256, SIDE)})
-        assert outcome.status == "error" and "max_width = 256" in outcome.error
+        outcome = server.attempt({"engine": graph["engine"], **prompts.sampling("engine", 512, side)})
+        assert outcome.status == "error" and "max_width = 512" in outcome.error
         with pytest.raises(RuntimeError, match=r"There is no engine 'absent\.bundle'"):
             picture(server, {"model": node("AnvilLoad", engine_name="absent.bundle")})
 

@@ -123,6 +123,7 @@ def test_frames_writes_the_published_name_and_contract_and_never_overwrites(vae,
         ("decoder", ("latent", (1, 16, 3, 2, 2)), ("sample", (1, 3, 9, 16, 16))),
     ],
 )
+@pytest.mark.full_on_gpu
 def test_a_one_pass_plan_has_the_published_tensors(vae, backend, monkeypatch, direction, given, taken):
     monkeypatch.setattr("comfyui_tensorrt_anvil.arch.vae.seedvr2._PIECE", 2 * 16**2)  # in two pieces, as long ones are
     file = open_vae_file(folders.engine_path(small_one_pass(vae, backend, direction, 9)))

@@ -33,7 +33,9 @@ def vae():
     return load_vae("wan")
 
 
-@pytest.mark.parametrize("kind", ["sd", "flux", "wan"])
+@pytest.mark.parametrize(
+    "kind", ["wan", *(pytest.param(kind, marks=pytest.mark.full_on_gpu) for kind in ("sd", "flux"))]
+)
 def test_image_vaes_match_pytorch(kind, backend):
     vae = load_vae(kind)
     fast = accelerate_vae(vae, backend)
