@@ -44,10 +44,17 @@ class LiveNetwork:
         self._shortages: dict[str, str] = {}  # these are tried again in the next run
 
     def run(self, model: Any, call: Call, expects_control: bool) -> torch.Tensor:
+        try:
+            return self._run(model, call, expects_control)
+        finally:
+            if self._weights is not None:
+                self._weights.end_call()
+
+    def _run(self, model: Any, call: Call, expects_control: bool) -> torch.Tensor:
         size = size_needed(self.architecture, call, USUAL_TOKENS)
         control = self.architecture.takes_control and (expects_control or has_control(call))
         architecture = self.architecture.for_call(call)
-        if self._weights is None or not self._weights.are_current(model):
+        if self._weights is None or not self._weights.start_call(model):
             self.release()
             self._weights = ResidentWeights(model, self.network, weights_of(self._twin), self.backend.device)
             self._family = None
@@ -76,7 +83,7 @@ class LiveNetwork:
         self._shortages.clear()
 
     def release(self) -> None:
-        """Let ComfyUI move the weights again, and give back the engine's working memory."""
+        """Let go of the weights, and give back the engine's working memory."""
         try:
             self._let_go_of_engine()
         finally:

@@ -10,6 +10,7 @@ import torch
 from ..arch.base import Network
 from ..runtime.dtypes import dtype_name
 from ..runtime.errors import UnsupportedError
+from .paged_weights import Pages, Span
 
 _BINDABLE = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 _ALIGNMENT = 256  # TensorRT's, for any input
@@ -28,33 +29,41 @@ class ResidentWeights:
         self.tensors: dict[str, torch.Tensor] = {}
         self._device, self._dtype = device, model.get_dtype_inference()
         self._patches = model.current_weight_patches_uuid
-        self._pinned: dict[torch.nn.Module, Any] = {}
+        self._pinned: dict[torch.nn.Module, Span] = {}
         self._tables: list[dict[str, Any]] = []
         self._keys: list[str] = []
         self._owners: list[dict[str, Any]] = []
+        self._pages = Pages(())
         try:
             for name in names:
                 self.tensors[name] = self._hold(network, name)
+            self._pages = Pages(self._pinned.values())
+            if not self._pages.pin():
+                raise NotResidentError
         except BaseException:
             self.release()
             raise
+        finally:
+            while self._pinned:
+                space, address, size = self._pinned.popitem()[1]
+                space.unpin(address, size)
         self._addresses = self._current_addresses()
 
-    def are_current(self, model: Any) -> bool:
-        """False once ComfyUI has moved, replaced or repatched any of them."""
+    def start_call(self, model: Any) -> bool:
+        """False once ComfyUI has moved, evicted, replaced or repatched any of them. Making them starts a call too."""
         return (
             model.current_weight_patches_uuid == self._patches
             and self._current_addresses() == self._addresses
             and not any(map(_has_functions, self._owners))
+            and self._pages.pin()
         )
 
-    def release(self) -> None:
-        if self._pinned:
-            from comfy_aimdo import model_vbar
+    def end_call(self) -> None:
+        self._pages.unpin()
 
-            for allocation in self._pinned.values():
-                model_vbar.vbar_unpin(allocation)
-        self._pinned, self.tensors = {}, {}
+    def release(self) -> None:
+        self.end_call()
+        self.tensors = {}
 
     def _current_addresses(self) -> list[int]:
         return list(map(torch.Tensor.data_ptr, map(operator.getitem, self._tables, self._keys)))
@@ -86,7 +95,7 @@ class ResidentWeights:
         return weight.detach()
 
     def _pin(self, module: Any, key: str) -> torch.Tensor:
-        """Under dynamic VRAM the patched copy lives in pages that may be evicted unless they are pinned."""
+        """The patched copy under dynamic VRAM, kept from eviction while the other weights are fetched."""
         from comfy_aimdo import model_vbar
 
         if module not in self._pinned:

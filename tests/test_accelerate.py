@@ -4,6 +4,7 @@ import torch
 
 from comfyui_tensorrt_anvil.bridge import folders, live_engines
 from comfyui_tensorrt_anvil.bridge.live_engines import EngineFamily, unload_live_engines
+from comfyui_tensorrt_anvil.bridge.paged_weights import joined
 from comfyui_tensorrt_anvil.export.twin import weights_of
 from comfyui_tensorrt_anvil.runtime.backends import open_backend
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
@@ -51,7 +52,7 @@ def during_step_two(model, action):
     return model
 
 
-@pytest.mark.parametrize("kind", ["sd15", "sdxl", "flux"])
+@pytest.mark.parametrize("kind", ["sd15", pytest.param("sdxl", marks=pytest.mark.full_on_gpu), "flux"])
 def test_the_same_picture_with_the_input_left_untouched(kind, backend):
     model = load(kind)
     before, attributes = sample(model), set(vars(model.model.diffusion_model))
@@ -207,3 +208,9 @@ def test_a_failed_build_is_not_repeated_at_other_steps_and_sizes(comfyui, log, e
         sample(fast, width)
         assert calls(fast) == (0, 3)
     assert "non-finite" in log.text and builds(log) == 1
+
+
+def test_paged_weights_are_pinned_in_few_spans_that_take_no_other_page():
+    one, other, page = object(), object(), 32 * 2**20
+    allocations = [(one, 4096, 100), (other, 0, 10), (one, 0, 4000), (one, page, page), (one, 3 * page, 1)]
+    assert set(joined(allocations)) == {(one, 0, 2 * page), (one, 3 * page, 1), (other, 0, 10)}

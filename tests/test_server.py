@@ -113,6 +113,7 @@ def test_accelerate_behind_a_lora_in_two_servers_that_share_a_cache(comfyui, tmp
             assert relative_error(actual, pictures[-1]) < tolerance
             server.request("/free", {"unload_models": True})
         assert_differs(*pictures)
+        assert "pin_count" not in server.log()  # dynamic VRAM's warning
 
         def with_pag(model):
             return {**graph(1), "pag": node("PerturbedAttentionGuidance", model=(model, 0), scale=3.0)}
