@@ -43,6 +43,7 @@ def lora_on(kind, in_adapter=False):
 
 
 @EACH_CASE
+@pytest.mark.full_on_gpu
 def test_export_load_and_refit(case, backend):
     model, fast, lora = load(case.kind), engine(case.kind, backend, **case.export), lora_on(case.kind)
     assert fast.engine.bundle.manifest.graph["exporter"] == "dynamo"
@@ -66,6 +67,7 @@ def test_the_table_covers_the_registry_and_is_the_one_in_the_docs(comfyui):
     assert re.findall(r"^\| (.+?) \| `(\w+)` \|", page, re.MULTILINE) == [(case.title, case.id) for case in CASES]
 
 
+@pytest.mark.full_on_gpu
 def test_animas_text_adapter_travels_in_the_bundle_runs_once_per_prompt_and_takes_a_lora(backend):
     case = BY_ID["anima"]
     model, fast, lora = load("anima"), engine("anima", backend, **case.export), lora_on("anima", in_adapter=True)
@@ -101,6 +103,7 @@ def test_skip_layer_guidance_falls_back_for_its_extra_pass_only(backend):
     assert calls(fast) == (3, 3)
 
 
+@pytest.mark.full_on_gpu
 def test_svd_names_the_clip_length_it_was_built_for(backend):
     fast = engine("svd", backend, **BY_ID["svd"].export)
     with pytest.raises(OutOfProfileError, match=r"25 frames \(it takes 14\).*frames = 25"):

@@ -17,7 +17,9 @@ def speed_up(request, backend):
     return lambda kind, model: accelerate(model, backend, on_unsupported="error")
 
 
-@pytest.mark.parametrize("kind", ["sd15", pytest.param("sdxl", marks=pytest.mark.full), "flux"])
+@pytest.mark.parametrize(
+    "kind", ["sd15", pytest.param("sdxl", marks=pytest.mark.full), pytest.param("flux", marks=pytest.mark.full_on_gpu)]
+)
 def test_a_controlnet_for_all_or_some_of_the_steps(kind, speed_up):
     model = load(kind)
     fast, control, plain = speed_up(kind, model), controlnet_for(model), sample(model)
@@ -32,8 +34,8 @@ def test_a_controlnet_for_all_or_some_of_the_steps(kind, speed_up):
     [
         ("sd15", {"input": [None, (128, 13, 17), None]}),
         ("sd15", {"middle": [(256, 7, 9)], "output": [(128, 7, 9), None]}),
-        ("flux", {"input": [None, (63, 256)]}),
-        ("flux", {"output": [(40, 256)]}),
+        pytest.param("flux", {"input": [None, (63, 256)]}, marks=pytest.mark.full_on_gpu),
+        pytest.param("flux", {"output": [(40, 256)]}, marks=pytest.mark.full_on_gpu),
     ],
 )
 def test_partial_lists_at_an_odd_size_in_a_split_batch(kind, shapes, speed_up):
@@ -42,6 +44,7 @@ def test_partial_lists_at_an_odd_size_in_a_split_batch(kind, shapes, speed_up):
     assert_differs(picture, sample(model, **size))
 
 
+@pytest.mark.full_on_gpu
 def test_steps_without_control_run_on_the_same_engine(backend):
     model = load("flux")
     fast = accelerate(model, backend)

@@ -52,7 +52,7 @@ def test_a_fixed_engine_samples_the_same_picture(kind, backend):
     assert (manifest.built_with.backend, manifest.graph["exporter"], manifest.graph["opset"]) == (backend, "dynamo", 23)
 
 
-@pytest.mark.parametrize("kind", ["sd15", "flux"])
+@pytest.mark.parametrize("kind", ["sd15", pytest.param("flux", marks=pytest.mark.full_on_gpu)])
 def test_a_ranged_engine_takes_odd_sizes_and_any_batch(kind, backend):
     model, fast = load(kind), engine(kind, backend, **RANGED)
     for width, height, batch in [(104, 136, 1), (64, 72, 3)]:
