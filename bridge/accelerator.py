@@ -155,7 +155,7 @@ class Accelerator:
             self.reasons.append(f"Stopped. {reason}")
             raise UnsupportedError(f"{reason} Set `on_unsupported` to {PYTORCH} to run such calls in PyTorch.")
         self.pytorch_calls += 1
-        # The engine's scratch stays for its next call, unless PyTorch needs the room.
+        # The engine's scratch and weights stay for its next call, unless PyTorch needs the room.
         needed = model.memory_required(x.shape) if isinstance(x, torch.Tensor) else 0
         if self._live is not None and comfy.model_management.get_free_memory(self._backend.device) < needed:
             self._live.release()

@@ -19,12 +19,18 @@ def joined(allocations: Iterable[Span]) -> list[Span]:
 
 
 class Pages:
-    """Pinned only during a call: between calls, ComfyUI would log a warning for every pinned page."""
+    """Pinned only during a call: between calls, ComfyUI would log a warning for every pinned page.
+
+    Until `close`, a watermark limit keeps it from evicting them. Without one, a shortage during a call would
+    mark all of these pages, and they would go at once when unpinned.
+    """
 
     def __init__(self, allocations: Iterable[Span]) -> None:
         self._spans = joined(allocations)
         self._signatures: dict[int, bytes] = {}
         self._pinned: list[Span] = []
+        for space, address, size in self._spans:  # each space's highest comes last
+            space.set_watermark_limit(address + size - space.base_addr)
 
     def pin(self) -> bool:
         """False if a page cannot be had, or has been evicted since the first time."""
@@ -42,3 +48,8 @@ class Pages:
         while self._pinned:
             space, address, size = self._pinned.pop()
             space.unpin(address, size)
+
+    def close(self) -> None:
+        self.unpin()
+        while self._spans:
+            self._spans.pop()[0].set_watermark_limit(0)

@@ -37,6 +37,7 @@ class ResidentWeights:
         try:
             for name in names:
                 self.tensors[name] = self._hold(network, name)
+            self._addresses = self._current_addresses()
             self._pages = Pages(self._pinned.values())
             if not self._pages.pin():
                 raise NotResidentError
@@ -47,7 +48,6 @@ class ResidentWeights:
             while self._pinned:
                 space, address, size = self._pinned.popitem()[1]
                 space.unpin(address, size)
-        self._addresses = self._current_addresses()
 
     def start_call(self, model: Any) -> bool:
         """False once ComfyUI has moved, evicted, replaced or repatched any of them. Making them starts a call too."""
@@ -62,7 +62,7 @@ class ResidentWeights:
         self._pages.unpin()
 
     def release(self) -> None:
-        self.end_call()
+        self._pages.close()
         self.tensors = {}
 
     def _current_addresses(self) -> list[int]:
