@@ -17,7 +17,7 @@ from .fp8_graph import with_fp8
 from .graph import GraphSpec
 from .planning import build_plan
 from .tracing import obtain_graph
-from .verify import expectations, verify
+from .verify import Verdict, expectations, verify
 
 REFIT, FIXED, LIVE = "refit", "fixed", "live"
 
@@ -67,16 +67,20 @@ def build_checked(
     if device.type == "cuda":
         torch.cuda.empty_cache()
     refittable = constants.keys() if weight_mode == REFIT else ()
-    building = part_of(on_progress, 0.4, 0.85)
-    plan = build_plan(backend, onnx, spec.dtype, spec.shape_ranges(), constants, refittable, cache, building)
 
-    engine = load_plan(backend, plan, key)
-    try:
-        on_progress(0.9)
-        engine.bind({name: weight.to(backend.device).contiguous() for name, weight in bound.items()})
-        error, working_bytes = verify(spec, engine, expected, weights)
-    finally:
-        engine.close()
+    def check(plan: Plan) -> Verdict:
+        engine = load_plan(backend, plan, key)
+        try:
+            on_progress(0.9)
+            engine.bind({name: weight.to(backend.device).contiguous() for name, weight in bound.items()})
+            return verify(spec, engine, expected, weights)
+        finally:
+            engine.close()
+
+    building = part_of(on_progress, 0.4, 0.85)
+    plan, (error, working_bytes) = build_plan(
+        backend, onnx, spec.dtype, spec.shape_ranges(), constants, refittable, cache, building, check
+    )
     on_progress(1.0)
     facts = {
         "architecture": spec.architecture.name,

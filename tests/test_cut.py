@@ -9,7 +9,7 @@ import torch
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export import attention_choice, cutting
 from comfyui_tensorrt_anvil.export.verify import relative_error
-from comfyui_tensorrt_anvil.runtime import cuda_graphs
+from comfyui_tensorrt_anvil.runtime import cuda_graphs, cut_engine
 from comfyui_tensorrt_anvil.runtime.arena import Arena
 from comfyui_tensorrt_anvil.runtime.backends import open_backend
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
@@ -122,6 +122,14 @@ def test_the_choice_is_measured_once(monkeypatch, empty_cache):
     assert all(0 < each < 1000 for each in json.loads(folders.cache().read(file.name)).values())
     folders.cache().write(file.name, json.dumps({"engine": 1 if choice else 3, "pytorch": 2}).encode())
     assert attention_choice.pytorch_attends_faster(opened, torch.float16, folders.cache()) != choice
+
+
+def test_a_cut_engine_that_does_not_match_pytorch_is_built_whole(monkeypatch, log):
+    monkeypatch.setattr(cut_engine, "attend", lambda query, *others: query)
+    fast = engine("sdxl", "onnxruntime", filename_prefix=unique("whole"))
+    assert "program" not in fast.engine.bundle.section("plan")
+    assert "so it is built whole. The new engine does not match PyTorch" in log.text
+    assert_same_picture(fast, load("sdxl"))
 
 
 def test_the_setting_keeps_an_engine_whole_and_a_wrong_one_is_named(monkeypatch):
