@@ -11,6 +11,7 @@ import torch
 from ..runtime.cache import DiskCache, key_of
 from ..runtime.cuda_graphs import captured
 from ..runtime.cut_engine import attend
+from ..runtime.dtypes import ONNX_TYPES
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError
 from ..runtime.ort_backend import ONNXRUNTIME
@@ -21,7 +22,6 @@ logger = logging.getLogger(__name__)
 AUTO, ENGINE, PYTORCH = "auto", "engine", "pytorch"
 _SHAPE = (2, 4096, 16, 64)  # rows, tokens, heads, width
 _WORTH_A_CUT = 1.25  # times as fast
-_ELEMENT_TYPES = {torch.float32: 1, torch.float16: 10, torch.bfloat16: 16}
 _TIMED_RUNS = 10
 
 
@@ -73,7 +73,7 @@ def _fastest(work: Callable[[], object]) -> float:
 def _graph(dtype: torch.dtype) -> bytes:
     from onnx import helper
 
-    *inputs, output = (helper.make_tensor_value_info(name, _ELEMENT_TYPES[dtype], _SHAPE) for name in "qkvy")
+    *inputs, output = (helper.make_tensor_value_info(name, ONNX_TYPES[dtype], _SHAPE) for name in "qkvy")
     nodes = [helper.make_node("Transpose", [name], [f"{name}/heads"], perm=[0, 2, 1, 3]) for name in "qkv"]
     nodes.append(helper.make_node("Attention", [node.output[0] for node in nodes], ["y/heads"]))
     nodes.append(helper.make_node("Transpose", ["y/heads"], ["y"], perm=[0, 2, 1, 3]))

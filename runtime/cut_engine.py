@@ -14,11 +14,10 @@ from .arena import Arena
 from .cuda_graphs import captured, free_graph_memory, may_allocate_in_capture
 from .cut_program import PROGRAM, WEIGHT, Attend, Program, RunPiece, input_name, output_name, part_of_plan, piece_prefix
 from .engine import Backend, Engine, Inputs, Layout, Plan, ShapeRange, layout_of
-from .errors import BackendError
+from .errors import REEXPORT, BackendError
 
 logger = logging.getLogger(__name__)
 
-_REEXPORT = "Export the model again on this machine."
 # In a fixed order, so that every run picks the same kernel.
 _KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -83,7 +82,7 @@ class CutEngine(Engine):
             expected = (self._dtypes.get(name, weight.dtype), self.device, True)
             if (found := (weight.dtype, weight.device, weight.is_contiguous())) != expected:
                 raise BackendError(
-                    f"The engine needs '{name}' as {expected} (dtype, device, contiguous), not {found}. {_REEXPORT}"
+                    f"The engine needs '{name}' as {expected} (dtype, device, contiguous), not {found}. {REEXPORT}"
                 )
         self._bound = dict(weights)
 
@@ -95,7 +94,7 @@ class CutEngine(Engine):
                 inside.setdefault(index, {})[own] = weights[name]
         for name, weight in weights.items():
             if name not in self._last_read or (name in self._own and self._own[name].shape != weight.shape):
-                raise BackendError(f"The engine has no weight '{name}' of shape {list(weight.shape)}. {_REEXPORT}")
+                raise BackendError(f"The engine has no weight '{name}' of shape {list(weight.shape)}. {REEXPORT}")
             if name in self._own:
                 self._own[name].copy_(weight)
         for index, constants in inside.items():
@@ -185,7 +184,7 @@ class CutEngine(Engine):
     def _prepare(self, inputs: Inputs, layout: Layout) -> _Workspace:
         given = {*inputs, *self._bound, *self._own}
         if unset := (self._dtypes.keys() - given) | given.difference(self._program.inputs):
-            raise BackendError(f"The engine and the call disagree on the inputs {sorted(unset)[:5]}. {_REEXPORT}")
+            raise BackendError(f"The engine and the call disagree on the inputs {sorted(unset)[:5]}. {REEXPORT}")
         read = [(name, shape, self._dtypes[name], is_zero) for name, shape, is_zero in layout if name in self._dtypes]
         sizes = {name: math.prod(shape) * dtype.itemsize for name, shape, dtype, is_zero in read if is_zero}
         # Outside inference mode, so that callers in either mode can write to the buffers.
@@ -216,9 +215,7 @@ class CutEngine(Engine):
         named = {input_name(at): value for at, value in enumerate(values) if input_name(at) in self._taken[step.piece]}
         results = self._pieces[step.piece].run_within(named, space.arena)
         if results.keys() != set(map(output_name, range(len(step.outputs)))):
-            raise BackendError(
-                f"A piece of the engine gives {list(results)!r:.200}, which is not its plan. {_REEXPORT}"
-            )
+            raise BackendError(f"A piece of the engine gives {list(results)!r:.200}, which is not its plan. {REEXPORT}")
         return [results[output_name(at)] for at in range(len(step.outputs))]
 
     def _follow_current_stream(self) -> None:

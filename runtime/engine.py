@@ -53,7 +53,7 @@ class Engine(ABC):
 
     @property
     def is_capturable(self) -> bool:
-        """Whether a CUDA graph can record `run_within`."""
+        """Whether a CUDA graph can record its calls."""
         return False
 
     @abstractmethod

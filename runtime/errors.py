@@ -1,5 +1,7 @@
 """The pack's errors. Each message gives the cause, the values and the next step."""
 
+REEXPORT = "Export the model again on this machine."
+
 
 class AnvilError(RuntimeError):
     """Anything that the pack refuses or fails to do."""

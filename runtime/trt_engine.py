@@ -12,12 +12,11 @@ from .arena import Arena
 from .cache import DiskCache
 from .cuda_graphs import captured
 from .engine import Engine, Inputs, Layout, Shape, ShapeRange, Zeros, layout_of
-from .errors import BackendError
+from .errors import REEXPORT, BackendError
 from .trt_library import Library
 
 logger = logging.getLogger(__name__)
 
-_REEXPORT = "Export the model again on this machine."
 _ALIGNMENT = 256  # bytes, of every address that TensorRT is given
 
 
@@ -79,7 +78,7 @@ class TensorRTEngine(Engine):
             if found != expected:
                 raise BackendError(
                     f"The engine needs '{name}' as {expected} (dtype, shape, device, contiguous), not {found}. "
-                    f"{_REEXPORT}"
+                    f"{REEXPORT}"
                 )
             self._set_address(name, weight)
         self._bound = dict(weights)
@@ -198,12 +197,12 @@ class TensorRTEngine(Engine):
         for name, weight in offered.items():
             values = trt.Weights(trt_dtypes[weight.dtype], weight.data_ptr(), weight.numel())
             accepted = refitter.set_named_weights(name, values, trt.TensorLocation.DEVICE)
-            self._library.check(accepted, f"take new values for '{name}'", _REEXPORT)
+            self._library.check(accepted, f"take new values for '{name}'", REEXPORT)
         return offered
 
     def _prepare(self, inputs: Inputs, layout: Layout, stream: torch.cuda.Stream) -> _Workspace:
         if len(self._output_names) != 1:
-            raise BackendError(f"The engine has the outputs {self._output_names[:5]}, not a model's one. {_REEXPORT}")
+            raise BackendError(f"The engine has the outputs {self._output_names[:5]}, not a model's one. {REEXPORT}")
         self._set_shapes(inputs)
         ((output_name, output_shape),) = self._output_shapes.items()
         unused = {name: value for name, value in inputs.items() if isinstance(value, Zeros)}
@@ -226,15 +225,15 @@ class TensorRTEngine(Engine):
     def _set_shapes(self, inputs: Mapping[str, torch.Tensor | Zeros]) -> None:
         context, check = self._context, self._library.check
         if unset := self._dtypes.keys() ^ {*inputs, *self._bound, *self._output_names}:
-            raise BackendError(f"The engine and the call disagree on the inputs {sorted(unset)[:5]}. {_REEXPORT}")
+            raise BackendError(f"The engine and the call disagree on the inputs {sorted(unset)[:5]}. {REEXPORT}")
         layout, self._layout = layout_of(inputs), None
         for name, shape, _ in layout:
-            check(context.set_input_shape(name, shape), f"take '{name}' with shape {list(shape)}", _REEXPORT)
+            check(context.set_input_shape(name, shape), f"take '{name}' with shape {list(shape)}", REEXPORT)
         for name in self._output_names:
             dimensions = context.get_tensor_shape(name)
             # Inputs that disagree with each other give a length of -1, on which len() would raise.
             check(
-                dimensions.__len__() >= 0 and min(dimensions, default=0) >= 0, "work out the output's shape", _REEXPORT
+                dimensions.__len__() >= 0 and min(dimensions, default=0) >= 0, "work out the output's shape", REEXPORT
             )
             self._output_shapes[name] = tuple(dimensions)
         self._kernels_unsaved |= layout not in self._layouts_met

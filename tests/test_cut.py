@@ -29,7 +29,7 @@ from support import (
     run_node,
     sample,
     unique,
-)  # fmt: skip
+)
 from support.adapters import convolutions, kohya, lora_file, norm_diffs, with_lora
 from support.controls import controlled, controlnet_for
 from support.table import CASES

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...runtime.dtypes import ONNX_TYPES
 from ...runtime.engine import Shape, ShapeRange
 from ...runtime.errors import UnsupportedError
 
 _OPSET, _IR_VERSION = 23, 10
-# ONNX's element type numbers.
-_ELEMENT_TYPES = {torch.float32: 1, torch.int64: 7, torch.float16: 10, torch.bfloat16: 16}
 _TO_THE_END = 2**31 - 1
 _ALL = slice(None)
 
@@ -62,9 +61,7 @@ class Graph:
 
     def output(self, name: str, value: str, dtype: torch.dtype | None = None, rank: int = 4) -> None:
         self._nodes.append(self._helper.make_node("Identity", [self.cast(value, dtype) if dtype else value], [name]))
-        self._outputs.append(
-            self._helper.make_tensor_value_info(name, _ELEMENT_TYPES[dtype or self.dtype], [None] * rank)
-        )
+        self._outputs.append(self._helper.make_tensor_value_info(name, ONNX_TYPES[dtype or self.dtype], [None] * rank))
 
     def constant(self, name: str, value: torch.Tensor, dtype: torch.dtype | None = None) -> str:
         if name not in self.constants:
@@ -74,7 +71,7 @@ class Graph:
 
     def integers(self, *values: int) -> str:
         name = f"integers{values}"
-        self._integers[name] = self._helper.make_tensor(name, _ELEMENT_TYPES[torch.int64], [len(values)], values)
+        self._integers[name] = self._helper.make_tensor(name, ONNX_TYPES[torch.int64], [len(values)], values)
         return name
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
@@ -101,7 +98,7 @@ class Graph:
         }
 
     def cast(self, x: str, dtype: torch.dtype) -> str:
-        return self.op("Cast", x, to=_ELEMENT_TYPES[dtype])
+        return self.op("Cast", x, to=ONNX_TYPES[dtype])
 
     def slice(self, x: str, start: int, stop: int = _TO_THE_END, step: int = 1, axis: int = 0) -> str:
         return self.op("Slice", x, *map(self.integers, (start, stop, axis, step)))
@@ -158,5 +155,5 @@ class Graph:
 
     def _declare(self, name: str, shape: Dimensions, dtype: torch.dtype) -> str:
         lengths = [f"{each.axis}{each.level:+d}" if isinstance(each, Side) else each for each in shape]
-        self._declared.append(self._helper.make_tensor_value_info(name, _ELEMENT_TYPES[dtype], lengths))
+        self._declared.append(self._helper.make_tensor_value_info(name, ONNX_TYPES[dtype], lengths))
         return name
