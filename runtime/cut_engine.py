@@ -58,7 +58,7 @@ class CutEngine(Engine):
             self._own = {name: each.to(self.device, copy=True) for name, each in part_of_plan(plan, WEIGHT).items()}
         try:
             for index in self._program.pieces:
-                self._pieces[index] = backend.load(part_of_plan(plan, piece_prefix(index)), f"{graph_key}/{index}")
+                self._pieces[index] = backend.load(part_of_plan(plan, piece_prefix(index)), graph_key)
         except BaseException:
             self.close()
             raise

@@ -21,6 +21,10 @@ class ShapeRange(NamedTuple):
     opt: Shape
     max: Shape
 
+    def covers(self, shape: Shape) -> bool:
+        ends = zip(self.min, shape, self.max, strict=False)
+        return len(shape) == len(self.min) and all(low <= length <= high for low, length, high in ends)
+
 
 @dataclass(frozen=True)
 class Zeros:

@@ -2,6 +2,7 @@
 
 import contextlib
 import platform
+import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from .errors import BackendError
 from .progress import OnProgress
 from .trt_engine import TensorRTEngine
 from .trt_graph import for_tensorrt, has_fp8
+from .trt_kernels import Kernels
 from .trt_library import ADA, Library
 
 _BUILD_ADVICE = "Try a smaller size or range, free some VRAM, or choose another `precision` or `backend`."
@@ -31,6 +33,7 @@ class TensorRTBackend(Backend):
         self.takes_fp8 = self.capability is None or self.capability >= ADA
         gpu = torch.cuda.get_device_name(device) if on_gpu else "any RTX GPU"
         self.built_with = BuiltWith(library.flavour, library.version, gpu, platform.system())
+        self._kernels: weakref.WeakValueDictionary[str, Kernels] = weakref.WeakValueDictionary()
 
     def compute_dtype(self, wanted: torch.dtype) -> torch.dtype:
         lacks_bf16 = self.capability is not None and self.capability < (8, 0)
@@ -56,7 +59,8 @@ class TensorRTBackend(Backend):
 
             config = check(builder.create_builder_config(), "create a build configuration")
             self.library.set_target(config, self.capability, has_fp8(graph))
-            self._add_profile(builder, config, shapes)
+            for profile in self._profiles(shapes):
+                self._add_profile(builder, config, profile)
             if refittable:
                 config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)
                 for name in refittable:
@@ -75,8 +79,9 @@ class TensorRTBackend(Backend):
         return {"engine": torch.frombuffer(plan, dtype=torch.uint8)}
 
     def load(self, plan: Plan, graph_key: str) -> Engine:
-        kernels_name = f"{key_of(self.built_with, graph_key)}.kernels"
-        return TensorRTEngine(self.library, plan["engine"], self.device, self.cache, kernels_name)
+        name = f"{key_of(self.built_with, graph_key)}.kernels"
+        kernels = self._kernels.setdefault(name, Kernels(self.library, self.cache, name))
+        return TensorRTEngine(self.library, plan["engine"], self.device, kernels)
 
     def _parse(self, parser: Any, graph: bytes, constants: Mapping[str, torch.Tensor]) -> None:
         loaded = parser.load_model_proto(for_tensorrt(graph, constants)) and all(
@@ -89,6 +94,10 @@ class TensorRTBackend(Backend):
                 f"{self.library.title} {self.library.version} could not read the ONNX graph. "
                 f"Its message: {reasons or logged}\nUpdate it, or choose another `precision` or `backend`."
             )
+
+    def _profiles(self, shapes: Mapping[str, ShapeRange]) -> list[Mapping[str, ShapeRange]]:
+        tuned = {name: ShapeRange(each.opt, each.opt, each.opt) for name, each in shapes.items()}
+        return [tuned, shapes] if self.library.favours_fixed_shapes and tuned != shapes else [shapes]
 
     def _add_profile(self, builder: Any, config: Any, shapes: Mapping[str, ShapeRange]) -> None:
         profile = builder.create_optimization_profile()

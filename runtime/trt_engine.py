@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from .arena import Arena
-from .cache import DiskCache
 from .cuda_graphs import captured
 from .engine import Engine, Inputs, Layout, Shape, ShapeRange, Zeros, layout_of
 from .errors import REEXPORT, BackendError
+from .trt_kernels import Kernels
 from .trt_library import Library
 
 logger = logging.getLogger(__name__)
@@ -35,11 +35,10 @@ class _Workspace:
 
 
 class TensorRTEngine(Engine):
-    def __init__(
-        self, library: Library, plan: torch.Tensor, device: torch.device, cache: DiskCache, kernels_name: str
-    ) -> None:
+    def __init__(self, library: Library, plan: torch.Tensor, device: torch.device, kernels: Kernels) -> None:
         self.device = device
-        self._library, self._cache, self._kernels_name = library, cache, kernels_name
+        self._library = library
+        self._kernels: Kernels | None = kernels
         self._workspace: _Workspace | None = None
         self._bound: dict[str, torch.Tensor] = {}
         self._refitter: Any = None
@@ -47,7 +46,6 @@ class TensorRTEngine(Engine):
         self._layout: Layout | None = None  # the one that the context is set to
         self._output_shapes: dict[str, Shape] = {}  # for that layout
         self._scratch_bytes = 0
-        self._kernels_unsaved = False
         self._captures = True
         trt, check = library.trt, library.check
         with torch.cuda.device(device):
@@ -55,11 +53,12 @@ class TensorRTEngine(Engine):
             self._runtime, self._engine = library.deserialize(plan.numpy().data, device)
             self._config = check(self._engine.create_runtime_config(), "configure the engine")
             self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
-            self._kernels = library.attach_kernel_cache(self._config, cache.read(kernels_name))
+            kernels.attach(self._config)
             self._context = check(self._engine.create_execution_context(self._config), "start the engine")
         names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
         self._dtypes = {name: library.dtypes[self._engine.get_tensor_dtype(name)] for name in names}
         self._output_names = [name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT]
+        self._profiles = list(map(self._read_profile, range(self._engine.num_optimization_profiles)))
 
     @property
     def replays_cuda_graph(self) -> bool:
@@ -137,13 +136,8 @@ class TensorRTEngine(Engine):
         return self._run_in_place(inputs, arena, self._launch)
 
     def input_shapes(self) -> dict[str, ShapeRange]:
-        def ends(name: str) -> ShapeRange:
-            shape = tuple(self._engine.get_tensor_shape(name))
-            if -1 not in shape:
-                return ShapeRange(shape, shape, shape)
-            return ShapeRange(*map(tuple, self._engine.get_tensor_profile_shape(name, 0)))
-
-        return {name: ends(name) for name in self.input_dtypes()}
+        fixed = {name: tuple(self._engine.get_tensor_shape(name)) for name in self.input_dtypes()}
+        return {name: ShapeRange(shape, shape, shape) for name, shape in fixed.items()} | self._profiles[-1]
 
     def input_dtypes(self) -> dict[str, torch.dtype]:
         return {name: dtype for name, dtype in self._dtypes.items() if name not in self._output_names}
@@ -158,10 +152,8 @@ class TensorRTEngine(Engine):
         if self._workspace is not None:
             self._workspace.stream.synchronize()
             self._workspace = None
-        if self._kernels_unsaved and self._kernels is not None:
-            self._kernels_unsaved = False
-            kernels = self._library.check(self._kernels.serialize(), "save its compiled kernels")
-            self._cache.write(self._kernels_name, memoryview(kernels))
+        if self._kernels is not None:
+            self._kernels.save()
 
     def close(self) -> None:
         try:
@@ -227,6 +219,7 @@ class TensorRTEngine(Engine):
         if unset := self._dtypes.keys() ^ {*inputs, *self._bound, *self._output_names}:
             raise BackendError(f"The engine and the call disagree on the inputs {sorted(unset)[:5]}. {REEXPORT}")
         layout, self._layout = layout_of(inputs), None
+        self._choose_profile(layout)
         for name, shape, _ in layout:
             check(context.set_input_shape(name, shape), f"take '{name}' with shape {list(shape)}", REEXPORT)
         for name in self._output_names:
@@ -236,9 +229,26 @@ class TensorRTEngine(Engine):
                 dimensions.__len__() >= 0 and min(dimensions, default=0) >= 0, "work out the output's shape", REEXPORT
             )
             self._output_shapes[name] = tuple(dimensions)
-        self._kernels_unsaved |= layout not in self._layouts_met
+        if layout not in self._layouts_met and self._kernels is not None:
+            self._kernels.may_have_grown = True
         self._layouts_met.add(layout)
         self._layout, self._scratch_bytes = layout, max(context.update_device_memory_size_for_shapes(), 1)
+
+    def _read_profile(self, index: int) -> dict[str, ShapeRange]:
+        ranged = [name for name in self.input_dtypes() if -1 in tuple(self._engine.get_tensor_shape(name))]
+        return {name: ShapeRange(*map(tuple, self._engine.get_tensor_profile_shape(name, index))) for name in ranged}
+
+    def _choose_profile(self, layout: Layout) -> None:
+        """The first that takes these shapes. The last is the widest, so it is the one to refuse them."""
+        index = next(
+            index
+            for index, ranges in enumerate(self._profiles)
+            if ranges is self._profiles[-1] or all(ranges[name].covers(shape) for name, shape, _ in layout if name in ranges)
+        )
+        if index != self._context.active_optimization_profile:
+            switched = self._context.set_optimization_profile_async(index, self._side_stream.cuda_stream)
+            self._library.check(switched, "switch to the kernels for this size")
+            self._side_stream.synchronize()
 
     def _allocate(self, name: str, shape: Shape) -> torch.Tensor:
         return torch.empty(shape, dtype=self._dtypes[name], device=self.device)

@@ -44,6 +44,8 @@ class Library:
             raise BackendError(f"{self.title} {self.version} is older than {oldest}.")
         # RTX times nothing while it builds; it compiles kernels at run time instead.
         self.times_kernels = flavour == CLASSIC
+        # For a range, RTX runs general kernels even at the tuned size. A second profile gives that size its own.
+        self.favours_fixed_shapes = flavour == RTX
         self._errors: deque[str] = deque(maxlen=8)
         self.logger = self._make_logger()
         trt = self.trt
@@ -132,18 +134,19 @@ class Library:
             self.take_errors()
         return " ".join(found) or "It is damaged, or was built for another GPU, platform or version."
 
-    def attach_kernel_cache(self, config: Any, saved: bytes | None) -> Any | None:
-        """RTX's cache of compiled kernels. Classic plans hold their kernels already."""
+    def open_kernel_cache(self, config: Any, saved: bytes) -> Any | None:
         if self.flavour != RTX:
             return None
-        # Fallback kernels would give one picture on the first run and a slightly different one later.
-        config.dynamic_shapes_kernel_specialization_strategy = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
         cache = self.check(config.create_runtime_cache(), "create a runtime cache")
         if saved and not cache.deserialize(saved):
             logger.info("Compiling kernels again, as the cached ones were refused: %s", self.take_errors())
             self.check(cache.reset(), "reset the runtime cache")
-        self.check(config.set_runtime_cache(cache), "attach the runtime cache")
         return cache
+
+    def attach_kernel_cache(self, config: Any, cache: Any) -> None:
+        # Fallback kernels would give one picture on the first run and a slightly different one later.
+        config.dynamic_shapes_kernel_specialization_strategy = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        self.check(config.set_runtime_cache(cache), "attach the runtime cache")
 
     def can_capture(self, context: Any, stream: torch.cuda.Stream) -> bool:
         return self.flavour != RTX or bool(context.is_stream_capturable(stream.cuda_stream))

@@ -36,7 +36,7 @@ class VaeCoder:
         self._engines: dict[str, Engine] = {}
         try:
             for name, plan in plans.items():
-                self._engines[name] = backend.load(plan, f"{key}/{name}")
+                self._engines[name] = backend.load(plan, key)
             if layout.mode == ONE_PASS:
                 self._require_contract()
         except BaseException:

@@ -200,7 +200,7 @@ def test_caches_are_saved_and_read_back_and_a_damaged_one_is_replaced(rtx, monke
     def start(operator="Relu", key="small"):
         """The size of the kernel cache once this graph is loaded."""
         loaded = rtx.load(rtx.build(small_graph(operator), SHAPES, {"weight": WEIGHT}, (), ignore_progress), key)
-        size = loaded._kernels.serialize().nbytes
+        size = loaded._kernels._compiled.serialize().nbytes
         loaded.run({"x": WEIGHT[:4].cuda(), "extra": Zeros((4, 256))})
         loaded.close()
         return size

@@ -1,7 +1,10 @@
 """SeedVR2's video VAE. Only its convolutions cross time, so with their last input frames a clip can go on exactly."""
 
-from collections.abc import Mapping
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -32,15 +35,18 @@ _ATTENTION_PIECES = 2
 
 @dataclass(frozen=True)
 class _Frames:
-    name: str
+    parts: Sequence[str]  # values that hold equally many of them
     count: int
     level: int = 0  # how often the sides have been doubled, or if negative halved
 
+    def each(self, change: Callable[..., str], *arguments: Any) -> "_Frames":
+        return replace(self, parts=[change(part, *arguments) for part in self.parts])
 
-class _Network:
+
+class _Network(ABC):
     """One direction. Each call of `run` continues the clip of the one before."""
 
-    def __init__(self, graph: Graph, direction: str, resumes: bool) -> None:
+    def __init__(self, graph: Graph, direction: str, resumes: bool = False) -> None:
         self._graph, self._direction = graph, direction
         self._at_start = not resumes
         self.caches: dict[str, str] = {}
@@ -64,31 +70,25 @@ class _Network:
         self._at_start = False
         return x
 
+    @abstractmethod
+    def _across_time(self, x: _Frames, layer: str, kernel: torch.Tensor, bias: torch.Tensor, halve: bool) -> _Frames:
+        """A causal convolution, which also notes the frames that the next call needs."""
+
+    @abstractmethod
+    def _doubled_in_time(self, x: _Frames, channels: int) -> _Frames:
+        """Each of these frames holds two, along its channels. A clip's first frame is not doubled."""
+
     def _conv(self, x: _Frames, layer: str, halve: bool = False) -> _Frames:
-        """Not as a sum of 2-D convolutions, which TensorRT-RTX 1.4 gets wrong in a one-pass encoder."""
-        graph = self._graph
-        kernel, bias = graph.weight(f"{layer}.weight"), graph.weight(f"{layer}.bias")
-        taps, level = kernel.shape[2], x.level - halve
-        if taps == 1:
-            return _Frames(graph.conv(x.name, layer, halve), x.count, level)
-        stride = 2 if halve else 1
-        kept = taps - stride
-        if self._at_start and x.count == 1:  # every tap sees the same frame
-            self.caches[layer] = graph.op("Concat", *[x.name] * kept, axis=0)
-            return _Frames(graph.convolve(x.name, f"{layer}/sum", kernel.float().sum(2), bias, halve), 1, level)
-        if self._at_start:
-            before, length = [graph.slice(x.name, 0, 1)] * (taps - 1), x.count + taps - 1
-        else:
-            shape = (kept, kernel.shape[1], Side("height", x.level), Side("width", x.level))
-            before, length = [self.caches.get(layer) or graph.input(PAST + layer, shape)], x.count + kept
-        padded = graph.op("Concat", *before, x.name, axis=0)
-        self.caches[layer] = graph.slice(padded, length - kept, length)
-        clip = graph.op("Unsqueeze", graph.op("Transpose", padded, perm=[1, 0, 2, 3]), graph.integers(0))
-        clip = graph.op("Squeeze", graph.convolve(clip, layer, kernel, bias, halve), graph.integers(0))
-        return _Frames(graph.op("Transpose", clip, perm=[1, 0, 2, 3]), (length - taps) // stride + 1, level)
+        kernel, bias = self._graph.weight(f"{layer}.weight"), self._graph.weight(f"{layer}.bias")
+        if kernel.shape[2] == 1:
+            return replace(x.each(self._graph.conv, layer, halve), level=x.level - halve)
+        return replace(self._across_time(x, layer, kernel, bias, halve), level=x.level - halve)
 
     def _activated(self, x: _Frames, norm: str) -> _Frames:
-        return replace(x, name=self._graph.silu(self._graph.group_norm(x.name, norm)))
+        return x.each(self._graph.group_norm, norm).each(self._graph.silu)
+
+    def _added(self, x: _Frames, y: _Frames) -> _Frames:
+        return replace(x, parts=[self._graph.op("Add", *pair) for pair in zip(x.parts, y.parts, strict=True)])
 
     def _residual(self, x: _Frames, block: str) -> _Frames:
         y = x
@@ -96,31 +96,82 @@ class _Network:
             y = self._conv(self._activated(y, f"{block}.norm{index}"), f"{block}.conv{index}")
         if self._graph.has(f"{block}.conv_shortcut"):
             x = self._conv(x, f"{block}.conv_shortcut")
-        return replace(x, name=self._graph.op("Add", x.name, y.name))
+        return self._added(x, y)
 
     def _middle(self, x: _Frames) -> _Frames:
-        graph, middle = self._graph, f"{self._direction}.mid_block"
-        x, layer = self._residual(x, f"{middle}.resnets.0"), f"{middle}.attentions.0"
-        normed = graph.group_norm(x.name, f"{layer}.group_norm")
+        middle = f"{self._direction}.mid_block"
+        x = self._residual(x, f"{middle}.resnets.0")
+        return self._residual(self._added(x, x.each(self._attention, f"{middle}.attentions.0")), f"{middle}.resnets.1")
+
+    def _attention(self, x: str, layer: str) -> str:
+        graph = self._graph
+        normed = graph.group_norm(x, f"{layer}.group_norm")
         query, key, value = (graph.conv(normed, f"{layer}.to_{part}") for part in "qkv")
         mixed = graph.attention(query, key, value, len(graph.weight(f"{layer}.to_q.bias")), _ATTENTION_PIECES)
-        x = replace(x, name=graph.op("Add", x.name, graph.conv(mixed, f"{layer}.to_out.0")))
-        return self._residual(x, f"{middle}.resnets.1")
+        return graph.conv(mixed, f"{layer}.to_out.0")
 
     def _upsample(self, x: _Frames, layer: str) -> _Frames:
         graph = self._graph
         widened, channels = graph.weight(f"{layer}.weight").shape[:2]
         # The channels' order is height, width, time, channel.
-        spread = graph.op("DepthToSpace", graph.conv(x.name, layer), blocksize=2, mode="DCR")
-        if widened == 4 * channels:
-            return _Frames(spread, x.count, x.level + 1)
-        count = 2 * x.count
-        spread = graph.op("Reshape", spread, graph.integers(count, channels, 0, 0))
+        x = x.each(lambda part: graph.op("DepthToSpace", graph.conv(part, layer), blocksize=2, mode="DCR"))
+        return replace(x if widened == 4 * channels else self._doubled_in_time(x, channels), level=x.level + 1)
+
+
+class _FrameByFrame(_Network):
+    """Each frame is a value of its own, so no history is copied in front of a convolution's input."""
+
+    def _across_time(self, x: _Frames, layer: str, kernel: torch.Tensor, bias: torch.Tensor, halve: bool) -> _Frames:
+        graph, taps, stride = self._graph, kernel.shape[2], 1 + halve
+        names = [f"{layer}/{index}" for index in range(taps - stride)]
+        if self._at_start:  # one frame, which every tap sees
+            self.caches |= dict.fromkeys(names, x.parts[0])
+            return x.each(graph.convolve, f"{layer}/sum", kernel.float().sum(2), bias, halve)
+        shape = (1, kernel.shape[1], Side("height", x.level), Side("width", x.level))
+        frames = [*(graph.input(PAST + name, shape) for name in names), *x.parts]
+        self.caches.update(zip(names, frames[-len(names) :], strict=True))
+        results = []
+        for start in range(0, len(frames) - taps + 1, stride):
+            first, *others = (
+                graph.convolve(frames[start + tap], f"{layer}/{tap}", kernel[:, :, tap], None if tap else bias, halve)
+                for tap in range(taps)
+            )
+            results.append(functools.reduce(lambda total, term: graph.op("Add", term, total), others, first))
+        return _Frames(results, len(results))
+
+    def _doubled_in_time(self, x: _Frames, channels: int) -> _Frames:
+        starts = (0,) if self._at_start else (0, channels)
+        frames = [self._graph.slice(part, start, start + channels, axis=1) for part in x.parts for start in starts]
+        return _Frames(frames, len(frames))
+
+
+class _AllFramesAtOnce(_Network):
+    """One value holds all frames, which keeps the graph of a long clip small."""
+
+    def _across_time(self, x: _Frames, layer: str, kernel: torch.Tensor, bias: torch.Tensor, halve: bool) -> _Frames:
+        """Not as a sum of 2-D convolutions, which TensorRT-RTX 1.4 gets wrong in a one-pass encoder."""
+        graph, taps, stride, (frames,) = self._graph, kernel.shape[2], 1 + halve, x.parts
+        kept = taps - stride
+        if self._at_start and x.count == 1:  # every tap sees the same frame
+            self.caches[layer] = graph.op("Concat", *[frames] * kept, axis=0)
+            return x.each(graph.convolve, f"{layer}/sum", kernel.float().sum(2), bias, halve)
+        if self._at_start:
+            before, length = [graph.slice(frames, 0, 1)] * (taps - 1), x.count + taps - 1
+        else:
+            before, length = [self.caches[layer]], x.count + kept
+        padded = graph.op("Concat", *before, frames, axis=0)
+        self.caches[layer] = graph.slice(padded, length - kept, length)
+        clip = graph.op("Unsqueeze", graph.op("Transpose", padded, perm=[1, 0, 2, 3]), graph.integers(0))
+        clip = graph.op("Squeeze", graph.convolve(clip, layer, kernel, bias, halve), graph.integers(0))
+        return _Frames([graph.op("Transpose", clip, perm=[1, 0, 2, 3])], (length - taps) // stride + 1)
+
+    def _doubled_in_time(self, x: _Frames, channels: int) -> _Frames:
+        graph, count = self._graph, 2 * x.count
+        spread = graph.op("Reshape", *x.parts, graph.integers(count, channels, 0, 0))
         if not self._at_start:
-            return _Frames(spread, count, x.level + 1)
-        # A clip's first frame is not doubled.
+            return _Frames([spread], count)
         rest = [graph.slice(spread, 2)] if count > 2 else []
-        return _Frames(graph.op("Concat", graph.slice(spread, 0, 1), *rest, axis=0), count - 1, x.level + 1)
+        return _Frames([graph.op("Concat", graph.slice(spread, 0, 1), *rest, axis=0)], count - 1)
 
 
 def _write(graph: Graph, layout: VaeLayout, engine: str) -> None:
@@ -129,13 +180,14 @@ def _write(graph: Graph, layout: VaeLayout, engine: str) -> None:
         _write_one_pass(graph, layout, channels)
         return
     count = FRAMES_PER_LATENT if engine == STEP and layout.direction == ENCODER else 1
-    network = _Network(graph, layout.direction, resumes=engine == STEP)
-    output = network.run(_Frames(graph.input(INPUT, (count, channels, *SIDES)), count)).name
+    network, frames = _FrameByFrame(graph, layout.direction, engine == STEP), graph.input(INPUT, (count, channels, *SIDES))
+    results = network.run(_Frames([graph.slice(frames, index, index + 1) for index in range(count)], count))
+    output = graph.op("Concat", *results.parts, axis=0)
     if layout.direction == ENCODER:  # the other half is the variance
         output = graph.slice(output, 0, len(graph.weight("encoder.conv_out.bias")) // 2, axis=1)
     graph.output(OUTPUT, output)
-    for layer, frames in network.caches.items():
-        graph.output(PRESENT + layer, frames)
+    for name, frame in network.caches.items():
+        graph.output(PRESENT + name, frame)
 
 
 def _write_one_pass(graph: Graph, layout: VaeLayout, channels: int) -> None:
@@ -148,9 +200,9 @@ def _write_one_pass(graph: Graph, layout: VaeLayout, channels: int) -> None:
     input_name, output_name = ONE_PASS_TENSORS[layout.direction]
     clip = graph.cast(graph.input(input_name, (1, channels, ends[-1], side, side), torch.float16), graph.dtype)
     clip = graph.op("Transpose", graph.op("Squeeze", clip, graph.integers(0)), perm=[1, 0, 2, 3])
-    network = _Network(graph, layout.direction, resumes=False)
+    network = _AllFramesAtOnce(graph, layout.direction)
     pieces = [
-        network.run(_Frames(graph.slice(clip, start, end), end - start)).name
+        network.run(_Frames([graph.slice(clip, start, end)], end - start)).parts[0]
         for start, end in zip([0, *ends], ends, strict=False)
     ]
     output = graph.op("Transpose", graph.op("Concat", *pieces, axis=0), perm=[1, 0, 2, 3])
