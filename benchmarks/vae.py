@@ -65,7 +65,8 @@ def compare(options: argparse.Namespace) -> None:
         report = {"machine": machine, "dtype": str(vae.vae_dtype), "tile": int(options.tile), "cases": []}
         print(json.dumps(report), flush=True)
         for direction, route in fast.anvil_routes.items():
-            for clip in options.clips:
+            # An engine is tuned for the tiles of its first clip, and the largest clip has the most kinds.
+            for clip in sorted(options.clips, key=lambda clip: -clip[1] * clip[2]):
                 contenders = _contenders(vae, fast, direction, clip, int(options.tile))
                 figures, outputs = {}, {}
                 for name, work in contenders.items():

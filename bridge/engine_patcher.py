@@ -1,6 +1,7 @@
 """The ModelPatcher of an engine: ComfyUI's memory manager loads and unloads the plan, and patches become refits."""
 
 import logging
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Protocol
 
@@ -24,9 +25,10 @@ class ManagedEngine(Protocol):
     watch: ModuleWatch
 
     @property
-    def resident(self) -> object | None: ...
+    def loaded_bytes(self) -> int: ...
 
-    def load(self, network: Network, device: torch.device) -> None: ...
+    def load(self, network: Network, device: torch.device, room: float) -> bool:
+        """True if it is loaded anew, and so has no patches. `room` is the VRAM that it may take."""
 
     def unload(self) -> None: ...
 
@@ -51,17 +53,16 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
         return self.engine.size_bytes
 
     def loaded_size(self) -> int:
-        return 0 if self.engine.resident is None else self.engine.size_bytes
+        return self.engine.loaded_bytes
 
     def partially_load(
         self, device_to: torch.device, extra_memory: float = 0, force_patch_weights: bool = False
     ) -> int:
-        """An engine is loaded whole or not at all."""
         before = self.loaded_size()
         try:
             self._refuse_what_is_not_contained()
             self.unpatch_model(unpatch_weights=False)
-            self.patch_model(device_to)
+            self.patch_model(device_to, lowvram_model_memory=max(before + extra_memory, 1) if extra_memory else 0)
         except BaseException:
             # ComfyUI does not list a model whose load failed, so nothing else would free it.
             self.detach()
@@ -73,9 +74,12 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
     ) -> int:
         return 0  # ComfyUI then unloads all of it
 
-    def load(self, device_to: torch.device | None = None, *limits: Any, **named_limits: Any) -> None:
+    def load(
+        self, device_to: torch.device | None = None, lowvram_model_memory: float = 0, *others: Any, **named: Any
+    ) -> None:
         device = device_to or self.load_device
-        self.engine.load(self.model.diffusion_model, device)
+        if self.engine.load(self.model.diffusion_model, device, lowvram_model_memory or math.inf):
+            self.model.current_weight_patches_uuid = None
         self._apply_patches()
         self._move_the_rest(device)
         for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):

@@ -144,16 +144,12 @@ class Fp8Accelerator:
         return known[key]
 
     def _export(self, loaded: Any, spec: GraphSpec) -> Bundle:
-        size, cache = sum(map(spec.stored_bytes, spec.weights)), folders.cache()
-        limits = {
-            "the cache": (cache.max_bytes, "Raise ANVIL_CACHE_GB, or use AnvilExport."),
-            "the GPU": (comfy.model_management.get_total_memory(self._backend.device), "Use a smaller model."),
-        }
-        for place, (limit, advice) in limits.items():
-            if _HEADROOM * size > limit:
-                raise ShortageError(
-                    f"The FP8 engine needs over {size / 1e9:.1f} GB, and {place} holds {limit / 1e9:.1f} GB. {advice}"
-                )
+        cache = folders.cache()
+        if _HEADROOM * spec.total_bytes > cache.max_bytes:
+            raise ShortageError(
+                f"The FP8 engine needs over {spec.total_bytes / 1e9:.1f} GB, and the cache holds "
+                f"{cache.max_bytes / 1e9:.1f} GB. Raise ANVIL_CACHE_GB, or use AnvilExport."
+            )
         self._status.announce(f"Finding or building this checkpoint's FP8 engine for {spec.profile.label()}.")
         comfy.model_management.unload_all_models()
         base = loaded.clone()

@@ -31,6 +31,8 @@ from .patch_identity import PatchStack
 from .source import base_weights
 from .tampering import ModuleWatch
 
+_WAVERING_BYTES = 2**28
+
 
 def backend_for_bundle(bundle: Bundle, device: torch.device) -> Backend:
     built_with, cache = bundle.manifest.built_with, folders.cache()
@@ -47,26 +49,40 @@ class LoadedEngine:
         self.bundle, self.node = bundle, node
         self.architecture = architecture_named(manifest.architecture, model, manifest.control)
         self.base = base_weights(bundle, {name: weight.dtype for name, weight in weights_of(network).items()}, source)
-        self.size_bytes = sum(
-            tensor.nbytes for name in ("plan", "bound", "outside") for tensor in bundle.section(name).values()
-        )
+        self._least_bytes = sum(each.nbytes for name in ("plan", "outside") for each in bundle.section(name).values())
+        self.size_bytes = self._least_bytes + sum(each.nbytes for each in bundle.section("bound").values())
         self.watch = ModuleWatch(blueprint_of(network))
         self.resident: PatchedEngine | None = None
         self._lending = contextlib.ExitStack()
         self._patching: WeightPatcher | None = None
 
-    def load(self, network: Network, device: torch.device) -> None:
-        if self.resident is None:
-            backend, name = backend_for_bundle(self.bundle, device), self.bundle.path.name
-            doing = f"loading {name}, which takes {self.size_bytes / 1e9:.1f} GB and cannot be offloaded in part"
-            try:
-                with within_memory(doing, "use AnvilAccelerate, which runs PyTorch when memory is short"):
-                    self.resident = PatchedEngine(self.bundle, backend, device)
-            except BackendError as error:
-                raise BackendError(f"Could not load {self.bundle.path}. {error}") from error
-            lent = {**weights_of(network), **self.resident.outside}
-            self._lending.enter_context(borrowing(network, lent.__getitem__))
-            self._patching = WeightPatcher(device)
+    @property
+    def loaded_bytes(self) -> int:
+        return 0 if self.resident is None else self.size_bytes - self.resident.streamed_bytes
+
+    def load(self, network: Network, device: torch.device, room: float) -> bool:
+        if self.resident is not None and not self._is_worth_placing_again(room):
+            return False
+        self.unload()
+        backend, name = backend_for_bundle(self.bundle, device), self.bundle.path.name
+        doing = f"loading {name}, of which {self._least_bytes / 1e9:.1f} GB cannot be streamed from RAM"
+        try:
+            with within_memory(doing, "use AnvilAccelerate, which runs PyTorch when memory is short"):
+                self.resident = PatchedEngine(self.bundle, backend, device, room - self._least_bytes)
+        except BackendError as error:
+            raise BackendError(f"Could not load {self.bundle.path}. {error}") from error
+        lent = {**weights_of(network), **self.resident.outside}
+        self._lending.enter_context(borrowing(network, lent.__getitem__))
+        self._patching = WeightPatcher(device)
+        if streamed := self.resident.streamed_bytes:
+            text = f"VRAM is short, so {streamed / 1e9:.1f} GB of {name} are streamed from RAM, which is slower."
+            announce(text, self.node, logging.WARNING)
+        return True
+
+    def _is_worth_placing_again(self, room: float) -> bool:
+        """Free VRAM wavers between prompts, and loading takes seconds."""
+        now_fits = self.loaded_bytes < self.size_bytes <= room
+        return now_fits or max(room, self._least_bytes) < self.loaded_bytes - _WAVERING_BYTES
 
     def unload(self) -> None:
         resident, self.resident = self.resident, None

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import comfy.model_management
 import torch
 
 from ..runtime.bundle import Manifest
@@ -11,11 +12,13 @@ from ..runtime.cache import DiskCache, key_of
 from ..runtime.cut_engine import load_plan
 from ..runtime.dtypes import FP8, dtype_name, scale_name
 from ..runtime.engine import Backend, Plan
+from ..runtime.placement import free_pinned_memory, place
 from ..runtime.progress import OnProgress, part_of
 from .fp8 import Packed
 from .fp8_graph import with_fp8
 from .graph import GraphSpec
-from .planning import build_plan
+from .planning import Recipe, build_plan
+from .resources import room_for_check
 from .tracing import obtain_graph
 from .verify import Verdict, expectations, verify
 
@@ -35,8 +38,12 @@ class Built:
         return Manifest(identity=identity, weights=weights, model=model, source=source, **self.facts)
 
 
-def stays_an_input(weight: torch.Tensor, weight_mode: str) -> bool:
-    return weight_mode == LIVE or (weight_mode == REFIT and weight.ndim == 2)
+def input_weights(spec: GraphSpec, weight_mode: str, device: torch.device) -> set[str]:
+    """Those that stay outside the plan. Only they can be streamed from RAM, so a large model's matrices always do."""
+    if weight_mode == LIVE:
+        return set(spec.weights)
+    is_large = device.type == "cuda" and spec.total_bytes > comfy.model_management.get_total_memory(device) / 2
+    return {name for name, weight in spec.weights.items() if weight.ndim == 2 and (weight_mode == REFIT or is_large)}
 
 
 def build_checked(
@@ -56,11 +63,12 @@ def build_checked(
     graph_inputs = graph.input_names()
     packed = {name: matrix for name, matrix in (packed or {}).items() if name in graph_inputs}
     used = {name: weights[name] for name in weights if name in graph_inputs and name not in packed}
-    bound = {name: weight for name, weight in used.items() if stays_an_input(weight, weight_mode)}
+    inputs = input_weights(spec, weight_mode, backend.device)
+    bound = {name: weight for name, weight in used.items() if name in inputs}
     constants = {name: weight for name, weight in used.items() if name not in bound}
     onnx, key = graph.onnx, spec.key
     if packed:
-        as_inputs = weight_mode != FIXED
+        as_inputs = inputs.issuperset(packed)
         onnx, key = with_fp8(onnx, packed, as_inputs), key_of(key, FP8, as_inputs)
         (bound if as_inputs else constants).update({name: matrix.values for name, matrix in packed.items()})
         bound |= {scale_name(name): matrix.scale for name, matrix in packed.items()}
@@ -72,14 +80,15 @@ def build_checked(
         engine = load_plan(backend, plan, key)
         try:
             on_progress(0.9)
-            engine.bind({name: weight.to(backend.device).contiguous() for name, weight in bound.items()})
+            engine.bind(_within_reach(bound, backend.device))
             return verify(spec, engine, expected, weights)
         finally:
             engine.close()
+            free_pinned_memory()
 
     building = part_of(on_progress, 0.4, 0.85)
     plan, (error, working_bytes) = build_plan(
-        backend, onnx, spec.dtype, spec.shape_ranges(), constants, refittable, cache, building, check
+        backend, Recipe(spec, onnx, constants, refittable), cache, building, check
     )
     on_progress(1.0)
     facts = {
@@ -94,3 +103,9 @@ def build_checked(
         "working_bytes": working_bytes,
     }
     return Built(plan, bound, {name: weights[name] for name in weights if name not in graph_inputs}, facts)
+
+
+def _within_reach(weights: Mapping[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
+    there = {name: weight.contiguous() for name, weight in weights.items() if weight.device == device}
+    elsewhere = {name: weight for name, weight in weights.items() if name not in there}
+    return there | place(elsewhere, device, room_for_check(sum(each.nbytes for each in elsewhere.values()), device))

@@ -16,11 +16,11 @@ from ..runtime.errors import BundleError
 from ..runtime.legacy_file import starts_as_anvil_bundle
 from ..runtime.progress import OnProgress, part_of
 from .attention_choice import attention_setting, may_cut
-from .build import REFIT, build_checked, stays_an_input
+from .build import REFIT, build_checked, input_weights
 from .description import describe_model
 from .effective_weights import EffectiveWeights
 from .graph import GraphSpec
-from .resources import Needs, needs_of_build, require_room, within_memory
+from .resources import Needs, needs_of_build, require_room, with_streaming, within_memory
 from .weights import ModelWeight, WeightPatcher, model_weights
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def export_bundle(
     """The same export twice builds once. Without `naming`, the name ends in a digest of the weights and settings."""
     description, model_tensors = describe_model(patcher, spec.dtype)
     sources = model_weights(patcher)
-    needs = _needs(spec, sources, weight_mode, may_cut(backend) and not spec.fp8)
+    needs = _needs(spec, sources, weight_mode, backend)
     require_room(Needs(_conversion_bytes(spec, sources), 0, 0), backend.device, folder)
     patching = WeightPatcher(patcher.load_device)
     weights = EffectiveWeights(spec, sources, patching)
@@ -114,8 +114,8 @@ def _entry(source: ModelWeight, digest: str, in_fp8: bool, section: str | None) 
     return entry
 
 
-def _needs(spec: GraphSpec, sources: dict[str, ModelWeight], weight_mode: str, may_be_cut: bool) -> Needs:
-    in_plan = {name for name, weight in spec.weights.items() if not stays_an_input(weight, weight_mode)}
+def _needs(spec: GraphSpec, sources: dict[str, ModelWeight], weight_mode: str, backend: Backend) -> Needs:
+    in_plan = spec.weights.keys() - input_weights(spec, weight_mode, backend.device)
     bound = sum(map(spec.stored_bytes, spec.weights.keys() - in_plan))
     kept = sum(
         spec.weights[name].nbytes
@@ -124,7 +124,9 @@ def _needs(spec: GraphSpec, sources: dict[str, ModelWeight], weight_mode: str, m
     )
     constants = sum(map(spec.stored_bytes, in_plan))
     # Few of a cut graph's constants enter the builder.
+    may_be_cut = may_cut(backend) and not spec.fp8
     needs = needs_of_build(0, constants + bound, kept) if may_be_cut else needs_of_build(constants, bound, kept)
+    needs = with_streaming(needs, bound, backend.device)
     return needs._replace(ram=needs.ram + sum(map(spec.stored_bytes, spec.fp8)))  # packed just before the build
 
 

@@ -1,11 +1,11 @@
 """Cuts a graph at its large attentions. Pieces that differ only in their weights come out as one."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..runtime.cut_program import Attend, Program, RunPiece, input_name, output_name
-from ..runtime.engine import ShapeRange
+from ..runtime.engine import Shape, ShapeRange
 from .value_shapes import ShapeFinder, Value
 
 # Of queries and of keys, at the tuned size. Below it a cut costs more than a faster kernel saves.
@@ -19,16 +19,26 @@ class Piece(NamedTuple):
     shapes: dict[str, ShapeRange]
 
 
-def cut_at_attention(graph: bytes, shapes: Mapping[str, ShapeRange]) -> tuple[list[Piece], Program] | None:
-    """None if there is nothing to cut at."""
+class Cut(NamedTuple):
+    pieces: list[Piece]
+    program: Program
+
+
+def cuts_at_attention(graph: bytes, shapes: Mapping[str, ShapeRange]) -> Iterator[Cut]:
+    """At every attention that is worth it, and then again and again without those that have the fewest tokens."""
     import onnx
 
     model = onnx.load_from_string(graph)
-    finder = ShapeFinder(model)
     ends = [{name: shape[end] for name, shape in shapes.items()} for end in range(3)]
-    tuned = finder.values(ends[1])
-    if not (cuts := {node.output[0] for node in model.graph.node if _is_worth_cutting(node, tuned)}):
-        return None
+    tuned = ShapeFinder(model).values(ends[1])
+    tokens = {node.output[0]: _tokens_if_plain(node, tuned) for node in model.graph.node}
+    for least in sorted({count for count in tokens.values() if count >= LEAST_TOKENS}):
+        cuts = {name for name, count in tokens.items() if count >= least}
+        yield _cut(onnx.load_from_string(graph), cuts, ends)
+
+
+def _cut(model: Any, cuts: Collection[str], ends: list[dict[str, Shape]]) -> Cut:
+    finder = ShapeFinder(model)
     attentions = _take_out(model.graph, cuts)
     writer = _PieceWriter(model, [finder.values(end) for end in ends])
     groups = _nodes_by_piece(model.graph, attentions)
@@ -46,16 +56,17 @@ def cut_at_attention(graph: bytes, shapes: Mapping[str, ShapeRange]) -> tuple[li
         if known.setdefault(key, len(pieces)) == len(pieces):
             pieces.append(piece)
         steps += [RunPiece(known[key], inputs, outputs), *attentions[index : index + 1]]
-    return pieces, Program([value.name for value in model.graph.input], steps)
+    return Cut(pieces, Program([value.name for value in model.graph.input], steps))
 
 
-def _is_worth_cutting(node: Any, values: Mapping[str, Value]) -> bool:
+def _tokens_if_plain(node: Any, values: Mapping[str, Value]) -> int:
+    """0 for any node but an attention that PyTorch can take over."""
     if node.op_type != "Attention" or any(node.input[3:]) or any(node.output[1:]):
-        return False
+        return 0
     query, key, value = (values[name].shape for name in node.input[:3])
     is_plain = not any(each.i or each.f for each in node.attribute if each.name in ("is_causal", "softcap"))
     has_equal_heads = len(query) == 4 and query[1::2] == key[1::2] == value[1::2]
-    return is_plain and has_equal_heads and min(query[2], key[2]) >= LEAST_TOKENS
+    return min(query[2], key[2]) if is_plain and has_equal_heads else 0
 
 
 def _take_out(graph: Any, cuts: Collection[str]) -> list[Attend]:

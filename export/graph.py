@@ -35,6 +35,10 @@ class GraphSpec:
     def stored_bytes(self, name: str) -> int:
         return self.weights[name].numel() if name in self.fp8 else self.weights[name].nbytes
 
+    @property
+    def total_bytes(self) -> int:
+        return sum(map(self.stored_bytes, self.weights))
+
     def inputs_at(self, size: Size) -> dict[str, torch.Tensor]:
         def stop(inputs: Inputs) -> NoReturn:
             raise _ReachedCore(inputs)

@@ -1,91 +1,132 @@
 """Builds a graph whole, or in pieces around PyTorch's attention where that is faster."""
 
 import logging
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 
 import torch
 
 from ..runtime.cache import DiskCache
 from ..runtime.cut_program import PROGRAM, WEIGHT, Program, RunPiece, input_name, piece_prefix
 from ..runtime.dtypes import FP8
-from ..runtime.engine import Backend, Plan, ShapeRange
+from ..runtime.engine import Backend, Plan, Shape, ShapeRange
 from ..runtime.errors import BackendError
 from ..runtime.progress import OnProgress, part_of
-from .attention_choice import may_cut, pytorch_attends_faster
-from .cutting import Piece, cut_at_attention
+from .attention_choice import PYTORCH, attention_setting, may_cut, pytorch_attends_faster
+from .cutting import Cut, cuts_at_attention
+from .graph import GraphSpec
 from .resources import needs_of_build, require_room
 from .verify import Verdict
 
 logger = logging.getLogger(__name__)
 
+# TensorRT-RTX opens 128 CUDA streams for each profile of each engine that runs, and the driver keeps their VRAM.
+_PROFILE_BYTES = 85 * 10**6
+# They may take this share of what PyTorch needs at the least: the weights, CUDA itself and some activations.
+_PROFILES_SHARE, _BESIDE_WEIGHTS = 0.1, 11 * 10**8
+# Below this area, a call takes too little time to repay a second profile.
+_LEAST_TUNED_PIXELS = 256 * 256
+
+
+@dataclass(frozen=True)
+class Recipe:
+    spec: GraphSpec
+    graph: bytes
+    constants: Mapping[str, torch.Tensor]
+    refittable: Collection[str]
+
+    @property
+    def wants_tuning(self) -> bool:
+        """Whether the tuned size gets kernels of its own. A UNet's prompt reaches few of its layers."""
+        profile = self.spec.profile
+        axes = set(profile.ranged_axes) - ({"tokens"} if self.is_unet else set())
+        return bool(axes) and profile.opt.width * profile.opt.height >= _LEAST_TUNED_PIXELS
+
+    @property
+    def is_unet(self) -> bool:
+        return not self.spec.architecture.takes_fp8
+
+    @property
+    def most_profiles(self) -> int:
+        if attention_setting() == PYTORCH:
+            return sys.maxsize
+        return int(_PROFILES_SHARE * (self.spec.total_bytes + _BESIDE_WEIGHTS) / _PROFILE_BYTES)
+
 
 def build_plan(
-    backend: Backend,
-    graph: bytes,
-    dtype: torch.dtype,
-    shapes: Mapping[str, ShapeRange],
-    constants: Mapping[str, torch.Tensor],
-    refittable: Collection[str],
-    cache: DiskCache,
-    on_progress: OnProgress,
-    check: Callable[[Plan], Verdict],
+    backend: Backend, recipe: Recipe, cache: DiskCache, on_progress: OnProgress, check: Callable[[Plan], Verdict]
 ) -> tuple[Plan, Verdict]:
     """A cut graph that the backend cannot build, or that fails `check`, is built whole."""
+    constants, shapes = recipe.constants, recipe.spec.shape_ranges()
     # FP8 constants cannot become the inputs of a shared piece, so every block would need an engine of its own.
     has_fp8 = any(weight.dtype == FP8 for weight in constants.values())
-    cut = _cut_if_faster(backend, graph, dtype, shapes, cache) if may_cut(backend) and not has_fp8 else None
+    cut = _cut_if_faster(backend, recipe, cache) if may_cut(backend) and not has_fp8 else None
     on_progress(0)
     if cut is not None:
         try:
-            plan = _build_pieces(backend, *cut, constants, refittable, on_progress)
+            plan = _build_pieces(backend, recipe, cut, on_progress)
             return plan, check(plan)
         except BackendError as error:
             logger.warning("TensorRT Anvil: cut at attention, the engine failed, so it is built whole. %s", error)
     if may_cut(backend):  # the estimate before the trace allowed for a cut
         whole = needs_of_build(sum(weight.nbytes for weight in constants.values()), bound_bytes=0)
         require_room(whole._replace(vram=0, disk=0), backend.device, cache.folder)
-    plan = backend.build(graph, shapes, constants, refittable, on_progress)
+    tuned = [_tuned(shapes)] if recipe.wants_tuning else []
+    plan = backend.build(recipe.graph, shapes, constants, recipe.refittable, on_progress, tuned)
     return plan, check(plan)
 
 
-def _cut_if_faster(
-    backend: Backend, graph: bytes, dtype: torch.dtype, shapes: Mapping[str, ShapeRange], cache: DiskCache
-) -> tuple[list[Piece], Program] | None:
+def affordable_cut(recipe: Recipe, can_tune: bool) -> Cut | None:
+    """The finest that VRAM allows. A UNet gains more from tuned kernels than from a cut, so all its pieces get them."""
+    each = 2 if can_tune and recipe.wants_tuning and recipe.is_unet else 1
+    cuts = cuts_at_attention(recipe.graph, recipe.spec.shape_ranges())
+    return next((cut for cut in cuts if each * len(cut.pieces) <= recipe.most_profiles), None)
+
+
+def pieces_to_tune(recipe: Recipe, cut: Cut) -> list[int]:
+    """As many as VRAM allows, those that run most often first."""
+    ranged = [index for index, _ in _uses(cut.program).most_common() if cut.pieces[index].shapes]
+    return ranged[: recipe.most_profiles - len(cut.pieces)] if recipe.wants_tuning else []
+
+
+def _cut_if_faster(backend: Backend, recipe: Recipe, cache: DiskCache) -> Cut | None:
     try:
-        cut = cut_at_attention(graph, shapes)
-        return cut if cut and pytorch_attends_faster(backend, dtype, cache) else None
+        cut = affordable_cut(recipe, backend.favours_fixed_shapes)
+        return cut if cut and pytorch_attends_faster(backend, recipe.spec.dtype, cache) else None
     except Exception:  # an undeclared network may hold any op, and the measurement may not fit in VRAM
         logger.warning("TensorRT Anvil could not cut this graph at attention, so it stays whole.", exc_info=True)
         return None
 
 
-def _build_pieces(
-    backend: Backend,
-    pieces: list[Piece],
-    program: Program,
-    constants: Mapping[str, torch.Tensor],
-    refittable: Collection[str],
-    on_progress: OnProgress,
-) -> Plan:
+def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnProgress) -> Plan:
     """A piece that several steps share takes their constants as inputs."""
-    plan = {PROGRAM: program.to_tensor()}
-    steps = [step for step in program.steps if isinstance(step, RunPiece)]
-    uses = Counter(step.piece for step in steps)
-    inside: dict[int, dict[str, str]] = {step.piece: {} for step in steps}
-    for step in steps:
+    constants, uses, to_tune = recipe.constants, _uses(cut.program), pieces_to_tune(recipe, cut)
+    plan = {PROGRAM: cut.program.to_tensor()}
+    inside: dict[int, dict[str, str]] = {index: {} for index in uses}
+    for step in (step for step in cut.program.steps if isinstance(step, RunPiece)):
         read = {input_name(at): name for at, name in enumerate(step.inputs) if name in constants}
         if uses[step.piece] == 1:
             inside[step.piece] = read
         else:
             plan |= {WEIGHT + name: constants[name] for name in read.values()}
-    for index, piece in enumerate(pieces):
+    for index, piece in enumerate(cut.pieces):
         built = backend.build(
             piece.onnx,
             piece.shapes,
             {own: constants[name] for own, name in inside[index].items()},
-            [own for own, name in inside[index].items() if name in refittable],
-            part_of(on_progress, index / len(pieces), (index + 1) / len(pieces)),
+            [own for own, name in inside[index].items() if name in recipe.refittable],
+            part_of(on_progress, index / len(cut.pieces), (index + 1) / len(cut.pieces)),
+            [_tuned(piece.shapes)] if index in to_tune else [],
         )
         plan |= {piece_prefix(index) + name: tensor for name, tensor in built.items()}
     return plan
+
+
+def _uses(program: Program) -> Counter[int]:
+    return Counter(step.piece for step in program.steps if isinstance(step, RunPiece))
+
+
+def _tuned(shapes: Mapping[str, ShapeRange]) -> dict[str, Shape]:
+    return {name: shape.opt for name, shape in shapes.items()}

@@ -34,6 +34,20 @@ def needs_of_build(plan_bytes: int, bound_bytes: int, kept_bytes: int = 0) -> Ne
     return Needs(_TRACE_RAM + 2 * plan_bytes, weights + _WORKING_VRAM, weights + kept_bytes + _PLAN_DISK)
 
 
+def with_streaming(needs: Needs, bound_bytes: int, device: torch.device) -> Needs:
+    """Bound weights that do not fit in VRAM need RAM instead."""
+    streamed = max(bound_bytes - room_for_check(bound_bytes, device), 0)
+    return needs._replace(ram=needs.ram + streamed, vram=needs.vram - streamed)
+
+
+def room_for_check(bound_bytes: int, device: torch.device) -> int:
+    """The VRAM for a new engine's bound weights. Its scratch is not known yet, so if they do not fit, it gets half."""
+    if device.type != "cuda":
+        return bound_bytes
+    free = int(comfy.model_management.get_free_memory(device))
+    return bound_bytes if bound_bytes + comfy.model_management.minimum_inference_memory() <= free else free // 2
+
+
 def require_room(needs: Needs, device: torch.device, folder: Path, name: str = "") -> None:
     """`name` is that of the file to be written, if it is known."""
     remove_abandoned(folder)

@@ -8,6 +8,7 @@ import torch
 from ..runtime.bundle import Bundle
 from ..runtime.cut_engine import load_plan
 from ..runtime.engine import Backend, Engine
+from ..runtime.placement import free_pinned_memory, place
 from ..runtime.progress import OnProgress
 
 PIECE_BYTES = 256 * 2**20
@@ -19,9 +20,11 @@ Compute = Callable[[str], Mapping[str, torch.Tensor]]
 
 
 class PatchedEngine:
-    def __init__(self, bundle: Bundle, backend: Backend, model_device: torch.device) -> None:
-        self._bound = _copied(bundle.section("bound"), backend.device)
-        self.outside = _copied(bundle.section("outside"), model_device)  # for the layers that run in PyTorch
+    def __init__(self, bundle: Bundle, backend: Backend, model_device: torch.device, room: float) -> None:
+        """`room` is the VRAM for the matrices. Those beyond it are streamed from RAM."""
+        self._bound = place(bundle.section("bound"), backend.device, room)
+        self.streamed_bytes = sum(each.nbytes for each in self._bound.values() if each.device != backend.device)
+        self.outside = place(bundle.section("outside"), model_device)  # for the layers that run in PyTorch
         self.engine: Engine = load_plan(backend, bundle.section("plan"), bundle.manifest.graph["key"])
         self.engine.bind(self._bound)
         self._applied: dict[str, Any] = {}
@@ -53,8 +56,5 @@ class PatchedEngine:
     def close(self) -> None:
         self._bound, self.outside = {}, {}
         self.engine.close()
-
-
-def _copied(weights: Mapping[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
-    with torch.inference_mode(False):
-        return {name: weight.to(device, copy=True) for name, weight in weights.items()}
+        if self.streamed_bytes:
+            free_pinned_memory()

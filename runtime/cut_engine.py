@@ -15,6 +15,7 @@ from .cuda_graphs import captured, free_graph_memory, may_allocate_in_capture
 from .cut_program import PROGRAM, WEIGHT, Attend, Program, RunPiece, input_name, output_name, part_of_plan, piece_prefix
 from .engine import Backend, Engine, Inputs, Layout, Plan, ShapeRange, layout_of
 from .errors import REEXPORT, BackendError
+from .placement import free_pinned_memory, is_readable
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +81,8 @@ class CutEngine(Engine):
         self._bound = {}
         for name, weight in weights.items():
             expected = (self._dtypes.get(name, weight.dtype), self.device, True)
-            if (found := (weight.dtype, weight.device, weight.is_contiguous())) != expected:
+            device = self.device if is_readable(weight, self.device) else weight.device
+            if (found := (weight.dtype, device, weight.is_contiguous())) != expected:
                 raise BackendError(
                     f"The engine needs '{name}' as {expected} (dtype, device, contiguous), not {found}. {REEXPORT}"
                 )
@@ -180,6 +182,7 @@ class CutEngine(Engine):
         self._workspace = None
         if had_graph:
             free_graph_memory(self.device)
+            free_pinned_memory()
 
     def _prepare(self, inputs: Inputs, layout: Layout) -> _Workspace:
         given = {*inputs, *self._bound, *self._own}
@@ -213,6 +216,9 @@ class CutEngine(Engine):
             space.attention_bytes = max(space.attention_bytes, 2 * values[0].nbytes)
             return [attend(values[0], values[1], values[2], step.scale)]
         named = {input_name(at): value for at, value in enumerate(values) if input_name(at) in self._taken[step.piece]}
+        for name, streamed in named.items():
+            if streamed.device != self.device:
+                named[name] = space.arena.take(streamed.shape, streamed.dtype).copy_(streamed, non_blocking=True)
         results = self._pieces[step.piece].run_within(named, space.arena)
         if results.keys() != set(map(output_name, range(len(step.outputs)))):
             raise BackendError(f"A piece of the engine gives {list(results)!r:.200}, which is not its plan. {REEXPORT}")

@@ -1,7 +1,7 @@
 """What every backend offers: building a plan from a graph, and running it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -110,6 +110,7 @@ class Backend(ABC):
     built_with: BuiltWith
     max_opset: int
     takes_fp8: bool
+    favours_fixed_shapes = False  # whether `build` makes use of `tuned`
 
     @abstractmethod
     def compute_dtype(self, wanted: torch.dtype) -> torch.dtype:
@@ -123,8 +124,12 @@ class Backend(ABC):
         constants: Mapping[str, torch.Tensor],
         refittable: Collection[str],
         on_progress: OnProgress,
+        tuned: Sequence[Mapping[str, Shape]] = (),
     ) -> Plan:
-        """Build an ONNX graph whose weights are all inputs. Those in `constants` move into the plan."""
+        """Build an ONNX graph whose weights are all inputs. Those in `constants` move into the plan.
+
+        Each of `tuned` is a point within `shapes` that deserves kernels of its own.
+        """
 
     @abstractmethod
     def load(self, plan: Plan, graph_key: str) -> Engine:

@@ -2,12 +2,12 @@
 
 import os
 import platform
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from .engine import Backend, BuiltWith, Engine, Inputs, Plan, ShapeRange, Zeros
+from .engine import Backend, BuiltWith, Engine, Inputs, Plan, Shape, ShapeRange, Zeros
 from .errors import AnvilError, BackendError, ShortageError
 from .progress import OnProgress
 
@@ -57,6 +57,7 @@ class OnnxRuntimeBackend(Backend):
         constants: Mapping[str, torch.Tensor],
         refittable: Collection[str],
         on_progress: OnProgress,
+        tuned: Sequence[Mapping[str, Shape]] = (),
     ) -> Plan:
         # Nothing is compiled: the plan is the graph, and the weights to feed it.
         on_progress(1.0)

@@ -3,13 +3,13 @@
 import contextlib
 import platform
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .cache import DiskCache, key_of
-from .engine import Backend, BuiltWith, Engine, Plan, ShapeRange
+from .engine import Backend, BuiltWith, Engine, Plan, Shape, ShapeRange
 from .errors import BackendError
 from .progress import OnProgress
 from .trt_engine import TensorRTEngine
@@ -31,6 +31,7 @@ class TensorRTBackend(Backend):
         if self.capability is not None:
             library.require_support(self.capability)
         self.takes_fp8 = self.capability is None or self.capability >= ADA
+        self.favours_fixed_shapes = library.favours_fixed_shapes
         gpu = torch.cuda.get_device_name(device) if on_gpu else "any RTX GPU"
         self.built_with = BuiltWith(library.flavour, library.version, gpu, platform.system())
         self._kernels: weakref.WeakValueDictionary[str, Kernels] = weakref.WeakValueDictionary()
@@ -46,6 +47,7 @@ class TensorRTBackend(Backend):
         constants: Mapping[str, torch.Tensor],
         refittable: Collection[str],
         on_progress: OnProgress,
+        tuned: Sequence[Mapping[str, Shape]] = (),
     ) -> Plan:
         trt, check = self.library.trt, self.library.check
         with torch.cuda.device(self.device) if self.capability else contextlib.nullcontext():
@@ -59,7 +61,7 @@ class TensorRTBackend(Backend):
 
             config = check(builder.create_builder_config(), "create a build configuration")
             self.library.set_target(config, self.capability, has_fp8(graph))
-            for profile in self._profiles(shapes):
+            for profile in self._profiles(shapes, tuned):
                 self._add_profile(builder, config, profile)
             if refittable:
                 config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)
@@ -95,9 +97,11 @@ class TensorRTBackend(Backend):
                 f"Its message: {reasons or logged}\nUpdate it, or choose another `precision` or `backend`."
             )
 
-    def _profiles(self, shapes: Mapping[str, ShapeRange]) -> list[Mapping[str, ShapeRange]]:
-        tuned = {name: ShapeRange(each.opt, each.opt, each.opt) for name, each in shapes.items()}
-        return [tuned, shapes] if self.library.favours_fixed_shapes and tuned != shapes else [shapes]
+    def _profiles(
+        self, shapes: Mapping[str, ShapeRange], tuned: Sequence[Mapping[str, Shape]]
+    ) -> list[Mapping[str, ShapeRange]]:
+        fixed = [{name: ShapeRange(shape, shape, shape) for name, shape in point.items()} for point in tuned]
+        return [*(each for each in fixed if self.favours_fixed_shapes and each != shapes), shapes]
 
     def _add_profile(self, builder: Any, config: Any, shapes: Mapping[str, ShapeRange]) -> None:
         profile = builder.create_optimization_profile()

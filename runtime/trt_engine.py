@@ -12,6 +12,7 @@ from .arena import Arena
 from .cuda_graphs import captured
 from .engine import Engine, Inputs, Layout, Shape, ShapeRange, Zeros, layout_of
 from .errors import REEXPORT, BackendError
+from .placement import free_pinned_memory, is_readable
 from .trt_kernels import Kernels
 from .trt_library import Library
 
@@ -73,7 +74,8 @@ class TensorRTEngine(Engine):
         self._bound, self._layout = {}, None
         for name, weight in weights.items():
             expected = (self._dtypes.get(name), tuple(self._engine.get_tensor_shape(name)), self.device, True)
-            found = (weight.dtype, tuple(weight.shape), weight.device, weight.is_contiguous())
+            device = self.device if is_readable(weight, self.device) else weight.device
+            found = (weight.dtype, tuple(weight.shape), device, weight.is_contiguous())
             if found != expected:
                 raise BackendError(
                     f"The engine needs '{name}' as {expected} (dtype, shape, device, contiguous), not {found}. "
@@ -152,6 +154,7 @@ class TensorRTEngine(Engine):
         if self._workspace is not None:
             self._workspace.stream.synchronize()
             self._workspace = None
+            free_pinned_memory()
         if self._kernels is not None:
             self._kernels.save()
 
@@ -240,11 +243,8 @@ class TensorRTEngine(Engine):
 
     def _choose_profile(self, layout: Layout) -> None:
         """The first that takes these shapes. The last is the widest, so it is the one to refuse them."""
-        index = next(
-            index
-            for index, ranges in enumerate(self._profiles)
-            if ranges is self._profiles[-1] or all(ranges[name].covers(shape) for name, shape, _ in layout if name in ranges)
-        )
+        fits = [all(each[name].covers(shape) for name, shape, _ in layout if name in each) for each in self._profiles]
+        index = fits.index(True) if any(fits) else len(fits) - 1
         if index != self._context.active_optimization_profile:
             switched = self._context.set_optimization_profile_async(index, self._side_stream.cuda_stream)
             self._library.check(switched, "switch to the kernels for this size")

@@ -1,6 +1,6 @@
 """Changes to an ONNX graph that only TensorRT needs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ _FIRST_AXIS = "anvil/first_axis"
 
 
 def for_tensorrt(graph: bytes, constants: Mapping[str, torch.Tensor]) -> bytes:
-    """Constants become initializers without data, Gemm goes, and attention may run unfused where no kernel fits."""
+    """Constants become initializers without data, products change form, and attention may run unfused if it must."""
     import onnx
 
     model = onnx.load_from_string(graph)
@@ -22,6 +22,7 @@ def for_tensorrt(graph: bytes, constants: Mapping[str, torch.Tensor]) -> bytes:
         else:
             model.graph.input.append(value)
     nodes = [each for node in model.graph.node for each in _without_gemm(node)]
+    nodes = _without_transposed_inputs(nodes, {value.name for value in model.graph.input})
     nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
     del model.graph.node[:]
     model.graph.node.extend(nodes)
@@ -36,6 +37,25 @@ def has_fp8(graph: bytes) -> bool:
     import onnx
 
     return any(node.op_type == "DequantizeLinear" for node in onnx.load_from_string(graph).graph.node)
+
+
+def _without_transposed_inputs(nodes: list[Any], inputs: Collection[str]) -> list[Any]:
+    """For a batch of one, TensorRT-RTX would copy every such matrix at every call. An Einsum reads it in place."""
+    from onnx import helper
+
+    matrices = {
+        node.output[0]: node.input[0]
+        for node in nodes
+        if node.op_type == "Transpose"
+        and node.input[0] in inputs
+        and [each.ints for each in node.attribute] == [[1, 0]]
+    }
+    return [
+        helper.make_node("Einsum", [node.input[0], matrices[node.input[1]]], node.output, equation="...k,nk->...n")
+        if node.op_type == "MatMul" and node.input[1] in matrices
+        else node
+        for node in nodes
+    ]
 
 
 def _without_gemm(node: Any) -> list[Any]:

@@ -44,7 +44,7 @@ class Library:
             raise BackendError(f"{self.title} {self.version} is older than {oldest}.")
         # RTX times nothing while it builds; it compiles kernels at run time instead.
         self.times_kernels = flavour == CLASSIC
-        # For a range, RTX runs general kernels even at the tuned size. A second profile gives that size its own.
+        # For a range, RTX runs general kernels even at the tuned size. A profile of one size gets faster ones.
         self.favours_fixed_shapes = flavour == RTX
         self._errors: deque[str] = deque(maxlen=8)
         self.logger = self._make_logger()

@@ -319,7 +319,7 @@ def test_vram_that_runs_out_during_a_load(comfyui):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(0.0)
     try:
-        with pytest.raises(ShortageError, match=r"VRAM ran out while loading .*\.bundle, which takes"):
+        with pytest.raises(ShortageError, match=r"VRAM ran out while loading .*\.bundle, of which"):
             comfy.model_management.load_models_gpu([fast])
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

@@ -87,12 +87,14 @@ class Graph:
 
     def shape_ranges(self, input_sides: Sequence[int]) -> dict[str, ShapeRange]:
         """For the least, the tuned and the greatest side of the input."""
+        ends = [self.shapes_at(side, side) for side in input_sides]
+        return {name: ShapeRange(*(end[name] for end in ends)) for name in ends[0]}
 
-        def at(shape: Dimensions, side: int) -> Shape:
-            return tuple(each.at(side) if isinstance(each, Side) else each for each in shape)
-
+    def shapes_at(self, height: int, width: int) -> dict[str, Shape]:
+        """Of the inputs that have a range, for these sides of the first."""
+        sides = {"height": height, "width": width}
         return {
-            name: ShapeRange(*(at(shape, side) for side in input_sides))
+            name: tuple(each.at(sides[each.axis]) if isinstance(each, Side) else each for each in shape)
             for name, shape in self.inputs.items()
             if any(isinstance(each, Side) for each in shape)
         }

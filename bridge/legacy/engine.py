@@ -40,10 +40,17 @@ class ForeignEngine:
         self._proven: set[str] = set()
         self.resident: MappedEngine | None = MappedEngine(plan, file.weight_map, self._inputs.dtype)
 
-    def load(self, network: Network, device: torch.device) -> None:
-        if self.resident is None:
-            plan = open_plan(self._file, device, folders.cache())
-            self.resident = MappedEngine(plan, self._file.weight_map, self._inputs.dtype)
+    @property
+    def loaded_bytes(self) -> int:
+        return 0 if self.resident is None else self.size_bytes
+
+    def load(self, network: Network, device: torch.device, room: float) -> bool:
+        """These plans hold all of their weights, so none can be streamed."""
+        if self.resident is not None:
+            return False
+        plan = open_plan(self._file, device, folders.cache())
+        self.resident = MappedEngine(plan, self._file.weight_map, self._inputs.dtype)
+        return True
 
     def unload(self) -> None:
         resident, self.resident = self.resident, None

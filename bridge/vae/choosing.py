@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +32,7 @@ class Job(NamedTuple):
     height: int
     width: int
     most_tile: int  # lowered after VRAM has run out
+    edge_tiles: Callable[[VaeLayout], Sequence[tuple[int, int]]] = lambda layout: ()
 
 
 class Choice(NamedTuple):
@@ -119,13 +120,13 @@ class BuiltOnUse(Chooser):
         if not self.source.family.takes_clips:
             return Choice(VaeLayout(self.direction, STILL, tile), self._obtain(VaeLayout(self.direction, STILL)))
         layout = VaeLayout(self.direction, STREAMED, min(tile, job.most_tile) if self._tile == AUTO else tile)
-        return Choice(layout, self._obtain(layout))
+        return Choice(layout, self._obtain(layout, job.edge_tiles(layout)))
 
     def would_build_less(self, job: Job) -> bool:
         return self._tile == AUTO and min(tile_for(self.source, self.direction, AUTO), job.most_tile) > min(TILES)
 
-    def _obtain(self, layout: VaeLayout) -> CoderPatcher:
-        build, cache = VaeBuild(self.source, layout, self._backend), folders.cache()
+    def _obtain(self, layout: VaeLayout, edge_tiles: Sequence[tuple[int, int]] = ()) -> CoderPatcher:
+        build, cache = VaeBuild(self.source, layout, self._backend, edge_tiles), folders.cache()
         path = cache.folder / f"vae-{build.identity}{LIVE_SUFFIX}"
         cache.mark_used(path)
         if (kept := self._kept.get(build.identity)) and (kept.loaded_size() or path.exists()):

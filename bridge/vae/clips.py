@@ -1,5 +1,7 @@
 """SeedVR2's calls: from ComfyUI's tensors and tile settings to tiles on an engine, and back."""
 
+import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,8 @@ from .choosing import Choice, Chooser, Job
 Notice = Callable[[str], None]
 # ComfyUI's own tile and overlap for a tiled call that names none: pixels to encode, cells to decode.
 _DEFAULTS = {True: (512, 64), False: (32, 8)}
+# Each tuned size costs a longer build and some VRAM. A picture has at most three besides the whole tile.
+_MOST_EDGE_TILES = 2
 
 
 def run_clip(
@@ -29,6 +33,7 @@ def run_clip(
     if min(height, width) < CELL or not clips.numel():
         raise OutOfProfileError(f"The input, of shape {list(samples.shape)}, does not fill one latent cell.")
     job = Job(frames, height, width, chooser.most_tile)
+    job = job._replace(edge_tiles=functools.partial(edge_tiles, job=job, tiles=tiles))
     choice = _choose(chooser, job, notice)
     result = _unless_out_of_vram(vae, chooser, choice, clips, job, tiles, notice)
     if result is None:
@@ -63,6 +68,23 @@ def tiling_for(layout: VaeLayout, job: Job, tiles: dict[str, int] | None, notice
         "differs a little from PyTorch's. The tiled VAE nodes with these settings give the same in both."
     )
     return Tiling(largest, largest, overlap)
+
+
+def edge_tiles(layout: VaeLayout, job: Job, tiles: dict[str, int] | None) -> list[tuple[int, int]]:
+    """The heights and widths, other than the layout's own, of the tiles that take most of a clip's pixels."""
+    tiling = tiling_for(layout, job, tiles, lambda text: None)
+    pixels: Counter[tuple[int, int]] = Counter()
+    for height in _tile_sides(job.height, tiling.height, tiling.overlap):
+        for width in _tile_sides(job.width, tiling.width, tiling.overlap):
+            pixels[height, width] += height * width
+    sizes = [size for size, _ in pixels.most_common() if size != (layout.tile, layout.tile) and min(size) > CELL]
+    return sizes[:_MOST_EDGE_TILES] if job.frames > 1 else []
+
+
+def _tile_sides(side: int, tile: int, overlap: int) -> list[int]:
+    """The last tile takes the pixels that do not fill a cell."""
+    *others, last = spans(side // CELL, tile, overlap, 1)
+    return [*((span.stop - span.start) * CELL for span in others), side - last.start * CELL]
 
 
 def _choose(chooser: Chooser, job: Job, notice: Notice) -> Choice:

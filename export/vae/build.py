@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from ...runtime.ort_backend import ONNXRUNTIME
 from ...runtime.progress import OnProgress, part_of
 from ...runtime.vae_coder import VaeCoder
 from ...runtime.vae_file import VaeFile, VaeManifest, write_vae_file
-from ...runtime.vae_layout import VaeLayout
+from ...runtime.vae_layout import ONE_PASS, STEP, VaeLayout
 from ..resources import needs_of_build, require_room, within_memory
 from .source import VaeSource
 from .verify import cases_for, verify
@@ -29,6 +30,8 @@ class VaeBuild:
     source: VaeSource
     layout: VaeLayout
     backend: Backend
+    # The heights and widths of smaller tiles that get kernels of their own. Engines with and without are equal.
+    edge_tiles: Sequence[tuple[int, int]] = ()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -47,7 +50,9 @@ class VaeBuild:
             graph = families.write_graph(self.source.family, layout, engine, weights, self.dtype)
             shapes = graph.shape_ranges([side // layout.pixels_per_input for side in layout.sides])
             progress = part_of(on_progress, index / len(layout.engines), (index + 1) / len(layout.engines))
-            plans[engine] = self.backend.build(graph.serialize(), shapes, graph.constants, (), progress)
+            sizes = [(layout.sides[1], layout.sides[1]), *(self.edge_tiles if engine == STEP else ())]
+            tuned = [graph.shapes_at(*(side // layout.pixels_per_input for side in size)) for size in sizes]
+            plans[engine] = self.backend.build(graph.serialize(), shapes, graph.constants, (), progress, tuned)
         return plans
 
     @within_memory("building the VAE's engine", "choose a smaller `tile` or fewer `frames`")
@@ -58,8 +63,10 @@ class VaeBuild:
         working = working_bytes(source, layout, layout.sides[1] ** 2)
         comfy.model_management.free_memory(working + plan_bytes * len(layout.engines), backend.device)
         require_room(needs_of_build(plan_bytes, bound_bytes=0), backend.device, path.parent, path.name)
-        tunes_kernels = backend.built_with.backend != ONNXRUNTIME
-        cases = cases_for(source, layout, self.dtype, tunes_kernels, part_of(on_progress, 0, 0.1))
+        tunes_kernels = backend.built_with.backend != ONNXRUNTIME or layout.mode == ONE_PASS
+        sizes = [(layout.sides[1], layout.sides[1])] if tunes_kernels else []
+        sizes += self.edge_tiles if backend.favours_fixed_shapes else ()
+        cases = cases_for(source, layout, self.dtype, sizes, part_of(on_progress, 0, 0.1))
         comfy.model_management.soft_empty_cache()
         plans = self.plans(part_of(on_progress, 0.1, 0.85))
         coder = VaeCoder(layout, plans, backend, self.identity, source.family.latent_scale)

@@ -1,6 +1,7 @@
 """Compares a VAE's engines with PyTorch."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,9 +26,13 @@ class Case(NamedTuple):
 
 
 def cases_for(
-    source: VaeSource, layout: VaeLayout, dtype: torch.dtype, tunes_kernels: bool, on_progress: OnProgress
+    source: VaeSource,
+    layout: VaeLayout,
+    dtype: torch.dtype,
+    tuned_sizes: Sequence[tuple[int, int]],
+    on_progress: OnProgress,
 ) -> list[Case]:
-    """A small size against fp32, and the tuned size, at which kernels differ, against the VAE's own dtype."""
+    """A small size against fp32, and the tuned sizes, at which kernels differ, against the VAE's own dtype."""
     vae, direction, tuned = source.vae, layout.direction, layout.sides[1]
     count = 1 if layout.mode == STILL else _FRAMES
     small = _example(source, layout, count, *(min(side, tuned) for side in _SMALL))
@@ -38,8 +43,8 @@ def cases_for(
     rounding = relative_error(own, exact)
     on_progress(0.5)
     cases = [] if layout.mode == ONE_PASS else [Case(small, exact, error_limit(dtype, rounding))]
-    if tunes_kernels or layout.mode == ONE_PASS:
-        frames = _example(source, layout, layout.frames or count, tuned, tuned)
+    for size in tuned_sizes:
+        frames = _example(source, layout, layout.frames or count, *size)
         # Here both sides round.
         cases.append(Case(frames, in_pytorch(vae, direction, frames), error_limit(dtype, math.sqrt(2) * rounding)))
     if not (math.isfinite(rounding) and all(case.output.isfinite().all() for case in cases)):

@@ -1,0 +1,56 @@
+"""Where an engine's matrices live: in VRAM as far as it reaches, and otherwise in pinned RAM, which the GPU reads."""
+
+import math
+from collections.abc import Mapping
+
+import psutil
+import torch
+
+from .errors import ShortageError
+
+_ALIGNMENT = 256
+# PyTorch rounds pinned blocks up to a power of two, so matrices share blocks of such a size.
+_BLOCK_BYTES = 2**30
+
+
+def place(weights: Mapping[str, torch.Tensor], device: torch.device, room: float = math.inf) -> dict[str, torch.Tensor]:
+    """Copies, of which at most `room` bytes are on a GPU, unless the vectors alone take more."""
+    excess = sum(weight.nbytes for weight in weights.values()) - room if device.type == "cuda" else 0
+    streamed = {}
+    for name, weight in reversed(list(weights.items())):
+        if excess > 0 and weight.ndim == 2:
+            streamed[name] = weight
+            excess -= weight.nbytes
+    with torch.inference_mode(False):
+        pinned = _pinned(streamed)
+        return {
+            name: pinned[name] if name in pinned else weight.to(device, copy=True).contiguous()
+            for name, weight in weights.items()
+        }
+
+
+def is_readable(weight: torch.Tensor, device: torch.device) -> bool:
+    return weight.device == device or (device.type == "cuda" and weight.is_pinned())
+
+
+def free_pinned_memory() -> None:
+    """PyTorch keeps freed pinned blocks, and the records of 50 kB that each CUDA graph leaves beside them."""
+    if torch.cuda.is_initialized() and (empty_cache := getattr(torch._C, "_host_emptyCache", None)):
+        empty_cache()
+
+
+def _pinned(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    sizes = {name: -(-weight.nbytes // _ALIGNMENT) * _ALIGNMENT for name, weight in weights.items()}
+    left, free = sum(sizes.values()), psutil.virtual_memory().available
+    if left > free:
+        raise ShortageError(
+            f"{left / 1e9:.1f} GB of the engine's weights do not fit in VRAM, and only {free / 1e9:.1f} GB of RAM are "
+            "free to hold them. Close other programs, or use a smaller model or `precision`."
+        )
+    block, copies = torch.empty(0, dtype=torch.uint8), {}
+    for name, weight in weights.items():
+        if len(block) < sizes[name]:
+            block = torch.empty(max(min(left, _BLOCK_BYTES), sizes[name]), dtype=torch.uint8, pin_memory=True)
+        copies[name] = block[: weight.nbytes].view(weight.dtype).view(weight.shape).copy_(weight)
+        block, left = block[sizes[name] :], left - sizes[name]
+    return copies
