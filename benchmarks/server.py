@@ -144,7 +144,7 @@ def running_server(
         process.wait()
 
 
-def _wait_until_ready(server: Server, seconds: float = 300) -> None:
+def _wait_until_ready(server: Server, seconds: float = 900) -> None:
     deadline = time.monotonic() + seconds
     while server.process.poll() is None and time.monotonic() < deadline:
         try:

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from ..benchmarks.comfyui import import_comfyui
 from ..benchmarks.contest.entries import (
+    COLD,
     CONTENDERS,
     ENGINES,
     PARTS,
     SUBJECTS,
     USUAL_SUBJECTS,
+    WARM,
     Settings,
     Subject,
     parts_of,
@@ -55,6 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         how.add_argument(f"--{name}", type=positive, default=default, metavar="N", help=f"{text} (default: {default})")
     how.add_argument("--backend", default=Settings.backend, help="as on the nodes (default: auto)")
     how.add_argument("--precision", default=Settings.precision, help="of the engines, such as fp8 (default: auto)")
+    how.add_argument(
+        "--jobs", type=positive, default=1, metavar="N", help="servers that build and compile side by side (default: 1)"
+    )
     how.add_argument("--cpu", action="store_true", help="run on the CPU, where the engines are ONNX Runtime's")
 
     parser.add_argument(
@@ -72,6 +77,10 @@ def run(options: argparse.Namespace) -> Reply:
     subjects = _subjects(options)
     if not any(part in options.parts for contender in options.contenders for part in parts_of(contender)):
         raise AnvilError(f"Only an engine has the part `host`. Add one of {', '.join(ENGINES)} to --contenders.")
+    if options.jobs > 1 and {COLD, WARM} & set(options.parts):
+        raise AnvilError(
+            f"--jobs is {options.jobs}, but a first image needs the machine to itself. Add `--parts steady host`."
+        )
     comfyui = locate_comfyui(options.comfyui)
     if not options.cpu:
         require_gpu("--cpu --narrow tries the benchmark on ONNX Runtime.")
@@ -90,7 +99,7 @@ def run(options: argparse.Namespace) -> Reply:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as unused:
         # This process only draws weights and compares latents. The servers have the GPU.
         import_comfyui(Path(unused), cpu=True, comfyui=comfyui)
-        failures = run_schedule(schedule, Venue(comfyui, options.cpu, settings), results)
+        failures = run_schedule(schedule, Venue(comfyui, options.cpu, settings, options.jobs), results)
     data, text = {"folder": results.folder, **results.data}, f"{report(results.data)}\n\nSaved in {results.folder}"
     if failures:
         return Reply(

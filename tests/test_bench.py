@@ -1,9 +1,11 @@
 """`trt-anvil bench` on narrow models. No test here judges a speed."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import time
 from xml.etree import ElementTree
 
 import comfy.model_detection
@@ -14,6 +16,7 @@ import torch
 from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
 from comfyui_tensorrt_anvil.benchmarks.contest.entries import CONTENDERS, ENGINES, PARTS, SUBJECTS, Settings
 from comfyui_tensorrt_anvil.benchmarks.contest.results import Results
+from comfyui_tensorrt_anvil.benchmarks.contest.turns import alone
 from comfyui_tensorrt_anvil.benchmarks.random_weights import weight_shapes
 from comfyui_tensorrt_anvil.benchmarks.stand_ins.models import MODELS
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError
@@ -212,3 +215,30 @@ def test_a_run_that_is_stopped_leaves_no_server_and_goes_on(comfyui, tmp_path):
     assert (list(before), list(after)) == (["cold"], ["cold", "warm"]) and after["cold"] == before["cold"]
     again = figures_of(bench(tmp_path, *arguments, "--parts", "warm", "--again"), "sd15")["load"]
     assert again["cold"] == before["cold"] and again["warm"] != after["warm"] and bundle.stat().st_mtime_ns == written
+
+
+def test_a_timed_process_runs_alone_and_the_others_go_on_afterwards():
+    with contextlib.ExitStack() as stack:
+        timed, other = (psutil.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) for _ in range(2))
+        for process in (timed, other):
+            stack.enter_context(process)
+            stack.callback(process.kill)
+
+        def settles(stopped):
+            deadline = time.monotonic() + 30
+            while (other.status() == psutil.STATUS_STOPPED) != stopped and time.monotonic() < deadline:
+                time.sleep(0.01)
+            return (other.status() == psutil.STATUS_STOPPED) == stopped
+
+        with pytest.raises(KeyError), alone(timed.pid):
+            assert settles(stopped=True) and timed.status() != psutil.STATUS_STOPPED
+            raise KeyError
+        assert settles(stopped=False)
+
+
+@pytest.mark.full
+def test_contenders_get_ready_side_by_side(tmp_path):
+    chosen = ("--cpu", "--narrow", "--models", "sd15", "--contenders", "pytorch", "load", "--jobs", 2)
+    assert "a first image needs the machine to itself" in bench(tmp_path, *chosen)["error"]
+    figures = figures_of(bench(tmp_path, *chosen, "--parts", "steady", "host"), "sd15")
+    assert figures["load"]["steady"]["latent_error"] < TOLERANCE[torch.float32] and figures["load"]["host"]["seconds"]

@@ -15,10 +15,11 @@ import torch
 
 from ...runtime.bundle import open_bundle
 from ..server import Outcome, Prompt, Server, running_server
-from ..vram import VramMeter
+from ..vram import VramMeter, listed_vram
 from ..workbench import polling
 from . import graphs
 from .entries import COMPILE_GRAPH, EXPORTED, Settings, Subject
+from .turns import alone
 
 Figures = dict[str, Any]
 _CACHES = ("ANVIL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
@@ -32,6 +33,7 @@ class Venue:
     comfyui: Path
     cpu: bool
     settings: Settings
+    jobs: int = 1  # servers at a time
 
 
 class Heat(contextlib.ExitStack):
@@ -63,11 +65,12 @@ class Heat(contextlib.ExitStack):
         # Each run has its own seed, or ComfyUI would answer from its cache. Reading the VRAM would disturb a timed one.
         with polling(self._vram) as readings:
             self._sample(1, _FEW_STEPS)
-        if not self._venue.cpu:
+        if not self._venue.cpu and (self._venue.jobs == 1 or listed_vram(self._server.process.pid) is not None):
             figures["peak_vram_bytes"] = max(readings)
-        runs = [self._sample(2 + run, self._settings.steps) for run in range(self._settings.runs)]
+        with self._alone():
+            runs = [self._sample(2 + run, self._settings.steps) for run in range(self._settings.runs)]
+            timed = self._probe("TimeDenoiser")
         figures.update(_spread("sampler", [outcome.seconds["sampler"] for outcome in runs]))
-        timed = self._probe("TimeDenoiser")
         calls = timed.outputs["sampler"]
         figures.update(_spread("call", calls["seconds"]), calls_per_step=calls["calls_per_step"][0])
         outputs = {"latent": self._server.latent(runs[-1]), "call": self._server.latent(timed)}
@@ -78,7 +81,8 @@ class Heat(contextlib.ExitStack):
     def host(self) -> Figures:
         if not self._has_sampled:
             self._first_image(_FEW_STEPS)
-        found = self._probe("TimeHost").outputs["sampler"]
+        with self._alone():
+            found = self._probe("TimeHost").outputs["sampler"]
         outside = [own - engine for own, engine in zip(found["seconds"], found["engine_seconds"], strict=True)]
         return {
             "seconds": statistics.median(found["seconds"]),
@@ -140,6 +144,9 @@ class Heat(contextlib.ExitStack):
     def _run(self, graph: Prompt) -> Outcome:
         model = graphs.model(self._contender, self._checkpoint.name, self._engine_name, self._settings)
         return self._server.run({**model, **graph})
+
+    def _alone(self) -> contextlib.AbstractContextManager[None]:
+        return alone(self._server.process.pid) if self._venue.jobs > 1 else contextlib.nullcontext()
 
     def _vram(self) -> int:
         return self._meter.read(self._server.process.pid) if self._meter else 0

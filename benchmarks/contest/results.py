@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import threading
 from collections.abc import Iterable
 from datetime import datetime, timezone
 from pathlib import Path
@@ -23,6 +24,7 @@ _FORMAT = 1
 class Results:
     def __init__(self, folder: Path, machine: dict[str, Any], settings: Settings) -> None:
         self.folder, self.file = folder, folder / "results.json"
+        self._recording = threading.Lock()
         head = {"format": _FORMAT, "machine": machine, "settings": dataclasses.asdict(settings)}
         self.data: dict[str, Any] = self._read() if self.file.exists() else {**head, "models": {}}
         self._require_same(self.data, head)
@@ -41,9 +43,10 @@ class Results:
 
     def record(self, name: str, contender: str, part: str, figures: dict[str, Any]) -> None:
         now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        self.data["models"][name]["contenders"].setdefault(contender, {})[part] = {**figures, "measured_at": now}
-        self._compare_outputs(name)
-        self.save()
+        with self._recording:
+            self.data["models"][name]["contenders"].setdefault(contender, {})[part] = {**figures, "measured_at": now}
+            self._compare_outputs(name)
+            self.save()
 
     def keep_outputs(self, name: str, contender: str, outputs: dict[str, torch.Tensor]) -> None:
         with written_whole(self._outputs_file(name, contender)) as partial:

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,25 +36,39 @@ def run_schedule(schedule: Schedule, venue: Venue, results: Results) -> list[str
         for contender in schedule.contenders if schedule.again else ():
             results.forget(name, contender, schedule.parts)
     results.save()
-    failures = []
-    for name, subject in schedule.subjects.items():
-        with _kept_or_temporary(schedule.folder) as folder:
-            for contender in schedule.contenders:
-                chosen = [part for part in parts_of(contender) if part in schedule.parts]
-                parts = [part for part in chosen if not results.has(name, contender, part)]
-                if kept := [part for part in chosen if part not in parts]:
-                    print(f"{name}, {contender}: keeping {', '.join(kept)} from {results.file}", flush=True)
-                if not parts:
-                    continue
-                checkpoint = schedule.checkpoint or _random_model(name, subject, folder)
-                # An engine or a cache that was made for other settings must not count as this one's.
-                key = key_of(name, dataclasses.asdict(subject), venue.settings.for_nodes, results.data["machine"])
-                base = folder / f"{contender}-{key[:8]}"
-                with Heat(venue, subject, checkpoint, contender, base) as heat:
-                    failures += _measure(heat, results, name, contender, parts)
-                if schedule.folder is None:
-                    shutil.rmtree(base, ignore_errors=True)
+    # One at a time, each model's files can go before the next one's come.
+    rounds = [[name] for name in schedule.subjects] if venue.jobs == 1 else [list(schedule.subjects)]
+    failures: list[str] = []
+    for names in rounds:
+        with _kept_or_temporary(schedule.folder) as folder, ThreadPoolExecutor(venue.jobs) as pool:
+            heats = [heat for name in names for heat in _heats(schedule, venue, results, name, folder)]
+            for failed in (pool.map if venue.jobs > 1 else map)(lambda heat: heat(), heats):
+                failures += failed
     return failures
+
+
+def _heats(
+    schedule: Schedule, venue: Venue, results: Results, name: str, folder: Path
+) -> Iterator[Callable[[], list[str]]]:
+    subject = schedule.subjects[name]
+    # An engine or a cache that was made for other settings must not count as this one's.
+    key = key_of(name, dataclasses.asdict(subject), venue.settings.for_nodes, results.data["machine"])
+
+    def run(contender: str, parts: Sequence[str], checkpoint: Path) -> list[str]:
+        base = folder / f"{contender}-{key[:8]}"
+        with Heat(venue, subject, checkpoint, contender, base) as heat:
+            failures = _measure(heat, results, name, contender, parts)
+        if schedule.folder is None:
+            shutil.rmtree(base, ignore_errors=True)
+        return failures
+
+    for contender in schedule.contenders:
+        chosen = [part for part in parts_of(contender) if part in schedule.parts]
+        parts = [part for part in chosen if not results.has(name, contender, part)]
+        if kept := [part for part in chosen if part not in parts]:
+            print(f"{name}, {contender}: keeping {', '.join(kept)} from {results.file}", flush=True)
+        if parts:
+            yield functools.partial(run, contender, parts, schedule.checkpoint or _random_model(name, subject, folder))
 
 
 def _measure(heat: Heat, results: Results, name: str, contender: str, parts: Sequence[str]) -> list[str]:
