@@ -49,8 +49,11 @@ class LoadedEngine:
         self.bundle, self.node = bundle, node
         self.architecture = architecture_named(manifest.architecture, model, manifest.control)
         self.base = base_weights(bundle, {name: weight.dtype for name, weight in weights_of(network).items()}, source)
-        self._least_bytes = sum(each.nbytes for name in ("plan", "outside") for each in bundle.section(name).values())
-        self.size_bytes = self._least_bytes + sum(each.nbytes for each in bundle.section("bound").values())
+        self.size_bytes = sum(
+            tensor.nbytes for name in ("plan", "bound", "outside") for tensor in bundle.section(name).values()
+        )
+        matrices = (tensor for tensor in bundle.section("bound").values() if tensor.ndim == 2)
+        self._least_bytes = self.size_bytes - sum(matrix.nbytes for matrix in matrices)
         self.watch = ModuleWatch(blueprint_of(network))
         self.resident: PatchedEngine | None = None
         self._lending = contextlib.ExitStack()

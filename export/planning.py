@@ -1,5 +1,6 @@
 """Builds a graph whole, or in pieces around PyTorch's attention where that is faster."""
 
+import functools
 import logging
 import sys
 from collections import Counter
@@ -13,7 +14,7 @@ from ..runtime.cut_program import PROGRAM, WEIGHT, Program, RunPiece, input_name
 from ..runtime.dtypes import FP8
 from ..runtime.engine import Backend, Plan, Shape, ShapeRange
 from ..runtime.errors import BackendError
-from ..runtime.progress import OnProgress, part_of
+from ..runtime.progress import OnProgress, side_by_side
 from .attention_choice import PYTORCH, attention_setting, may_cut, pytorch_attends_faster
 from .cutting import Cut, cuts_at_attention
 from .graph import GraphSpec
@@ -111,15 +112,16 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
             inside[step.piece] = read
         else:
             plan |= {WEIGHT + name: constants[name] for name in read.values()}
-    for index, piece in enumerate(cut.pieces):
-        built = backend.build(
-            piece.onnx,
-            piece.shapes,
-            {own: constants[name] for own, name in inside[index].items()},
-            [own for own, name in inside[index].items() if name in recipe.refittable],
-            part_of(on_progress, index / len(cut.pieces), (index + 1) / len(cut.pieces)),
-            [_tuned(piece.shapes)] if index in to_tune else [],
-        )
+
+    def build(index: int, progress: OnProgress) -> Plan:
+        piece, names = cut.pieces[index], inside[index]
+        own_constants = {own: constants[name] for own, name in names.items()}
+        refittable = [own for own, name in names.items() if name in recipe.refittable]
+        tuned = [_tuned(piece.shapes)] if index in to_tune else []
+        return backend.build(piece.onnx, piece.shapes, own_constants, refittable, progress, tuned)
+
+    jobs = [functools.partial(build, index) for index in range(len(cut.pieces))]
+    for index, built in enumerate(side_by_side(jobs, backend.builds_at_once, on_progress)):
         plan |= {piece_prefix(index) + name: tensor for name, tensor in built.items()}
     return plan
 

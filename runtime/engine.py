@@ -110,6 +110,7 @@ class Backend(ABC):
     built_with: BuiltWith
     max_opset: int
     takes_fp8: bool
+    builds_at_once = 1
     favours_fixed_shapes = False  # whether `build` makes use of `tuned`
 
     @abstractmethod

@@ -14,11 +14,12 @@ _BLOCK_BYTES = 2**30
 
 
 def place(weights: Mapping[str, torch.Tensor], device: torch.device, room: float = math.inf) -> dict[str, torch.Tensor]:
-    """Copies, of which at most `room` bytes are on a GPU, unless the vectors alone take more."""
-    excess = sum(weight.nbytes for weight in weights.values()) - room if device.type == "cuda" else 0
+    """Copies. Of the matrices, at most `room` bytes go to a GPU."""
+    matrices = {name: weight for name, weight in weights.items() if weight.ndim == 2 and device.type == "cuda"}
+    excess = sum(weight.nbytes for weight in matrices.values()) - room
     streamed = {}
-    for name, weight in reversed(list(weights.items())):
-        if excess > 0 and weight.ndim == 2:
+    for name, weight in reversed(matrices.items()):
+        if excess > 0:
             streamed[name] = weight
             excess -= weight.nbytes
     with torch.inference_mode(False):

@@ -1,6 +1,7 @@
 """Builds and loads TensorRT plans, by one path for both flavours."""
 
 import contextlib
+import os
 import platform
 import weakref
 from collections.abc import Collection, Mapping, Sequence
@@ -17,6 +18,7 @@ from .trt_graph import for_tensorrt, has_fp8
 from .trt_kernels import Kernels
 from .trt_library import ADA, Library
 
+_MOST_BUILDS_AT_ONCE = 4
 _BUILD_ADVICE = "Try a smaller size or range, free some VRAM, or choose another `precision` or `backend`."
 
 
@@ -32,6 +34,8 @@ class TensorRTBackend(Backend):
             library.require_support(self.capability)
         self.takes_fp8 = self.capability is None or self.capability >= ADA
         self.favours_fixed_shapes = library.favours_fixed_shapes
+        # Builds that time kernels on the GPU would disturb each other.
+        self.builds_at_once = 1 if library.times_kernels else min(os.cpu_count() or 1, _MOST_BUILDS_AT_ONCE)
         gpu = torch.cuda.get_device_name(device) if on_gpu else "any RTX GPU"
         self.built_with = BuiltWith(library.flavour, library.version, gpu, platform.system())
         self._kernels: weakref.WeakValueDictionary[str, Kernels] = weakref.WeakValueDictionary()

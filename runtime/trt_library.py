@@ -71,7 +71,7 @@ class Library:
         return result
 
     def take_errors(self) -> str:
-        reasons = "\n".join(self._errors)
+        reasons = "\n".join(self._errors.copy())  # a build on another thread may add to them
         self._errors.clear()
         return reasons
 

@@ -106,7 +106,7 @@ def test_200_prompts_that_change_size_lora_and_engine_leave_memory_flat(base, fl
     assert all(relative_error(again, first) < 0.01 for first, again in zip(latents, latents[cycle:], strict=False))
     assert_differs(latents[0], latents[len(sources) * len(SIZES)])
     # The first cycle fills caches. The second and the last are 80 prompts apart, so this allows 0.2 MB for each.
-    for readings in (ram,) if flags else (ram, vram):
+    for readings in (ram,) if flags else (vram, ram):
         print("MB, by 20 prompts:", [round(statistics.mean(readings[i : i + 20]) / MB) for i in range(0, 200, 20)])
         assert statistics.mean(readings[-cycle:]) - statistics.mean(readings[cycle : 2 * cycle]) < 16 * MB
 

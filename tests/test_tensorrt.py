@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.export.build import REFIT, stays_an_input
+from comfyui_tensorrt_anvil.export.build import REFIT, input_weights
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
 from comfyui_tensorrt_anvil.runtime.backends import install_command, open_backend
 from comfyui_tensorrt_anvil.runtime.cache import DiskCache
@@ -82,9 +82,8 @@ def test_a_real_plan_builds_for_each_architecture(comfyui, rtx, case):
         [],
     )
     # As AnvilExport places them, though without a GPU none can be marked refittable.
-    constants = {
-        name: weights[name] for name in graph.input_names() & weights.keys() if not stays_an_input(weights[name], REFIT)
-    }
+    in_plan = (graph.input_names() & weights.keys()) - input_weights(spec, REFIT, rtx.device)
+    constants = {name: weights[name] for name in in_plan}
     plan = rtx.build(graph.onnx, spec.shape_ranges(), constants, (), seen.append)
     assert plan["engine"].nbytes > sum(constants[name].nbytes for name in constants if name.endswith("weight")) + 2**14
     assert seen == sorted(seen) and 0 < seen[-1] <= 1
@@ -110,6 +109,34 @@ def test_a_gemm_reaches_tensorrt_as_an_equal_batched_product(transposed, bias):
     expected = values["x"] @ (values["weight"].T if transposed else values["weight"]) + values["bias"] * len(bias)
     assert "Gemm" not in [node.op_type for node in changed.graph.node]
     torch.testing.assert_close(torch.from_numpy(output), expected)
+
+
+def test_a_transposed_matrix_is_read_in_place_unless_it_is_a_constant():
+    values = {"x": torch.randn(1, 3, 8), "weight": torch.randn(5, 8)}
+    inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, value.shape) for name, value in values.items()]
+    nodes = [
+        helper.make_node("Transpose", ["weight"], ["matrix"], perm=[1, 0]),
+        helper.make_node("MatMul", ["x", "matrix"], ["output"]),
+    ]
+    output = helper.make_tensor_value_info("output", TensorProto.FLOAT, [1, 3, 5])
+    graph = helper.make_model(helper.make_graph(nodes, "linear", inputs, [output])).SerializeToString()
+    changed, kept = (onnx.load_from_string(for_tensorrt(graph, each)) for each in ({}, {"weight": values["weight"]}))
+    (result,) = ReferenceEvaluator(changed).run(None, {name: value.numpy() for name, value in values.items()})
+    torch.testing.assert_close(torch.from_numpy(result), values["x"] @ values["weight"].T)
+    assert [each.graph.node[-1].op_type for each in (changed, kept)] == ["Einsum", "MatMul"]
+
+
+@pytest.mark.gpu
+def test_tuned_shapes_run_on_their_own_profile_and_refit_with_the_rest(rtx):
+    tuned = [dict.fromkeys(SHAPES, (rows, 256)) for rows in (4, 8)]
+    loaded = rtx.load(rtx.build(small_graph(), SHAPES, {"weight": WEIGHT}, ["weight"], ignore_progress, tuned), "tuned")
+    assert loaded.input_shapes() == SHAPES
+    for weight in (WEIGHT, -WEIGHT):
+        loaded.refit({"weight": weight})
+        for rows, profile in ((4, 0), (4, 0), (5, 2), (8, 1), (8, 1), (1, 2), (4, 0)):
+            assert_computes(loaded, rows, weight)
+            assert loaded._context.active_optimization_profile == profile
+    loaded.close()
 
 
 def test_a_plan_of_another_version_is_refused_with_both_versions(rtx):

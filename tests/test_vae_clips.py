@@ -10,11 +10,13 @@ import comfy.utils
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.bridge.vae.choosing import largest_tile
+from comfyui_tensorrt_anvil.bridge.vae.choosing import Job, largest_tile
+from comfyui_tensorrt_anvil.bridge.vae.clips import edge_tiles
 from comfyui_tensorrt_anvil.bridge.vae.resident import CoderPatcher
 from comfyui_tensorrt_anvil.export.vae.source import VaeSource, in_pytorch
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, ShortageError
 from comfyui_tensorrt_anvil.runtime.vae_coder import VaeCoder
+from comfyui_tensorrt_anvil.runtime.vae_layout import ENCODER, STREAMED, VaeLayout
 from comfyui_tensorrt_anvil.runtime.vae_tiles import spans
 
 from support import TOLERANCE, VISIBLE
@@ -63,6 +65,20 @@ def test_odd_sizes_batches_alpha_and_folded_latents(vae, fast):
     assert_on_engine_and_same(encode, fast, vae, torch.rand(2, 5, 16, 24, 4))
     assert_on_engine_and_same(decode, fast, vae, latents(vae, 2, 8, 24, batch=2))
     assert_on_engine_and_same(decode, fast, vae, latents(vae, 2, 16, 24).flatten(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("frames", "height", "width", "expected"),
+    [
+        (81, 720, 1280, [(336, 512)]),
+        (81, 1080, 1920, [(312, 512), (512, 384)]),
+        (5, 270, 480, [(270, 480)]),
+        (21, 512, 512, []),
+        (1, 720, 1280, []),
+    ],
+)
+def test_a_first_clip_names_the_tiles_to_tune_for(frames, height, width, expected):
+    assert edge_tiles(VaeLayout(ENCODER, STREAMED, 512), Job(frames, height, width, 512), None) == expected
 
 
 def test_a_tile_of_one_latent_cell_runs_in_pytorch(vae, fast, log):
