@@ -87,9 +87,8 @@ def build_checked(
             free_pinned_memory()
 
     building = part_of(on_progress, 0.4, 0.85)
-    plan, (error, working_bytes) = build_plan(
-        backend, Recipe(spec, onnx, constants, refittable), cache, building, check
-    )
+    recipe = Recipe(spec, onnx, constants, refittable, is_live=weight_mode == LIVE)
+    plan, (error, working_bytes) = build_plan(backend, recipe, cache, building, check)
     on_progress(1.0)
     facts = {
         "architecture": spec.architecture.name,

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -23,10 +24,14 @@ from .verify import Verdict
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 # TensorRT-RTX opens 128 CUDA streams for each profile of each engine that runs, and the driver keeps their VRAM.
 _PROFILE_BYTES = 85 * 10**6
 # They may take this share of what PyTorch needs at the least: the weights, CUDA itself and some activations.
 _PROFILES_SHARE, _BESIDE_WEIGHTS = 0.1, 11 * 10**8
+# A UNet's engine takes this much more scratch than PyTorch does. On ComfyUI's own weights, it comes out of that share.
+_UNET_SCRATCH_BYTES = 240 * 10**6
 # Below this area, a call takes too little time to repay a second profile.
 _LEAST_TUNED_PIXELS = 256 * 256
 
@@ -37,6 +42,7 @@ class Recipe:
     graph: bytes
     constants: Mapping[str, torch.Tensor]
     refittable: Collection[str]
+    is_live: bool = False
 
     @property
     def wants_tuning(self) -> bool:
@@ -53,7 +59,8 @@ class Recipe:
     def most_profiles(self) -> int:
         if attention_setting() == PYTORCH:
             return sys.maxsize
-        return int(_PROFILES_SHARE * (self.spec.total_bytes + _BESIDE_WEIGHTS) / _PROFILE_BYTES)
+        scratch = _UNET_SCRATCH_BYTES if self.is_live and self.is_unet else 0
+        return int((_PROFILES_SHARE * (self.spec.total_bytes + _BESIDE_WEIGHTS) - scratch) / _PROFILE_BYTES)
 
 
 def build_plan(
@@ -74,9 +81,23 @@ def build_plan(
     if may_cut(backend):  # the estimate before the trace allowed for a cut
         whole = needs_of_build(sum(weight.nbytes for weight in constants.values()), bound_bytes=0)
         require_room(whole._replace(vram=0, disk=0), backend.device, cache.folder)
-    tuned = [_tuned(shapes)] if recipe.wants_tuning else []
-    plan = backend.build(recipe.graph, shapes, constants, recipe.refittable, on_progress, tuned)
-    return plan, check(plan)
+
+    def build_whole(tunes: bool) -> tuple[Plan, Verdict]:
+        tuned = [_tuned(shapes)] if tunes else []
+        plan = backend.build(recipe.graph, shapes, constants, recipe.refittable, on_progress, tuned)
+        return plan, check(plan)
+
+    return tuned_if_right(build_whole, backend.favours_fixed_shapes and recipe.wants_tuning)
+
+
+def tuned_if_right(build_and_check: Callable[[bool], T], tunes: bool) -> T:
+    """TensorRT-RTX's kernels for one size have faults that its general ones have not."""
+    if tunes:
+        try:
+            return build_and_check(True)
+        except BackendError as error:
+            logger.warning("TensorRT Anvil: tuned to one size, the engine failed, so it is built untuned. %s", error)
+    return build_and_check(False)
 
 
 def affordable_cut(recipe: Recipe, can_tune: bool) -> Cut | None:

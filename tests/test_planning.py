@@ -9,13 +9,16 @@ import torch
 
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export import cutting, planning
+from comfyui_tensorrt_anvil.export.graph import GraphSpec
 from comfyui_tensorrt_anvil.export.planning import Recipe, affordable_cut, pieces_to_tune
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
+from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
 from comfyui_tensorrt_anvil.runtime.profile import Profile
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress, side_by_side
 
-from support import RANGED, assert_same_picture, engine, load
+from support import RANGED, assert_same_picture, engine, load, unique
 from support.graphs import spec_for
+from support.vaes import accelerate_vae, assert_on_engine_and_same, encode, load_vae, pictures
 
 
 def recipe_for(kind):
@@ -57,6 +60,37 @@ def test_a_unet_is_tuned_only_for_a_range_of_more_than_prompts(allow):
     for low, wanted in ((tuned._replace(tokens=1), False), (tuned._replace(width=64), True), (tuned, False)):
         spec = dataclasses.replace(recipe.spec, profile=Profile(low, tuned, tuned))
         assert dataclasses.replace(recipe, spec=spec).wants_tuning == wanted
+
+
+def test_a_unet_on_comfyuis_weights_leaves_room_for_its_scratch(comfyui, monkeypatch):
+    monkeypatch.setattr(GraphSpec, "total_bytes", 5135 * 10**6)  # SDXL's, whose coarsest cut has seven pieces
+    for kind, expected in (("sdxl", [7, 4]), ("flux", [7, 7])):
+        spec = spec_for(load(kind), torch.float32)
+        assert [Recipe(spec, b"", {}, (), is_live).most_profiles for is_live in (False, True)] == expected
+
+
+@pytest.fixture
+def wrong_when_tuned(allow, monkeypatch):
+    build = OnnxRuntimeBackend.build
+
+    def spoiled(backend, graph, shapes, constants, refittable, on_progress, tuned=()):
+        constants = {name: -weight for name, weight in constants.items()} if tuned else constants
+        return build(backend, graph, shapes, constants, refittable, on_progress)
+
+    monkeypatch.setattr(OnnxRuntimeBackend, "favours_fixed_shapes", True)
+    monkeypatch.setattr(OnnxRuntimeBackend, "build", spoiled)
+
+
+def test_a_model_whose_tuned_kernels_are_wrong_is_built_untuned(wrong_when_tuned, log):
+    fast = engine("sdxl", "onnxruntime", **RANGED, filename_prefix=unique("untuned"))
+    assert "so it is built untuned. The new engine does not match PyTorch" in log.text
+    assert_same_picture(fast, load("sdxl"))
+
+
+def test_a_vae_whose_tuned_kernels_are_wrong_is_built_untuned(wrong_when_tuned, empty_cache, log):
+    vae = load_vae("wan")
+    assert_on_engine_and_same(encode, accelerate_vae(vae, "onnxruntime"), vae, pictures(1, 32, 32))
+    assert "so it is built untuned. The new encoder does not match this VAE" in log.text
 
 
 @pytest.mark.gpu

@@ -145,6 +145,7 @@ def test_engines_are_built_once_for_their_weights_and_again_when_damaged(vae, ba
     (path,) = empty_cache.glob("*.live")
     path.write_bytes(path.read_bytes()[:5000])
     assert [builds_after_use(each) for each in (vae, load_vae("seedvr2", seed=1))] == [2, 3]
+    assert "built untuned" not in log.text
 
 
 def test_auto_takes_the_largest_tile_that_fits(vae):

@@ -18,9 +18,10 @@ from ...runtime.progress import OnProgress, part_of
 from ...runtime.vae_coder import VaeCoder
 from ...runtime.vae_file import VaeFile, VaeManifest, write_vae_file
 from ...runtime.vae_layout import ONE_PASS, STEP, VaeLayout
+from ..planning import tuned_if_right
 from ..resources import needs_of_build, require_room, within_memory
 from .source import VaeSource
-from .verify import cases_for, verify
+from .verify import Case, cases_for, verify
 
 _FRAMES_AS_LARGE_AS_A_STEP = 13  # a one-pass plan's scratch grows with its length
 
@@ -43,14 +44,14 @@ class VaeBuild:
         weights = self.source.digest(self.layout.direction, self.dtype)
         return key_of(repr(self.layout), weights, self.dtype, self.backend.built_with, _code_digest())
 
-    def plans(self, on_progress: OnProgress) -> dict[str, Plan]:
+    def plans(self, on_progress: OnProgress, tunes: bool = True) -> dict[str, Plan]:
         layout, weights = self.layout, self.source.weights()
         plans = {}
         for index, engine in enumerate(layout.engines):
             graph = families.write_graph(self.source.family, layout, engine, weights, self.dtype)
             shapes = graph.shape_ranges([side // layout.pixels_per_input for side in layout.sides])
             progress = part_of(on_progress, index / len(layout.engines), (index + 1) / len(layout.engines))
-            sizes = [(layout.sides[1], layout.sides[1]), *(self.edge_tiles if engine == STEP else ())]
+            sizes = [(layout.sides[1], layout.sides[1]), *(self.edge_tiles if engine == STEP else ())] if tunes else []
             tuned = [graph.shapes_at(*(side // layout.pixels_per_input for side in size)) for size in sizes]
             plans[engine] = self.backend.build(graph.serialize(), shapes, graph.constants, (), progress, tuned)
         return plans
@@ -63,25 +64,30 @@ class VaeBuild:
         working = working_bytes(source, layout, layout.sides[1] ** 2)
         comfy.model_management.free_memory(working + plan_bytes * len(layout.engines), backend.device)
         require_room(needs_of_build(plan_bytes, bound_bytes=0), backend.device, path.parent, path.name)
-        tunes_kernels = backend.built_with.backend != ONNXRUNTIME or layout.mode == ONE_PASS
-        sizes = [(layout.sides[1], layout.sides[1])] if tunes_kernels else []
+        picks_kernels = backend.built_with.backend != ONNXRUNTIME or layout.mode == ONE_PASS
+        sizes = [(layout.sides[1], layout.sides[1])] if picks_kernels else []
         sizes += self.edge_tiles if backend.favours_fixed_shapes else ()
         cases = cases_for(source, layout, self.dtype, sizes, part_of(on_progress, 0, 0.1))
         comfy.model_management.soft_empty_cache()
-        plans = self.plans(part_of(on_progress, 0.1, 0.85))
-        coder = VaeCoder(layout, plans, backend, self.identity, source.family.latent_scale)
-        try:
-            on_progress(0.9)
-            advice = "It was not kept. Try another `backend` or version of TensorRT, or start ComfyUI with --fp32-vae."
-            error = verify(coder, cases, f"The new {layout.direction}", advice)
-        finally:
-            coder.close()
+        tunes = backend.favours_fixed_shapes and layout.mode != ONE_PASS
+        plans, error = tuned_if_right(functools.partial(self._checked_plans, cases, on_progress), tunes)
         on_progress(1.0)
         digest = source.digest(layout.direction, self.dtype)
         manifest = VaeManifest(
             self.identity, source.family.name, layout, dtype_name(self.dtype), digest, backend.built_with, error
         )
         return write_vae_file(path, manifest, plans)
+
+    def _checked_plans(self, cases: list[Case], on_progress: OnProgress, tunes: bool) -> tuple[dict[str, Plan], float]:
+        """With their worst error."""
+        plans = self.plans(part_of(on_progress, 0.1, 0.85), tunes)
+        coder = VaeCoder(self.layout, plans, self.backend, self.identity, self.source.family.latent_scale)
+        try:
+            on_progress(0.9)
+            advice = "It was not kept. Try another `backend` or version of TensorRT, or start ComfyUI with --fp32-vae."
+            return plans, verify(coder, cases, f"The new {self.layout.direction}", advice)
+        finally:
+            coder.close()
 
 
 def working_bytes(source: VaeSource, layout: VaeLayout, pixels: int) -> int:
