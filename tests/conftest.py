@@ -52,16 +52,16 @@ def pytest_collection_modifyitems(config, items):
         elif any(map(item.get_closest_marker, slow)) and not config.option.full:
             item.add_marker(pytest.mark.skip(reason="runs with --full"))
     if on_gpu(config):
-        start_servers_first(items, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+        start_longest_first(items, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
 
 
-def start_servers_first(items, workers):
-    """They take longest. xdist hands each worker an equal run of the list, so each goes to the start of a run."""
-    servers = [item for item in items if item.path.name.endswith("server.py") and not item.get_closest_marker("skip")]
-    rest, items[:] = [item for item in items if item not in servers], []
+def start_longest_first(items, workers):
+    """xdist hands each worker an equal run of the list. These lead the last runs, whose other tests build least."""
+    longest = [item for item in items if item.get_closest_marker("longest") and not item.get_closest_marker("skip")]
+    rest, items[:] = [item for item in items if item not in longest], []
     for left in range(workers, 0, -1):
-        length = (len(servers) + len(rest)) // left
-        first = [servers.pop() for _ in range(min(-(-len(servers) // left), length))]
+        length = (len(longest) + len(rest)) // left
+        first = [longest.pop() for _ in range(len(longest) // left)]
         items += first + rest[: length - len(first)]
         del rest[: length - len(first)]
 

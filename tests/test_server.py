@@ -46,6 +46,7 @@ def lora(model, seed):
         *(pytest.param((), kind, marks=pytest.mark.gpu) for kind in ("sd15", "sdxl", "flux")),
     ],
 )
+@pytest.mark.longest
 def test_export_then_load_then_sample(comfyui, tmp_path, flags, kind):
     name, tolerance = install(tmp_path, kind)
     loader = {"loader": prompts.unet_loader(name)}
@@ -88,6 +89,7 @@ def test_export_then_load_then_sample(comfyui, tmp_path, flags, kind):
     [pytest.param(("--cpu",), marks=pytest.mark.full), pytest.param((), marks=pytest.mark.gpu)],
     ids=["cpu", "gpu"],
 )
+@pytest.mark.longest
 def test_accelerate_behind_a_lora_in_two_servers_that_share_a_cache(comfyui, tmp_path, flags, empty_cache):
 
     for base in ("first", "second"):

@@ -48,11 +48,13 @@ def loaded_engines():
     return [model for model in comfy.model_management.loaded_models() if isinstance(model, CoderPatcher)]
 
 
+@pytest.mark.longest
 def test_one_picture_and_clips_of_any_length_encode_as_in_comfyui(vae, fast):
     for frames in (1, 2, 4, 5, 6, 8, 11, 21):
         assert_on_engine_and_same(encode, fast, vae, pictures(frames, 24, 40))
 
 
+@pytest.mark.longest
 def test_one_latent_and_clips_decode_as_in_comfyui_with_no_join(vae, fast):
     for count in (1, 2, 3, 7):
         samples = latents(vae, count, 24, 40)
@@ -74,6 +76,7 @@ def test_odd_sizes_batches_alpha_and_folded_latents(vae, fast):
         (81, 1080, 1920, [(312, 512), (512, 384)]),
         (5, 270, 480, [(270, 480)]),
         (21, 512, 512, []),
+        (5, 12, 12, []),
         (1, 720, 1280, []),
     ],
 )

@@ -36,6 +36,7 @@ def vae():
 @pytest.mark.parametrize(
     "kind", ["wan", *(pytest.param(kind, marks=pytest.mark.full_on_gpu) for kind in ("sd", "flux"))]
 )
+@pytest.mark.longest
 def test_image_vaes_match_pytorch(kind, backend):
     vae = load_vae(kind)
     fast = accelerate_vae(vae, backend)

@@ -130,6 +130,10 @@ class _FrameByFrame(_Network):
         shape = (1, kernel.shape[1], Side("height", x.level), Side("width", x.level))
         frames = [*(graph.input(PAST + name, shape) for name in names), *x.parts]
         self.caches.update(zip(names, frames[-len(names) :], strict=True))
+        if self._direction == ENCODER and len(frames) == taps:
+            # As a sum, at some fixed sizes, TensorRT-RTX 1.4 is wrong from the attention on.
+            stacked = graph.op("Concat", *frames, axis=1)
+            return _Frames([graph.convolve(stacked, layer, kernel.transpose(1, 2).flatten(1, 2), bias, halve)], 1)
         results = []
         for start in range(0, len(frames) - taps + 1, stride):
             first, *others = (

@@ -77,7 +77,8 @@ def edge_tiles(layout: VaeLayout, job: Job, tiles: dict[str, int] | None) -> lis
     for height in _tile_sides(job.height, tiling.height, tiling.overlap):
         for width in _tile_sides(job.width, tiling.width, tiling.overlap):
             pixels[height, width] += height * width
-    sizes = [size for size, _ in pixels.most_common() if size != (layout.tile, layout.tile) and min(size) > CELL]
+    del pixels[layout.tile, layout.tile]
+    sizes = [size for size, _ in pixels.most_common() if min(size) >= 2 * CELL]
     return sizes[:_MOST_EDGE_TILES] if job.frames > 1 else []
 
 
