@@ -1,6 +1,7 @@
 """The engine behind a MODEL from AnvilLoad, shared by all clones of that MODEL."""
 
 import contextlib
+import functools
 import logging
 import math
 import time
@@ -20,6 +21,7 @@ from ..export.weights import PREFIX, WeightPatcher
 from ..refit.patched_engine import PatchedEngine
 from ..runtime.backends import open_backend
 from ..runtime.bundle import Bundle
+from ..runtime.cut_engine import staging_bytes
 from ..runtime.dtypes import FROM_FP8, scale_name
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError, BackendError, UnsupportedError
@@ -71,7 +73,9 @@ class LoadedEngine:
         doing = f"loading {name}, of which {self._least_bytes / 1e9:.1f} GB cannot be streamed from RAM"
         try:
             with within_memory(doing, "use AnvilAccelerate, which runs PyTorch when memory is short"):
-                self.resident = PatchedEngine(self.bundle, backend, device, room - self._least_bytes)
+                self.resident = PatchedEngine(
+                    self.bundle, backend, device, self._bytes_within(room) - self._least_bytes
+                )
         except BackendError as error:
             raise BackendError(f"Could not load {self.bundle.path}. {error}") from error
         lent = {**weights_of(network), **self.resident.outside}
@@ -82,10 +86,18 @@ class LoadedEngine:
             announce(text, self.node, logging.WARNING)
         return True
 
+    @functools.cached_property
+    def _staging_bytes(self) -> int:
+        return staging_bytes(self.bundle.section("plan"), self.bundle.section("bound"))
+
+    def _bytes_within(self, room: float) -> float:
+        return self.size_bytes if self.size_bytes <= room else max(room - self._staging_bytes, self._least_bytes)
+
     def _is_worth_placing_again(self, room: float) -> bool:
         """Free VRAM wavers between prompts, and loading takes seconds."""
-        now_fits = self.loaded_bytes < self.size_bytes <= room
-        return now_fits or max(room, self._least_bytes) < self.loaded_bytes - _WAVERING_BYTES
+        loaded = self.loaded_bytes
+        can_grow = loaded < self.size_bytes <= room or self._bytes_within(room) > loaded + _WAVERING_BYTES
+        return can_grow or max(room, self._least_bytes) < loaded - _WAVERING_BYTES
 
     def unload(self) -> None:
         resident, self.resident = self.resident, None

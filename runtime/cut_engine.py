@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,14 @@ _KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.E
 
 def load_plan(backend: Backend, plan: Plan, graph_key: str) -> Engine:
     return CutEngine(backend, plan, graph_key) if PROGRAM in plan else backend.load(plan, graph_key)
+
+
+def staging_bytes(plan: Plan, bound: Mapping[str, torch.Tensor]) -> int:
+    """The most VRAM that a call takes for copies of streamed matrices. Steps pass on buffers of equal size."""
+    buffers: Counter[int] = Counter()
+    for step in Program.from_tensor(plan[PROGRAM]).steps if PROGRAM in plan else ():
+        buffers |= Counter(bound[name].nbytes for name in step.inputs if name in bound and bound[name].ndim == 2)
+    return sum(buffers.elements())
 
 
 def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None = None) -> torch.Tensor:

@@ -23,7 +23,7 @@ def place(weights: Mapping[str, torch.Tensor], device: torch.device, room: float
             streamed[name] = weight
             excess -= weight.nbytes
     with torch.inference_mode(False):
-        pinned = _pinned(streamed)
+        pinned = _pinned(streamed) if streamed else {}
         return {
             name: pinned[name] if name in pinned else weight.to(device, copy=True).contiguous()
             for name, weight in weights.items()
@@ -42,16 +42,24 @@ def free_pinned_memory() -> None:
 
 def _pinned(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     sizes = {name: -(-weight.nbytes // _ALIGNMENT) * _ALIGNMENT for name, weight in weights.items()}
-    left, free = sum(sizes.values()), psutil.virtual_memory().available
-    if left > free:
-        raise ShortageError(
-            f"{left / 1e9:.1f} GB of the engine's weights do not fit in VRAM, and only {free / 1e9:.1f} GB of RAM are "
-            "free to hold them. Close other programs, or use a smaller model or `precision`."
-        )
+    free_pinned_memory()  # a load that failed may have left some
+    total = left = sum(sizes.values())
+    if total > (free := psutil.virtual_memory().available):
+        raise _shortage(total, f"only {free / 1e9:.1f} GB of RAM are free to hold them")
     block, copies = torch.empty(0, dtype=torch.uint8), {}
     for name, weight in weights.items():
         if len(block) < sizes[name]:
-            block = torch.empty(max(min(left, _BLOCK_BYTES), sizes[name]), dtype=torch.uint8, pin_memory=True)
+            try:
+                block = torch.empty(max(min(left, _BLOCK_BYTES), sizes[name]), dtype=torch.uint8, pin_memory=True)
+            except RuntimeError as error:  # Windows pins only a part of its RAM
+                raise _shortage(total, f"only {(total - left) / 1e9:.1f} GB of RAM could be pinned for them") from error
         copies[name] = block[: weight.nbytes].view(weight.dtype).view(weight.shape).copy_(weight)
         block, left = block[sizes[name] :], left - sizes[name]
     return copies
+
+
+def _shortage(size: int, cause: str) -> ShortageError:
+    return ShortageError(
+        f"{size / 1e9:.1f} GB of the engine's weights do not fit in VRAM, and {cause}. "
+        "Close other programs, or use a smaller model or `precision`."
+    )

@@ -6,7 +6,7 @@ import comfy.model_management
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.bridge import folders, loaded_engine
 from comfyui_tensorrt_anvil.export import attention_choice, cutting
 from comfyui_tensorrt_anvil.export.verify import relative_error
 from comfyui_tensorrt_anvil.runtime import cuda_graphs, cut_engine
@@ -122,6 +122,19 @@ def test_the_choice_is_measured_once(monkeypatch, empty_cache):
     assert all(0 < each < 1000 for each in json.loads(folders.cache().read(file.name)).values())
     folders.cache().write(file.name, json.dumps({"engine": 1 if choice else 3, "pytorch": 2}).encode())
     assert attention_choice.pytorch_attends_faster(opened, torch.float16, folders.cache()) != choice
+
+
+def test_an_engine_that_must_stream_leaves_room_for_its_copies_and_grows_when_it_can(monkeypatch):
+    monkeypatch.setattr(loaded_engine, "_WAVERING_BYTES", 2**10)
+    fast = engine("flux", "onnxruntime")
+    sample(fast)
+    loaded = fast.engine
+    size, least, staging = loaded.size_bytes, loaded._least_bytes, loaded._staging_bytes
+    assert max(each.nbytes for each in loaded.bundle.section("bound").values()) < staging < size - least - 2**12
+    assert [loaded._bytes_within(room) for room in (size, size - 1, 0)] == [size, size - 1 - staging, least]
+    monkeypatch.setattr(loaded.resident, "streamed_bytes", size - least)
+    rooms = (0, least + staging + 2**9, least + staging + 2**11, size)
+    assert list(map(loaded._is_worth_placing_again, rooms)) == [False, False, True, True]
 
 
 def test_a_cut_engine_that_does_not_match_pytorch_is_built_whole(monkeypatch, log):
