@@ -17,7 +17,7 @@ from ..runtime.progress import OnProgress, part_of
 from .fp8 import Packed
 from .fp8_graph import with_fp8
 from .graph import GraphSpec
-from .planning import Recipe, build_plan
+from .planning import Recipe, build_plan, is_tuned
 from .resources import room_for_check
 from .tracing import obtain_graph
 from .verify import Verdict, expectations, verify
@@ -58,7 +58,7 @@ def build_checked(
 ) -> Built:
     """`device` is where PyTorch computes the results that the engine must match. `packed` matrices go in as FP8."""
     # First, so that PyTorch's memory is free again before the engine needs any.
-    expected = expectations(spec, weights, device, part_of(on_progress, 0, 0.05), packed)
+    expected = expectations(spec, weights, device, part_of(on_progress, 0, 0.05), packed, is_tuned(spec, backend))
     graph = obtain_graph(spec, backend.max_opset, cache, part_of(on_progress, 0.05, 0.4))
     graph_inputs = graph.input_names()
     packed = {name: matrix for name, matrix in (packed or {}).items() if name in graph_inputs}
@@ -87,7 +87,7 @@ def build_checked(
             free_pinned_memory()
 
     building = part_of(on_progress, 0.4, 0.85)
-    recipe = Recipe(spec, onnx, constants, refittable, is_live=weight_mode == LIVE)
+    recipe = Recipe(spec, onnx, constants, refittable)
     plan, (error, working_bytes) = build_plan(backend, recipe, cache, building, check)
     on_progress(1.0)
     facts = {

@@ -30,7 +30,7 @@ T = TypeVar("T")
 _PROFILE_BYTES = 85 * 10**6
 # They may take this share of what PyTorch needs at the least: the weights, CUDA itself and some activations.
 _PROFILES_SHARE, _BESIDE_WEIGHTS = 0.1, 11 * 10**8
-# A UNet's engine takes this much more scratch than PyTorch does. On ComfyUI's own weights, it comes out of that share.
+# A UNet's engine takes this much more scratch than PyTorch does. It comes out of that share.
 _UNET_SCRATCH_BYTES = 240 * 10**6
 # Below this area, a call takes too little time to repay a second profile.
 _LEAST_TUNED_PIXELS = 256 * 256
@@ -42,52 +42,44 @@ class Recipe:
     graph: bytes
     constants: Mapping[str, torch.Tensor]
     refittable: Collection[str]
-    is_live: bool = False
-
-    @property
-    def wants_tuning(self) -> bool:
-        """Whether the tuned size gets kernels of its own. A UNet's prompt reaches few of its layers."""
-        profile = self.spec.profile
-        axes = set(profile.ranged_axes) - ({"tokens"} if self.is_unet else set())
-        return bool(axes) and profile.opt.width * profile.opt.height >= _LEAST_TUNED_PIXELS
-
-    @property
-    def is_unet(self) -> bool:
-        return not self.spec.architecture.takes_fp8
 
     @property
     def most_profiles(self) -> int:
         if attention_setting() == PYTORCH:
             return sys.maxsize
-        scratch = _UNET_SCRATCH_BYTES if self.is_live and self.is_unet else 0
+        scratch = _UNET_SCRATCH_BYTES if _is_unet(self.spec) else 0
         return int((_PROFILES_SHARE * (self.spec.total_bytes + _BESIDE_WEIGHTS) - scratch) / _PROFILE_BYTES)
+
+
+def is_tuned(spec: GraphSpec, backend: Backend) -> bool:
+    """Whether the tuned size gets kernels of its own. A UNet's prompt reaches few of its layers."""
+    tuned, axes = spec.profile.opt, set(spec.profile.ranged_axes) - ({"tokens"} if _is_unet(spec) else set())
+    return backend.favours_fixed_shapes and bool(axes) and tuned.width * tuned.height >= _LEAST_TUNED_PIXELS
 
 
 def build_plan(
     backend: Backend, recipe: Recipe, cache: DiskCache, on_progress: OnProgress, check: Callable[[Plan], Verdict]
 ) -> tuple[Plan, Verdict]:
     """A cut graph that the backend cannot build, or that fails `check`, is built whole."""
-    constants, shapes = recipe.constants, recipe.spec.shape_ranges()
+    tunes = is_tuned(recipe.spec, backend)
     # FP8 constants cannot become the inputs of a shared piece, so every block would need an engine of its own.
-    has_fp8 = any(weight.dtype == FP8 for weight in constants.values())
-    cut = _cut_if_faster(backend, recipe, cache) if may_cut(backend) and not has_fp8 else None
+    has_fp8 = any(weight.dtype == FP8 for weight in recipe.constants.values())
+    cut = _cut_if_faster(backend, recipe, tunes, cache) if may_cut(backend) and not has_fp8 else None
     on_progress(0)
+
+    def checked(build: Callable[[bool], Plan], tunes: bool) -> tuple[Plan, Verdict]:
+        return tuned_if_right(lambda tuning: (plan := build(tuning), check(plan)), tunes)
+
     if cut is not None:
         try:
-            plan = _build_pieces(backend, recipe, cut, on_progress)
-            return plan, check(plan)
+            build = functools.partial(_build_pieces, backend, recipe, cut, on_progress)
+            return checked(build, tunes and bool(pieces_to_tune(recipe, cut)))
         except BackendError as error:
             logger.warning("TensorRT Anvil: cut at attention, the engine failed, so it is built whole. %s", error)
     if may_cut(backend):  # the estimate before the trace allowed for a cut
-        whole = needs_of_build(sum(weight.nbytes for weight in constants.values()), bound_bytes=0)
+        whole = needs_of_build(sum(weight.nbytes for weight in recipe.constants.values()), bound_bytes=0)
         require_room(whole._replace(vram=0, disk=0), backend.device, cache.folder)
-
-    def build_whole(tunes: bool) -> tuple[Plan, Verdict]:
-        tuned = [_tuned(shapes)] if tunes else []
-        plan = backend.build(recipe.graph, shapes, constants, recipe.refittable, on_progress, tuned)
-        return plan, check(plan)
-
-    return tuned_if_right(build_whole, backend.favours_fixed_shapes and recipe.wants_tuning)
+    return checked(functools.partial(_build_whole, backend, recipe, on_progress), tunes)
 
 
 def tuned_if_right(build_and_check: Callable[[bool], T], tunes: bool) -> T:
@@ -100,9 +92,9 @@ def tuned_if_right(build_and_check: Callable[[bool], T], tunes: bool) -> T:
     return build_and_check(False)
 
 
-def affordable_cut(recipe: Recipe, can_tune: bool) -> Cut | None:
+def affordable_cut(recipe: Recipe, tunes: bool) -> Cut | None:
     """The finest that VRAM allows. A UNet gains more from tuned kernels than from a cut, so all its pieces get them."""
-    each = 2 if can_tune and recipe.wants_tuning and recipe.is_unet else 1
+    each = 2 if tunes and _is_unet(recipe.spec) else 1
     cuts = cuts_at_attention(recipe.graph, recipe.spec.shape_ranges())
     return next((cut for cut in cuts if each * len(cut.pieces) <= recipe.most_profiles), None)
 
@@ -110,21 +102,27 @@ def affordable_cut(recipe: Recipe, can_tune: bool) -> Cut | None:
 def pieces_to_tune(recipe: Recipe, cut: Cut) -> list[int]:
     """As many as VRAM allows, those that run most often first."""
     ranged = [index for index, _ in _uses(cut.program).most_common() if cut.pieces[index].shapes]
-    return ranged[: recipe.most_profiles - len(cut.pieces)] if recipe.wants_tuning else []
+    return ranged[: recipe.most_profiles - len(cut.pieces)]
 
 
-def _cut_if_faster(backend: Backend, recipe: Recipe, cache: DiskCache) -> Cut | None:
+def _cut_if_faster(backend: Backend, recipe: Recipe, tunes: bool, cache: DiskCache) -> Cut | None:
     try:
-        cut = affordable_cut(recipe, backend.favours_fixed_shapes)
+        cut = affordable_cut(recipe, tunes)
         return cut if cut and pytorch_attends_faster(backend, recipe.spec.dtype, cache) else None
     except Exception:  # an undeclared network may hold any op, and the measurement may not fit in VRAM
         logger.warning("TensorRT Anvil could not cut this graph at attention, so it stays whole.", exc_info=True)
         return None
 
 
-def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnProgress) -> Plan:
+def _build_whole(backend: Backend, recipe: Recipe, on_progress: OnProgress, tunes: bool) -> Plan:
+    shapes = recipe.spec.shape_ranges()
+    tuned = [_tuned(shapes)] if tunes else []
+    return backend.build(recipe.graph, shapes, recipe.constants, recipe.refittable, on_progress, tuned)
+
+
+def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnProgress, tunes: bool) -> Plan:
     """A piece that several steps share takes their constants as inputs."""
-    constants, uses, to_tune = recipe.constants, _uses(cut.program), pieces_to_tune(recipe, cut)
+    constants, uses, to_tune = recipe.constants, _uses(cut.program), pieces_to_tune(recipe, cut) if tunes else []
     plan = {PROGRAM: cut.program.to_tensor()}
     inside: dict[int, dict[str, str]] = {index: {} for index in uses}
     for step in (step for step in cut.program.steps if isinstance(step, RunPiece)):
@@ -142,9 +140,15 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
         return backend.build(piece.onnx, piece.shapes, own_constants, refittable, progress, tuned)
 
     jobs = [functools.partial(build, index) for index in range(len(cut.pieces))]
-    for index, built in enumerate(side_by_side(jobs, backend.builds_at_once, on_progress)):
+    # Pieces with and without FP8 may have different targets, and TensorRT-RTX keeps one for the whole process.
+    workers = 1 if recipe.spec.fp8 else backend.builds_at_once
+    for index, built in enumerate(side_by_side(jobs, workers, on_progress)):
         plan |= {piece_prefix(index) + name: tensor for name, tensor in built.items()}
     return plan
+
+
+def _is_unet(spec: GraphSpec) -> bool:
+    return not spec.architecture.takes_fp8
 
 
 def _uses(program: Program) -> Counter[int]:

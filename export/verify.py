@@ -42,8 +42,11 @@ def error_limit(dtype: torch.dtype, pytorch_error: float) -> float:
     return math.hypot(_ALLOWANCE[dtype], 1.25 * pytorch_error)
 
 
-def sizes_to_check(profile: Profile, downscale: int, frames_per_latent: int = 1) -> list[Size]:
-    """The tuned size, and a second one that differs on every ranged axis, with odd latent sides."""
+def sizes_to_check(profile: Profile, downscale: int, frames_per_latent: int = 1, tunes: bool = False) -> list[Size]:
+    """The tuned size, and a second one that differs on every ranged axis, with odd latent sides.
+
+    With `tunes` the first has kernels of its own, so the second runs with both few rows and more.
+    """
     second = {}
     for axis in profile.ranged_axes:
         low, tuned, high = (getattr(end, axis) for end in (profile.min, profile.opt, profile.max))
@@ -54,7 +57,11 @@ def sizes_to_check(profile: Profile, downscale: int, frames_per_latent: int = 1)
         second[axis] = next((value for value in nearby if value // step % 2), nearby[0])
     if profile.min.rows < profile.opt.rows:
         second["rows"] = profile.min.rows
-    return [profile.opt, profile.opt._replace(**second)] if second else [profile.opt]
+    others = [profile.opt._replace(**second)]
+    if tunes and "rows" in second:
+        fewest = profile.min.rows
+        others = [others[0]._replace(rows=rows) for rows in (fewest, max(profile.opt.rows, fewest + 1))]
+    return list(dict.fromkeys([profile.opt, *others]))
 
 
 def expectations(
@@ -63,11 +70,12 @@ def expectations(
     device: torch.device,
     on_progress: OnProgress,
     packed: Mapping[str, Packed] | None = None,
+    tunes: bool = False,
 ) -> list[Expectation]:
     """Run ComfyUI's own forward pass, one layer's weights at a time, so that it needs little VRAM."""
     architecture = spec.architecture
     wide = spec.twin if spec.dtype == torch.float32 else make_twin(type(spec.twin), architecture.config, torch.float32)
-    sizes = sizes_to_check(spec.profile, architecture.downscale, architecture.frames_per_latent)
+    sizes = sizes_to_check(spec.profile, architecture.downscale, architecture.frames_per_latent, tunes)
     results = []
     for index, size in enumerate(sizes):
         progress = part_of(on_progress, index / len(sizes), (index + 1) / len(sizes))

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import logging
+import threading
 from collections import deque
 from typing import Any, TypeVar
 
@@ -46,7 +47,7 @@ class Library:
         self.times_kernels = flavour == CLASSIC
         # For a range, RTX runs general kernels even at the tuned size. A profile of one size gets faster ones.
         self.favours_fixed_shapes = flavour == RTX
-        self._errors: deque[str] = deque(maxlen=8)
+        self._errors: deque[tuple[int, str]] = deque(maxlen=8)  # with the thread that logged each
         self.logger = self._make_logger()
         trt = self.trt
         self.dtypes = {
@@ -62,16 +63,18 @@ class Library:
 
     def check(self, result: T, action: str, advice: str = "") -> T:
         """TensorRT reports failure by returning None or False, and gives the reason only to its logger."""
-        reasons = self.take_errors()
         if result is None or result is False:
             raise BackendError(
-                f"{self.title} {self.version} could not {action}. Its message: {reasons or '(none)'}\n"
+                f"{self.title} {self.version} could not {action}. Its message: {self.take_errors() or '(none)'}\n"
                 f"{advice or 'Close other programs that use the GPU and try again, or use another backend.'}"
             )
+        # Another thread's errors explain a failure that it has yet to report.
+        if any(thread == threading.get_ident() for thread, _ in self._errors.copy()):
+            self._errors.clear()
         return result
 
     def take_errors(self) -> str:
-        reasons = "\n".join(self._errors.copy())  # a build on another thread may add to them
+        reasons = "\n".join(message for _, message in self._errors.copy())  # another thread may add to them
         self._errors.clear()
         return reasons
 
@@ -157,7 +160,7 @@ class Library:
         class Logger(trt.ILogger):  # type: ignore[name-defined]
             def log(self, severity: Any, message: str) -> None:
                 if severity in (trt.ILogger.ERROR, trt.ILogger.INTERNAL_ERROR):
-                    errors.append(message)
+                    errors.append((threading.get_ident(), message))
                     logger.error("%s: %s", title, message)
                 elif severity == trt.ILogger.WARNING:
                     logger.warning("%s: %s", title, message)

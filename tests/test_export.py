@@ -201,6 +201,12 @@ def test_a_range_is_also_checked_at_an_odd_size_with_its_fewest_rows():
     assert sizes_to_check(profile, 8) == [profile.opt, Size(1, 125 * 8, 131 * 8, 75)]
 
 
+@pytest.mark.parametrize(("tuned_rows", "expected"), [(1, [1, 2]), (3, [1, 3])])
+def test_beside_tuned_kernels_the_general_ones_are_checked_with_one_row_and_with_more(tuned_rows, expected):
+    profile = Profile(Size(1, 512, 1024, 77), Size(tuned_rows, 1024, 1024, 77), Size(4, 1024, 1024, 77))
+    assert sizes_to_check(profile, 8, tunes=True) == [profile.opt, *(Size(rows, 1000, 1024, 77) for rows in expected)]
+
+
 def test_a_model_that_overflows_leaves_no_file(backend):
     model, prefix = load("sd15").clone(), unique("overflow")
     model.add_patches({"diffusion_model.out.2.bias": (torch.full((4,), torch.inf),)})

@@ -7,10 +7,11 @@ import time
 import pytest
 import torch
 
+from comfyui_tensorrt_anvil.benchmarks.vae_weights import narrow_seedvr2
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export import cutting, planning
 from comfyui_tensorrt_anvil.export.graph import GraphSpec
-from comfyui_tensorrt_anvil.export.planning import Recipe, affordable_cut, pieces_to_tune
+from comfyui_tensorrt_anvil.export.planning import Recipe, affordable_cut, is_tuned, pieces_to_tune
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
 from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
 from comfyui_tensorrt_anvil.runtime.profile import Profile
@@ -33,73 +34,81 @@ def allow(comfyui, monkeypatch):
     return lambda profiles: monkeypatch.setattr(Recipe, "most_profiles", profiles)
 
 
+@pytest.fixture
+def wrong_when_tuned(allow, monkeypatch):
+    """A backend with such a fault. The list gets each build's tuned shapes."""
+    build, asked = OnnxRuntimeBackend.build, []
+
+    def spoiled(backend, graph, shapes, constants, refittable, on_progress, tuned=()):
+        asked.append(tuned)
+        constants = {name: -weight for name, weight in constants.items()} if tuned else constants
+        return build(backend, graph, shapes, constants, refittable, on_progress)
+
+    monkeypatch.setattr(OnnxRuntimeBackend, "favours_fixed_shapes", True)
+    monkeypatch.setattr(OnnxRuntimeBackend, "build", spoiled)
+    return asked
+
+
 def test_a_cut_leaves_out_the_smallest_attentions_until_its_pieces_fit(allow):
     recipe = recipe_for("sd15")
     counts = [len(cut.pieces) for cut in cutting.cuts_at_attention(recipe.graph, recipe.spec.shape_ranges())]
     assert counts[0] > counts[-1] > 1
     for profiles in (counts[0], counts[-1]):
         allow(profiles)
-        assert len(affordable_cut(recipe, can_tune=False).pieces) == profiles
+        assert len(affordable_cut(recipe, tunes=False).pieces) == profiles
     allow(counts[-1] - 1)
-    assert affordable_cut(recipe, can_tune=False) is None
+    assert affordable_cut(recipe, tunes=False) is None
 
 
 def test_tuned_profiles_count_against_the_same_vram(allow):
     recipe = recipe_for("flux")
     allow(99)
-    cut = affordable_cut(recipe, can_tune=True)
+    cut = affordable_cut(recipe, tunes=True)
     assert sorted(pieces_to_tune(recipe, cut)) == list(range(len(cut.pieces)))
     for spare in (0, 1):
         allow(len(cut.pieces) + spare)
         assert len(pieces_to_tune(recipe, cut)) == spare
 
 
-def test_a_unet_is_tuned_only_for_a_range_of_more_than_prompts(allow):
-    recipe = recipe_for("sdxl")
-    tuned = recipe.spec.profile.opt
+def test_a_unet_is_tuned_only_for_a_range_of_more_than_prompts(wrong_when_tuned):
+    spec, backend = spec_for(load("sdxl"), torch.float32), OnnxRuntimeBackend(torch.device("cpu"))
+    tuned = spec.profile.opt
     for low, wanted in ((tuned._replace(tokens=1), False), (tuned._replace(width=64), True), (tuned, False)):
-        spec = dataclasses.replace(recipe.spec, profile=Profile(low, tuned, tuned))
-        assert dataclasses.replace(recipe, spec=spec).wants_tuning == wanted
+        assert is_tuned(dataclasses.replace(spec, profile=Profile(low, tuned, tuned)), backend) == wanted
 
 
-def test_a_unet_on_comfyuis_weights_leaves_room_for_its_scratch(comfyui, monkeypatch):
+def test_a_unet_leaves_room_for_its_scratch(comfyui, monkeypatch):
     monkeypatch.setattr(GraphSpec, "total_bytes", 5135 * 10**6)  # SDXL's, whose coarsest cut has seven pieces
-    for kind, expected in (("sdxl", [7, 4]), ("flux", [7, 7])):
-        spec = spec_for(load(kind), torch.float32)
-        assert [Recipe(spec, b"", {}, (), is_live).most_profiles for is_live in (False, True)] == expected
+    recipes = [Recipe(spec_for(load(kind), torch.float32), b"", {}, ()) for kind in ("sdxl", "flux")]
+    assert [recipe.most_profiles for recipe in recipes] == [4, 7]
 
 
-@pytest.fixture
-def wrong_when_tuned(allow, monkeypatch):
-    build = OnnxRuntimeBackend.build
-
-    def spoiled(backend, graph, shapes, constants, refittable, on_progress, tuned=()):
-        constants = {name: -weight for name, weight in constants.items()} if tuned else constants
-        return build(backend, graph, shapes, constants, refittable, on_progress)
-
-    monkeypatch.setattr(OnnxRuntimeBackend, "favours_fixed_shapes", True)
-    monkeypatch.setattr(OnnxRuntimeBackend, "build", spoiled)
+@pytest.mark.parametrize("attention", ["engine", "pytorch"])
+def test_a_model_whose_tuned_kernels_are_wrong_is_built_untuned(wrong_when_tuned, monkeypatch, log, attention):
+    monkeypatch.setenv("ANVIL_ATTENTION", attention)
+    fast = engine("flux", "onnxruntime", filename_prefix=unique("untuned"))
+    assert log.text.count("so it is built untuned. The new engine does not match PyTorch") == 1
+    assert ("program" in fast.engine.bundle.section("plan")) == (attention == "pytorch")
+    assert_same_picture(fast, load("flux"))
 
 
-def test_a_model_whose_tuned_kernels_are_wrong_is_built_untuned(wrong_when_tuned, log):
-    fast = engine("sdxl", "onnxruntime", **RANGED, filename_prefix=unique("untuned"))
-    assert "so it is built untuned. The new engine does not match PyTorch" in log.text
-    assert_same_picture(fast, load("sdxl"))
-
-
-def test_a_vae_whose_tuned_kernels_are_wrong_is_built_untuned(wrong_when_tuned, empty_cache, log):
-    vae = load_vae("wan")
-    assert_on_engine_and_same(encode, accelerate_vae(vae, "onnxruntime"), vae, pictures(1, 32, 32))
+def test_a_vae_is_tuned_for_its_tile_and_a_first_clips_edge_or_else_not_at_all(wrong_when_tuned, empty_cache, log):
+    with narrow_seedvr2():
+        vae = load_vae("seedvr2")
+        assert_on_engine_and_same(encode, accelerate_vae(vae, "onnxruntime", tile="256"), vae, pictures(5, 32, 48))
+    sizes = [[point["input"][2:] for point in tuned] for tuned in wrong_when_tuned]
+    assert sizes == [[(256, 256)], [(256, 256), (32, 48)], [], []]
     assert "so it is built untuned. The new encoder does not match this VAE" in log.text
 
 
 @pytest.mark.gpu
 @pytest.mark.full
 @pytest.mark.parametrize("kind", ["sd15", "flux"])
-def test_an_engine_goes_back_and_forth_between_its_tuned_size_and_others(comfyui, kind):
+def test_an_engine_goes_back_and_forth_between_its_tuned_size_and_others(comfyui, log, kind):
     model, fast = load(kind), engine(kind, "tensorrt_rtx", **RANGED, width=256, height=256)
     for side, batch in ((256, 1), (136, 1), (256, 1), (256, 2)):
         assert_same_picture(fast, model, width=side, height=side, batch=batch)
+    assert "built untuned" not in log.text
 
 
 @pytest.mark.parametrize("workers", [1, 3])

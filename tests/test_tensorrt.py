@@ -1,6 +1,7 @@
 """TensorRT itself: plans without a GPU, and streams, graphs, memory and caches with one."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import comfy.model_management
 import onnx
@@ -96,6 +97,15 @@ def test_a_failed_parse_and_a_failed_build_show_tensorrts_own_words(rtx):
         rtx.build(small_graph(), {"x": SHAPES["x"]}, {"weight": WEIGHT}, (), ignore_progress)
 
 
+def test_a_success_on_another_thread_leaves_a_failure_its_message(rtx):
+    library = rtx.library
+    library.logger.log(library.trt.ILogger.ERROR, "the cause")
+    with ThreadPoolExecutor() as pool:
+        pool.submit(library.check, True, "succeed").result()
+    with pytest.raises(BackendError, match="Its message: the cause"):
+        library.check(None, "build")
+
+
 @pytest.mark.parametrize(("transposed", "bias"), [(1, ["bias"]), (0, [])])
 def test_a_gemm_reaches_tensorrt_as_an_equal_batched_product(transposed, bias):
     values = {"x": torch.randn(3, 8), "weight": torch.randn(8, 8), "bias": torch.randn(8)}
@@ -137,6 +147,17 @@ def test_tuned_shapes_run_on_their_own_profile_and_refit_with_the_rest(rtx):
             assert_computes(loaded, rows, weight)
             assert loaded._context.active_optimization_profile == profile
     loaded.close()
+
+
+@pytest.mark.gpu
+def test_an_engine_outlives_the_one_whose_kernels_it_shares_and_runs_no_host_code(rtx, small_engine):
+    second = rtx.load(rtx.build(small_graph(), SHAPES, {"weight": WEIGHT}, ["weight"], ignore_progress), "small")
+    assert second._kernels is small_engine._kernels and not second._runtime.engine_host_code_allowed
+    assert_computes(small_engine, 4)
+    small_engine.close()
+    for rows in (4, 9):
+        assert_computes(second, rows)
+    second.close()
 
 
 def test_a_plan_of_another_version_is_refused_with_both_versions(rtx):

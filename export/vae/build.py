@@ -17,7 +17,7 @@ from ...runtime.ort_backend import ONNXRUNTIME
 from ...runtime.progress import OnProgress, part_of
 from ...runtime.vae_coder import VaeCoder
 from ...runtime.vae_file import VaeFile, VaeManifest, write_vae_file
-from ...runtime.vae_layout import ONE_PASS, STEP, VaeLayout
+from ...runtime.vae_layout import CELL, ONE_PASS, STEP, VaeLayout
 from ..planning import tuned_if_right
 from ..resources import needs_of_build, require_room, within_memory
 from .source import VaeSource
@@ -64,12 +64,12 @@ class VaeBuild:
         working = working_bytes(source, layout, layout.sides[1] ** 2)
         comfy.model_management.free_memory(working + plan_bytes * len(layout.engines), backend.device)
         require_room(needs_of_build(plan_bytes, bound_bytes=0), backend.device, path.parent, path.name)
-        picks_kernels = backend.built_with.backend != ONNXRUNTIME or layout.mode == ONE_PASS
-        sizes = [(layout.sides[1], layout.sides[1])] if picks_kernels else []
-        sizes += self.edge_tiles if backend.favours_fixed_shapes else ()
+        side, tunes = layout.sides[1], backend.favours_fixed_shapes and layout.mode != ONE_PASS
+        sizes = [(side, side)] if backend.built_with.backend != ONNXRUNTIME or layout.mode == ONE_PASS else []
+        if tunes:  # the first of these runs on the general kernels
+            sizes += [(side - CELL, side), *self.edge_tiles]
         cases = cases_for(source, layout, self.dtype, sizes, part_of(on_progress, 0, 0.1))
         comfy.model_management.soft_empty_cache()
-        tunes = backend.favours_fixed_shapes and layout.mode != ONE_PASS
         plans, error = tuned_if_right(functools.partial(self._checked_plans, cases, on_progress), tunes)
         on_progress(1.0)
         digest = source.digest(layout.direction, self.dtype)

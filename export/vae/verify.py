@@ -29,10 +29,10 @@ def cases_for(
     source: VaeSource,
     layout: VaeLayout,
     dtype: torch.dtype,
-    tuned_sizes: Sequence[tuple[int, int]],
+    large_sizes: Sequence[tuple[int, int]],
     on_progress: OnProgress,
 ) -> list[Case]:
-    """A small size against fp32, and the tuned sizes, at which kernels differ, against the VAE's own dtype."""
+    """A small size against fp32, and large ones, at which kernels differ, against the VAE's own dtype."""
     vae, direction, tuned = source.vae, layout.direction, layout.sides[1]
     count = 1 if layout.mode == STILL else _FRAMES
     small = _example(source, layout, count, *(min(side, tuned) for side in _SMALL))
@@ -43,7 +43,7 @@ def cases_for(
     rounding = relative_error(own, exact)
     on_progress(0.5)
     cases = [] if layout.mode == ONE_PASS else [Case(small, exact, error_limit(dtype, rounding))]
-    for size in tuned_sizes:
+    for size in large_sizes:
         frames = _example(source, layout, layout.frames or count, *size)
         # Here both sides round.
         cases.append(Case(frames, in_pytorch(vae, direction, frames), error_limit(dtype, math.sqrt(2) * rounding)))
