@@ -30,7 +30,7 @@ T = TypeVar("T")
 _PROFILE_BYTES = 85 * 10**6
 # They may take this share of what PyTorch needs at the least: the weights, CUDA itself and some activations.
 _PROFILES_SHARE, _BESIDE_WEIGHTS = 0.1, 11 * 10**8
-# A UNet's engine takes this much more scratch than PyTorch does. It comes out of that share.
+# Cut, a UNet takes this much more scratch than in PyTorch. It comes out of that share.
 _UNET_SCRATCH_BYTES = 240 * 10**6
 # Below this area, a call takes too little time to repay a second profile.
 _LEAST_TUNED_PIXELS = 256 * 256
