@@ -25,6 +25,7 @@ from .verify import Verdict
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+V = TypeVar("V")
 
 # TensorRT-RTX opens 128 CUDA streams for each profile of each engine that runs, and the driver keeps their VRAM.
 _PROFILE_BYTES = 85 * 10**6
@@ -66,24 +67,25 @@ def build_plan(
     has_fp8 = any(weight.dtype == FP8 for weight in recipe.constants.values())
     cut = _cut_if_faster(backend, recipe, tunes, cache) if may_cut(backend) and not has_fp8 else None
     on_progress(0)
-
-    def checked(build: Callable[[bool], Plan], tunes: bool) -> tuple[Plan, Verdict]:
-        return tuned_if_right(lambda tuning: (plan := build(tuning), check(plan)), tunes)
-
     if cut is not None:
         try:
             build = functools.partial(_build_pieces, backend, recipe, cut, on_progress)
-            return checked(build, tunes and bool(pieces_to_tune(recipe, cut)))
+            return tuned_if_right(build, check, tunes and bool(pieces_to_tune(recipe, cut)))
         except BackendError as error:
             logger.warning("TensorRT Anvil: cut at attention, the engine failed, so it is built whole. %s", error)
     if may_cut(backend):  # the estimate before the trace allowed for a cut
         whole = needs_of_build(sum(weight.nbytes for weight in recipe.constants.values()), bound_bytes=0)
         require_room(whole._replace(vram=0, disk=0), backend.device, cache.folder)
-    return checked(functools.partial(_build_whole, backend, recipe, on_progress), tunes)
+    return tuned_if_right(functools.partial(_build_whole, backend, recipe, on_progress), check, tunes)
 
 
-def tuned_if_right(build_and_check: Callable[[bool], T], tunes: bool) -> T:
+def tuned_if_right(build: Callable[[bool], T], check: Callable[[T], V], tunes: bool) -> tuple[T, V]:
     """TensorRT-RTX's kernels for one size have faults that its general ones have not."""
+
+    def build_and_check(tuning: bool) -> tuple[T, V]:
+        built = build(tuning)
+        return built, check(built)
+
     if tunes:
         try:
             return build_and_check(True)
@@ -122,7 +124,8 @@ def _build_whole(backend: Backend, recipe: Recipe, on_progress: OnProgress, tune
 
 def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnProgress, tunes: bool) -> Plan:
     """A piece that several steps share takes their constants as inputs."""
-    constants, uses, to_tune = recipe.constants, _uses(cut.program), pieces_to_tune(recipe, cut) if tunes else []
+    constants, uses = recipe.constants, _uses(cut.program)
+    to_tune = pieces_to_tune(recipe, cut) if tunes else []
     plan = {PROGRAM: cut.program.to_tensor()}
     inside: dict[int, dict[str, str]] = {index: {} for index in uses}
     for step in (step for step in cut.program.steps if isinstance(step, RunPiece)):

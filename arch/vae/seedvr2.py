@@ -184,10 +184,8 @@ def _write(graph: Graph, layout: VaeLayout, engine: str) -> None:
         _write_one_pass(graph, layout, channels)
         return
     count = FRAMES_PER_LATENT if engine == STEP and layout.direction == ENCODER else 1
-    network, frames = (
-        _FrameByFrame(graph, layout.direction, engine == STEP),
-        graph.input(INPUT, (count, channels, *SIDES)),
-    )
+    network = _FrameByFrame(graph, layout.direction, resumes=engine == STEP)
+    frames = graph.input(INPUT, (count, channels, *SIDES))
     results = network.run(_Frames([graph.slice(frames, index, index + 1) for index in range(count)], count))
     output = graph.op("Concat", *results.parts, axis=0)
     if layout.direction == ENCODER:  # the other half is the variance

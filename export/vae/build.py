@@ -70,7 +70,8 @@ class VaeBuild:
             sizes += [(side - CELL, side), *self.edge_tiles]
         cases = cases_for(source, layout, self.dtype, sizes, part_of(on_progress, 0, 0.1))
         comfy.model_management.soft_empty_cache()
-        plans, error = tuned_if_right(functools.partial(self._checked_plans, cases, on_progress), tunes)
+        build = functools.partial(self.plans, part_of(on_progress, 0.1, 0.85))
+        plans, error = tuned_if_right(build, functools.partial(self._worst_error, cases, on_progress), tunes)
         on_progress(1.0)
         digest = source.digest(layout.direction, self.dtype)
         manifest = VaeManifest(
@@ -78,14 +79,12 @@ class VaeBuild:
         )
         return write_vae_file(path, manifest, plans)
 
-    def _checked_plans(self, cases: list[Case], on_progress: OnProgress, tunes: bool) -> tuple[dict[str, Plan], float]:
-        """With their worst error."""
-        plans = self.plans(part_of(on_progress, 0.1, 0.85), tunes)
+    def _worst_error(self, cases: list[Case], on_progress: OnProgress, plans: dict[str, Plan]) -> float:
         coder = VaeCoder(self.layout, plans, self.backend, self.identity, self.source.family.latent_scale)
         try:
             on_progress(0.9)
             advice = "It was not kept. Try another `backend` or version of TensorRT, or start ComfyUI with --fp32-vae."
-            return plans, verify(coder, cases, f"The new {self.layout.direction}", advice)
+            return verify(coder, cases, f"The new {self.layout.direction}", advice)
         finally:
             coder.close()
 
