@@ -9,6 +9,7 @@ from ..runtime.profile import Size
 from ..runtime.splitter import Call
 from .base import Architecture, Core, Draw, Network, row_inputs, standing_in
 from .patches import cropped, from_patches, in_patches
+from .rope import once_per_size
 
 
 class Anima(Architecture):
@@ -24,7 +25,8 @@ class Anima(Architecture):
     def around(self, network: Network, call: Call, core: Core) -> torch.Tensor:
         x = in_patches(call["x"], network.patch_spatial)
         rows, channels, frames, height, _, width, _ = x.shape
-        rope = network.pos_embedder.generate_embeddings((rows, frames, height, width, channels), device=x.device)
+        embed = once_per_size(call, network.pos_embedder.generate_embeddings)
+        rope = embed((rows, frames, height, width, channels), device=x.device)
         return cropped(core({"x": x, "rope": rope, **row_inputs(call, "timestep", "context")}), call["x"])
 
     def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> torch.Tensor:

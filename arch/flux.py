@@ -1,6 +1,7 @@
 """Flux.1. Padding, patches, reference images and RoPE tables stay in ComfyUI's own code, outside the engine."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ..runtime.splitter import Call
 from .base import Architecture, Core, Draw, Network, for_rows, standing_in
 from .control import input_name, residual_input
 from .patches import patch_count
+from .rope import once_per_size
 
 
 class Flux(Architecture):
@@ -47,7 +49,11 @@ class Flux(Architecture):
         return call
 
     def around(self, network: Network, call: Call, core: Core) -> torch.Tensor:
-        view = standing_in(network, forward_orig=functools.partial(self._call_core, network, core))
+        def embed(*ids: torch.Tensor) -> Any:
+            return network.pe_embedder(torch.cat([each[:1] for each in ids], dim=1))
+
+        rope = once_per_size(call, embed, network.params, network.pe_embedder.axes_dim)
+        view = standing_in(network, forward_orig=functools.partial(self._call_core, network, core, rope))
         call = dict(call)
         if "ref_latents" in call:
             call["ref_latents"] = [for_rows(reference, len(call["x"])) for reference in call["ref_latents"]]
@@ -75,6 +81,7 @@ class Flux(Architecture):
         self,
         network: Network,
         core: Core,
+        rope: Callable[..., torch.Tensor],
         image: torch.Tensor,
         image_ids: torch.Tensor,
         text: torch.Tensor,
@@ -95,7 +102,7 @@ class Flux(Architecture):
             "image": image,
             "text": for_rows(text, rows),
             "timestep": for_rows(timestep, rows),
-            "rope": network.pe_embedder(torch.cat((text_ids[:1], image_ids[:1]), dim=1)),
+            "rope": rope(text_ids, image_ids),
         }
         if params.vec_in_dim is not None:
             y = image.new_zeros(1, params.vec_in_dim) if y is None else y[:, : params.vec_in_dim]

@@ -11,6 +11,7 @@ from ..runtime.profile import Size
 from ..runtime.splitter import Call
 from .base import Architecture, Core, Draw, Network, as_block, for_rows, standing_in, unchanged
 from .patches import patch_count
+from .rope import once_per_size
 
 
 class QwenImage(Architecture):
@@ -54,7 +55,8 @@ class QwenImage(Architecture):
         arguments = {name: value for name, value in call.items() if name not in ("x", "timestep", "ref_latents")}
         if "ref_latents" in call:
             arguments["ref_latents"] = [for_rows(reference, rows) for reference in call["ref_latents"]]
-        view = standing_in(network, transformer_blocks=[all_blocks], **skipped)
+        rope = once_per_size(call, network.pe_embedder, network.pe_embedder.axes_dim)
+        view = standing_in(network, transformer_blocks=[all_blocks], pe_embedder=rope, **skipped)
         return QwenImageTransformer2DModel._forward(view, call["x"], call["timestep"], **arguments)
 
     def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> torch.Tensor:

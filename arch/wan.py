@@ -11,6 +11,7 @@ from ..runtime.profile import Size
 from ..runtime.splitter import Call
 from .base import Architecture, Core, Draw, Network, for_rows, standing_in, unchanged
 from .patches import from_patches, in_patches
+from .rope import once_per_size
 
 _CLIP_TOKENS, _CLIP_WIDTH = 257, 1280
 
@@ -43,9 +44,12 @@ class Wan(Architecture):
         return call
 
     def around(self, network: Network, call: Call, core: Core) -> torch.Tensor:
-        return WanModel._forward(
-            standing_in(network, forward_orig=functools.partial(self._call_core, network, core)), **call
+        view = standing_in(
+            network,
+            rope_encode=once_per_size(call, network.rope_encode, network.rope_embedder.axes_dim),
+            forward_orig=functools.partial(self._call_core, network, core),
         )
+        return WanModel._forward(view, **call)
 
     def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> torch.Tensor:
         view = standing_in(network, text_embedding=unchanged, img_emb=unchanged)

@@ -8,6 +8,7 @@ from comfy.ldm.lumina.model import NextDiT
 from ..runtime.profile import Size
 from ..runtime.splitter import Call
 from .base import Architecture, Core, Draw, Network, for_rows, standing_in, unchanged
+from .rope import once_per_size
 
 
 class ZImage(Architecture):
@@ -41,6 +42,7 @@ class ZImage(Architecture):
 
         view = standing_in(
             network,
+            rope_embedder=once_per_size(call, network.rope_embedder, network.rope_embedder.axes_dim),
             context_refiner=noting("text"),
             noise_refiner=noting("image"),
             layers=[all_layers],

@@ -128,7 +128,7 @@ class Accelerator:
             self._reset_network()
             live = self._live = LiveNetwork(model, dtype, self._backend, self._shapes, self._status.announce)
         obstacles.refuse(obstacles.in_options(options, live.architecture))
-        obstacles.refuse(live.watch.changes(live.network))
+        obstacles.refuse(live.watch.changes_before_launch(live.network))
         return live
 
     def _run(self, model: Any, live: LiveNetwork, call: Call) -> torch.Tensor | None:

@@ -11,13 +11,14 @@ import torch
 from ..arch import architecture_of
 from ..arch.base import Network
 from ..arch.dispatch import has_control, run_on_engine, size_needed
+from ..arch.rope import RopeTables
 from ..export.twin import blueprint_of, make_twin, weights_of
 from ..export.weights import refuse_packed_weights
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError, ShortageError, UnsupportedError
 from ..runtime.profile import Size
 from ..runtime.splitter import Call
-from . import folders
+from . import folders, obstacles
 from .live_engines import USUAL_TOKENS, EngineFamily, LiveEngine
 from .resident_weights import ResidentWeights
 from .tampering import ModuleWatch
@@ -40,6 +41,7 @@ class LiveNetwork:
         self._family: EngineFamily | None = None
         self._weights: ResidentWeights | None = None
         self._live: LiveEngine | None = None
+        self._rope = RopeTables()
         self._failures: dict[str, str] = {}
         self._shortages: dict[str, str] = {}  # these are tried again in the next run
 
@@ -75,7 +77,9 @@ class LiveNetwork:
             live = self._live = self._obtain(self._family, size, control, self._weights)
             live.bind(self._weights.tensors)
         architecture = dataclasses.replace(architecture, control=live.manifest.control)
-        return run_on_engine(architecture, self.network, live.engine, live.manifest.profile, call).to(call["x"].dtype)
+        with self._rope.lent_to(call) as call, self.watch.checked_after(self.network, obstacles.refuse):
+            output = run_on_engine(architecture, self.network, live.engine, live.manifest.profile, call)
+        return output.to(call["x"].dtype)
 
     def end_run(self) -> None:
         self.release()
@@ -84,6 +88,7 @@ class LiveNetwork:
 
     def release(self) -> None:
         """Let go of the weights, and give back the engine's working memory."""
+        self._rope.clear()
         try:
             self._let_go_of_engine()
         finally:

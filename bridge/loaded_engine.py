@@ -13,6 +13,7 @@ import torch
 from ..arch import architecture_named
 from ..arch.base import Network
 from ..arch.dispatch import run_on_engine
+from ..arch.rope import RopeTables
 from ..export.build import FIXED
 from ..export.fp8 import pack
 from ..export.resources import within_memory
@@ -58,6 +59,7 @@ class LoadedEngine:
         self._least_bytes = self.size_bytes - sum(matrix.nbytes for matrix in matrices)
         self.watch = ModuleWatch(blueprint_of(network))
         self.resident: PatchedEngine | None = None
+        self._rope = RopeTables()
         self._lending = contextlib.ExitStack()
         self._patching: WeightPatcher | None = None
 
@@ -101,6 +103,7 @@ class LoadedEngine:
 
     def unload(self) -> None:
         resident, self.resident = self.resident, None
+        self._rope.clear()
         self._lending.close()
         if resident is not None:
             resident.close()
@@ -157,15 +160,17 @@ class LoadedEngine:
             [
                 *obstacles.in_options(call.get("transformer_options", {}), self.architecture),
                 *obstacles.in_arguments(call, self.architecture),
-                *self.watch.changes(network),
+                *self.watch.changes_before_launch(network),
             ]
         )
         if self.resident is None:
             raise AnvilError("The engine was called while unloaded. Pass its MODEL to load_models_gpu() first.")
-        return run_on_engine(self.architecture, network, self.resident.engine, self.bundle.manifest.profile, call)
+        with self._rope.lent_to(call) as call, self.watch.checked_after(network, self.refuse):
+            return run_on_engine(self.architecture, network, self.resident.engine, self.bundle.manifest.profile, call)
 
     def rest(self) -> None:
         self.watch.reset()
+        self._rope.clear()
         if self.resident is not None:
             self.resident.engine.rest()
 

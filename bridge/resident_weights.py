@@ -1,5 +1,6 @@
 """ComfyUI's own patched weights on the device, held still for as long as an engine reads them."""
 
+import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -54,7 +55,7 @@ class ResidentWeights:
         return (
             model.current_weight_patches_uuid == self._patches
             and self._current_addresses() == self._addresses
-            and not any(map(_has_functions, self._owners))
+            and not _have_functions(self._owners)
             and self._pages.pin()
         )
 
@@ -74,7 +75,7 @@ class ResidentWeights:
         weight = getattr(module, key)
         if type(weight) not in (torch.Tensor, torch.nn.Parameter) or type(weight.detach()) is not torch.Tensor:
             raise _packed(name, type(weight).__name__)
-        if _has_functions(vars(module)):
+        if _have_functions([vars(module)]):
             raise NotResidentError
         if key != "bias":
             self._owners.append(vars(module))
@@ -113,9 +114,9 @@ class ResidentWeights:
         return weight
 
 
-def _has_functions(attributes: dict[str, Any]) -> bool:
+def _have_functions(modules: list[dict[str, Any]]) -> bool:
     """An offloaded layer is patched on the fly, so its stored weight is not the one that it computes with."""
-    return bool(attributes.get("weight_function") or attributes.get("bias_function"))
+    return any(any(map(dict.get, modules, itertools.repeat(key))) for key in ("weight_function", "bias_function"))
 
 
 def _packed(name: str, form: str) -> UnsupportedError:

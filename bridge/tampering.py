@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,21 +18,36 @@ class ModuleWatch:
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
-        self._clean: _Snapshot | None = None
+        self._root: _Snapshot | None = None
+        self._rest: _Snapshot | None = None
 
     def reset(self) -> None:
-        self._clean = None
+        self._root = self._rest = None
+
+    def changes_before_launch(self, network: Network) -> list[str]:
+        """Once the network has been found clean, only its outermost module, which decides whether an engine runs."""
+        return [] if self._root is not None and self._root.still_holds() else self.changes(network)
+
+    @contextlib.contextmanager
+    def checked_after(self, network: Network, refuse: Callable[[list[str]], None]) -> Iterator[None]:
+        """The thousands of other modules, while the GPU works. A change voids the launch's result, or its error."""
+        try:
+            yield
+        finally:
+            if self._rest is None or not self._rest.still_holds():
+                refuse(self.changes(network))
 
     def changes(self, network: Network) -> list[str]:
-        if self._clean is not None and self._clean.still_holds():
-            return []
+        self.reset()
         modules = dict(network.named_modules(remove_duplicate=False))
         classes = {base for module in modules.values() for base in type(module).__mro__} - {torch.nn.Module, object}
         changes = [f"the removal of '{name}'" for name in self._blueprint if name not in modules]
         for name, module in modules.items():
             changes.extend(self._changes_to(name, module))
         changes.extend(sorted(change for cls in classes for change in rewritten_methods(cls)))
-        self._clean = None if changes else _Snapshot(modules, classes, self._blueprint)
+        if not changes:
+            self._root = _Snapshot({"": modules.pop("")}, set(), self._blueprint)
+            self._rest = _Snapshot(modules, classes, self._blueprint)
         return changes
 
     def _changes_to(self, name: str, module: torch.nn.Module) -> Iterator[str]:
@@ -69,14 +84,19 @@ class _Snapshot:
         self._tables, self._keys = [table for table, _ in slots], [key for _, key in slots]
         self._values = list(map(operator.getitem, self._tables, self._keys))
         self._sized = [*self._attributes, *(module._modules for module in modules.values() if module._modules)]
-        self._entries = sum(map(len, self._sized))
+        self._outermost = vars(modules[""]) if "" in modules else {}
+        self._entries = self._count_entries()
 
     def still_holds(self) -> bool:
         try:
             same = all(map(operator.is_, map(operator.getitem, self._tables, self._keys), self._values))
         except KeyError:
             return False
-        return same and sum(map(len, self._sized)) == self._entries and not any(self._hooks)
+        return same and self._count_entries() == self._entries and not any(self._hooks)
+
+    def _count_entries(self) -> int:
+        """Without the seam, which comes and goes."""
+        return sum(map(len, self._sized)) - sum(type(value) is Seam for value in self._outermost.values())
 
 
 def replaced_methods(owner: object) -> list[str]:

@@ -14,6 +14,7 @@ from support import (
     SIDE,
     accelerate,
     assert_differs,
+    assert_matches,
     assert_same_picture,
     calls,
     engine,
@@ -93,6 +94,20 @@ def setting_from_the_second_step(model):
     return model, {}
 
 
+def forward_replaced_from_the_second_step(model):
+    def wrapper(apply_model, args):
+        if args["timestep"][0] < 10:
+            network.forward = lambda *inputs, **named: -type(network).forward(network, *inputs, **named)
+        try:
+            return apply_model(args["input"], args["timestep"], **args["c"])
+        finally:
+            vars(network).pop("forward", None)
+
+    model, network = model.clone(), model.model.diffusion_model
+    model.set_model_unet_function_wrapper(wrapper)
+    return model, {}
+
+
 DEEP_SHRINK = {
     "block_number": 1, "downscale_factor": 2.0, "start_percent": 0.0, "end_percent": 1.0, "downscale_after_skip": True,
     "downscale_method": "bicubic", "upscale_method": "bicubic",
@@ -116,6 +131,7 @@ NOT_CONTAINED = {
     "module setting": (circular_padding, "padding_mode = 'circular' of 'out.2'", (0, 3)),
     "late setting": (setting_from_the_second_step, "eps = 9000.0 of 'out.0'", (1, 2)),
     "forward hook": (hook_from_the_second_step, "forward hook on 'out'", (1, 2)),
+    "late method": (forward_replaced_from_the_second_step, "method 'forward' of the network", (1, 2)),
 }  # fmt: skip
 
 
@@ -150,6 +166,28 @@ def test_a_bypass_lora_that_has_been_removed_leaves_no_obstacle(comfyui):
     sample(bypass_lora(model)[0])
     assert_same_picture(accelerate(model, "onnxruntime", on_unsupported="error"), model)
     assert_same_picture(run_node("AnvilLoad", engine_name=export(model, "onnxruntime")), model)
+
+
+def test_a_method_is_noticed_after_the_modules_were_compared_anew_during_a_call(comfyui):
+    def wrapper(apply_model, args):
+        seen.append(args)
+        if len(seen) == 2:
+            network.img_in._harmless = True  # as dynamic VRAM's own attributes are
+        if len(seen) == 3:
+            network.forward_orig = lambda *inputs, **named: -type(network).forward_orig(network, *inputs, **named)
+        try:
+            return apply_model(args["input"], args["timestep"], **args["c"])
+        finally:
+            vars(network).pop("forward_orig", None)
+
+    model, seen = load("flux"), []
+    network = model.model.diffusion_model
+    model.set_model_unet_function_wrapper(wrapper)
+    fast = accelerate(model, "onnxruntime")
+    actual = sample(fast)
+    seen.clear()
+    assert_matches(actual, sample(model), model)
+    assert calls(fast) == (2, 1)
 
 
 def test_a_class_that_another_pack_has_rewritten_is_noticed(comfyui, monkeypatch):
