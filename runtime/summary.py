@@ -1,4 +1,4 @@
-"""What a bundle holds and whether this machine can run it, in words. Only the manifest is read."""
+"""What a bundle holds and whether this machine can run it, in words. Only the manifest or header is read."""
 
 import platform
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ from .errors import BackendError, BundleError
 from .legacy_file import refuse_legacy_file
 from .ort_backend import ONNXRUNTIME
 from .profile import Profile
-from .trt_library import RTX
-from .vae_file import VaeFile, VaeManifest, open_vae_file
+from .trt_library import RTX, RTX_MAGIC, other_rtx_version
+from .vae_file import HEADER_BYTES, VaeFile, VaeManifest, open_vae_file
 from .vae_layout import PLAN_SUFFIX
 
 _LORA = {"refit": "yes", "fixed": "no (exported with `lora` off)", "live": "yes"}
@@ -35,7 +35,10 @@ def summarize(path: Path, device: torch.device, cache: DiskCache) -> Summary:
         refuse_legacy_file(path)
     if is_bare_vae_plan or kind_of(path) == VAE:
         file = open_vae_file(path)
-        reason = reason_against(file.backend_name, file.manifest.built_with if file.manifest else None, device, cache)
+        if file.manifest is None:
+            reason = _reason_against_bare_plan(file.header(), device, cache)
+        else:
+            reason = reason_against(file.backend_name, file.manifest.built_with, device, cache)
         return Summary({**_vae_rows(file), **_size_row(file.size_bytes)}, not reason, reason)
     manifest = open_bundle(path).manifest
     try:
@@ -48,9 +51,17 @@ def summarize(path: Path, device: torch.device, cache: DiskCache) -> Summary:
     return Summary(rows, not reason, reason)
 
 
+def _reason_against_bare_plan(header: bytes, device: torch.device, cache: DiskCache) -> str:
+    if not header.startswith(RTX_MAGIC) or len(header) < HEADER_BYTES:
+        return "It is not a TensorRT-RTX plan. Copy it again, or make it with AnvilExportVAE."
+    if reason := reason_against(RTX, None, device, cache):
+        return reason
+    return other_rtx_version(header, open_backend(RTX, device, cache).built_with.version)
+
+
 def _vae_rows(file: VaeFile) -> dict[str, str]:
     if file.manifest is None:
-        unknown = "TensorRT-RTX; whether its version and GPU suit shows when it is loaded"
+        unknown = "TensorRT-RTX; whether it is whole and suits this GPU shows when it is loaded"
         return {"VAE": "seedvr2", "Holds": str(file.layout), "Built with": unknown}
     return {"VAE": file.manifest.family, "Holds": str(file.layout), **_build_rows(file.manifest)}
 

@@ -119,13 +119,8 @@ class Library:
 
     def require_own_version(self, plan: memoryview) -> None:
         """TensorRT-RTX 1.4 goes on to load a plan whose header names another version."""
-        if self.flavour == RTX and plan[: len(RTX_MAGIC)] == RTX_MAGIC and len(plan) >= _RTX_VERSION.stop:
-            major, minor, patch, _ = theirs = plan[_RTX_VERSION].tolist()
-            if not self.version.startswith(f"{major}.{minor}.{patch}."):
-                raise BackendError(
-                    f"The plan was built with another version, {self.title} {'.'.join(map(str, theirs))}, and this is "
-                    f"{self.version}. Install that version, or export it again on this machine."
-                )
+        if self.flavour == RTX and (reason := other_rtx_version(plan, self.version)):
+            raise BackendError(reason)
 
     def diagnose(self, runtime: Any, plan: memoryview) -> str:
         """Asked only after a failure, as NVIDIA does not list every GPU on which RTX's plans run."""
@@ -172,3 +167,16 @@ class Library:
 def load_library(flavour: str) -> Library:
     """One per process, because TensorRT keeps the first logger that it is given."""
     return Library(flavour)
+
+
+def other_rtx_version(header: bytes | memoryview, version: str) -> str:
+    """Why a TensorRT-RTX plan that starts like this does not suit `version`, or nothing."""
+    if header[: len(RTX_MAGIC)] != RTX_MAGIC or len(header) < _RTX_VERSION.stop:
+        return ""
+    major, minor, patch, build = header[_RTX_VERSION]
+    if version.startswith(f"{major}.{minor}.{patch}."):
+        return ""
+    return (
+        f"The plan was built with another version, {TITLES[RTX]} {major}.{minor}.{patch}.{build}, and this is "
+        f"{version}. Install that version, or export it again on this machine."
+    )

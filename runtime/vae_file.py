@@ -20,6 +20,7 @@ from .vae_layout import PLAN_SUFFIX, WHOLE, VaeLayout, layout_of_plan
 
 VAE_SUFFIX = ".vaebundle"
 VAE_SUFFIXES = (VAE_SUFFIX, PLAN_SUFFIX)
+HEADER_BYTES = 64
 _PLAIN_FIELDS = {"identity": str, "family": str, "dtype": str, "weights": str, "error": float}
 
 
@@ -53,20 +54,27 @@ class VaeFile:
     def backend_name(self) -> str:
         return RTX if self.manifest is None else self.manifest.built_with.backend
 
+    def header(self) -> bytes:
+        try:
+            with self.path.open("rb") as file:
+                return file.read(HEADER_BYTES)
+        except OSError as error:
+            raise _unreadable(self.path, error) from error
+
     def plans(self) -> dict[str, Plan]:
         if self.manifest is not None:
             return {name: plan_in(self.path, name, self.key, self.backend_name) for name in self.layout.engines}
         try:
             return {WHOLE: {"engine": torch.frombuffer(bytearray(self.path.read_bytes()), dtype=torch.uint8)}}
         except (OSError, ValueError) as error:
-            raise BundleError(f"Could not read {self.path}: {error}. Restore the file, or export again.") from error
+            raise _unreadable(self.path, error) from error
 
 
 def open_vae_file(path: Path) -> VaeFile:
     try:
         status = path.stat()
     except OSError as error:
-        raise BundleError(f"Could not read {path}: {error}. Restore the file, or export again.") from error
+        raise _unreadable(path, error) from error
     if path.suffix.lower() != PLAN_SUFFIX:
         manifest = read_manifest(path, VAE, VaeManifest.from_json)
         return VaeFile(path, manifest.layout, manifest.identity, status.st_size, manifest)
@@ -92,3 +100,7 @@ def write_vae_file(path: Path, manifest: VaeManifest, plans: dict[str, Plan]) ->
     except OSError as error:
         raise unwritable(path, plan.nbytes, error) from error
     return open_vae_file(path)
+
+
+def _unreadable(path: Path, error: Exception) -> BundleError:
+    return BundleError(f"Could not read {path}: {error}. Restore the file, or export again.")

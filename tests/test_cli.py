@@ -157,7 +157,8 @@ def test_inspect_tells_its_three_answers_apart(bundle, tmp_path):
     (tmp_path / "old.engine").write_bytes(b"ftrt" + bytes(range(200)))
     assert "an earlier TensorRT pack" in trt_anvil("inspect", tmp_path / "old.engine", "--json")[1]["error"]
     plan = (tmp_path / "old.engine").rename(tmp_path / "vae_decoder_tile_256_21f.rtxplan")
-    assert trt_anvil("inspect", plan, "--cpu", "--json")[1]["rows"]["VAE"] == "seedvr2"
+    status, result = trt_anvil("inspect", plan, "--cpu", "--json")
+    assert (status, result["rows"]["VAE"]) == (3, "seedvr2") and "not a TensorRT-RTX plan" in result["reason"]
     file.write_bytes(file.read_bytes()[:100])
     for broken in (file, tmp_path / "absent.bundle", tmp_path):
         status, result = trt_anvil("inspect", broken, "--json")

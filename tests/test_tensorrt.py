@@ -18,6 +18,7 @@ from comfyui_tensorrt_anvil.runtime.cache import DiskCache
 from comfyui_tensorrt_anvil.runtime.engine import ShapeRange, Zeros
 from comfyui_tensorrt_anvil.runtime.errors import BackendError
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
+from comfyui_tensorrt_anvil.runtime.summary import summarize
 from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
 from comfyui_tensorrt_anvil.runtime.trt_graph import for_tensorrt
 from comfyui_tensorrt_anvil.runtime.trt_library import load_library
@@ -166,6 +167,18 @@ def test_a_plan_of_another_version_is_refused_with_both_versions(rtx):
     plan[24:28] = torch.tensor([1, 2, 3, 45])
     with pytest.raises(BackendError, match=rf"RTX 1\.2\.3\.45, and this is {rtx.library.version}"):
         rtx.library.deserialize(plan.numpy().data, rtx.device)
+
+
+@pytest.mark.gpu
+def test_a_bare_plan_is_said_to_run_here_only_with_this_version(rtx, tmp_path):
+    plan = rtx.build(small_graph(), SHAPES, {"weight": WEIGHT}, (), ignore_progress)["engine"].clone()
+    file = tmp_path / "vae_decoder_tile_256_21f.rtxplan"
+    file.write_bytes(plan.numpy().data)
+    assert summarize(file, rtx.device, folders.cache()).runs_here
+    plan[24:28] = torch.tensor([1, 2, 3, 45])
+    file.write_bytes(plan.numpy().data)
+    summary = summarize(file, rtx.device, folders.cache())
+    assert not summary.runs_here and f"RTX 1.2.3.45, and this is {rtx.library.version}" in summary.reason
 
 
 def test_cancel_comes_out_of_a_build(rtx):
