@@ -110,6 +110,7 @@ def test_a_picture_larger_than_the_tile_is_tiled_and_says_so(vae, backend, tile,
 
 def test_a_row_as_wide_as_8k(vae, fast):
     assert_on_engine_and_same(encode, fast, vae, pictures(1, 8, 7680), tile_size=256, overlap=64)
+    assert_on_engine_and_same(decode, fast, vae, latents(vae, 1, 8, 7680), tile_size=256, overlap=64)
 
 
 def test_blending_weights_cover_every_place_once_and_change_smoothly():
@@ -218,6 +219,8 @@ def test_no_value_that_is_not_finite_is_passed_on(vae, fast):
         decode(fast, samples, tile_size=64, overlap=0)
     with pytest.raises(AnvilError, match=r"overflowed.*--bf16-vae"):
         decode(fast, torch.full_like(samples, 3.3e38))
+    with pytest.raises(AnvilError, match="given NaN or infinite values in the decoder"):
+        decode(fast, latents(vae, 1, 8, 8) * float("nan"))  # a single cell runs in PyTorch
     assert_on_engine_and_same(decode, fast, vae, latents(vae, 2, 16, 16))
 
 

@@ -9,6 +9,7 @@ import torch
 
 from ...runtime.errors import UnsupportedError
 from ...runtime.vae_layout import DECODER, ENCODER
+from ...runtime.vae_tiles import require_finite
 from ..feedback import log
 from ..obstacles import refuse
 from .choosing import Chooser
@@ -46,7 +47,9 @@ class Route:
             text = " ".join([f"On the engine: {layout}.", *dict.fromkeys(notices)])
             self._report(text, logging.WARNING if notices else logging.INFO)
             return result
-        return _in_pytorch(vae, direction, samples, tiled, args, options)
+        result = _in_pytorch(vae, direction, samples, tiled, args, options)
+        require_finite(result, samples, f"in the {direction}")
+        return result
 
     def _admit(self, vae: Any, tiled: bool, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, int] | None:
         """A tiled call's settings."""
