@@ -7,7 +7,7 @@ from comfyui_tensorrt_anvil.bridge import live_engines
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
 from support import RANGED, accelerate, assert_differs, assert_same_picture, calls, engine, load, sample
-from support.controls import Residuals, controlled, controlnet_for
+from support.controls import Residuals, controlled, controlnet_for, t2i_adapter_for
 
 
 @pytest.fixture(params=["load", "accelerate"])
@@ -27,6 +27,12 @@ def test_a_controlnet_for_all_or_some_of_the_steps(kind, speed_up):
     late = assert_same_picture(fast, model, **controlled(model, control, start=0.2))
     assert_differs(always, late)
     assert_differs(late, plain)
+
+
+def test_a_t2i_adapter(speed_up):
+    model = load("sd15")
+    picture = assert_same_picture(speed_up("sd15", model), model, **controlled(model, t2i_adapter_for(model)))
+    assert_differs(picture, sample(model))
 
 
 @pytest.mark.parametrize(

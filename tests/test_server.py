@@ -142,3 +142,15 @@ def test_the_demo(with_checkpoint):
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert re.search(r"(?s)Backend: +\w.*Error against PyTorch: \d.*PyTorch: +\d.*Engine: +\d", output)
     assert ("small sd15 with random weights" in output) != with_checkpoint
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.longest
+@pytest.mark.parametrize("flags", [("--novram", "--use-split-cross-attention"), ("--gpu-only",)], ids=" ".join)
+def test_export_and_load_in_other_vram_modes(comfyui, tmp_path, flags):
+    name, tolerance = install(tmp_path, "sd15")
+    with running_server(tmp_path, flags) as server:
+        graph = {**prompts.export(name, SIDE, SIDE), "model": node("AnvilLoad", engine_name=("export", 1))}
+        expected, _ = picture(server, {"model": prompts.unet_loader(name)})
+        assert relative_error(picture(server, graph)[0], expected) < tolerance

@@ -116,6 +116,15 @@ def test_frames_writes_the_published_name_and_contract_and_never_overwrites(vae,
     assert folders.engine_path(name).read_bytes() == content
 
 
+@pytest.mark.full
+def test_what_frames_writes_loads_and_takes_a_shorter_clip(vae, backend):
+    assert len(export_vae(vae, backend, "anvil", tile="256", frames=9).splitlines()) == 2
+    fast = run_node("AnvilLoadVAE", vae=vae)
+    for run, samples in ((encode, pictures(5, 256, 256)), (decode, latents(vae, 2, 256, 256))):
+        assert vae_error(run(fast, samples), run(vae, samples)) < max(TOLERANCE[vae.vae_dtype], TOLERANCE_OF_FP16_ENDS)
+    assert [(route.engine_calls, route.pytorch_calls) for route in fast.anvil_routes.values()] == [(1, 0)] * 2
+
+
 @pytest.mark.parametrize(
     ("direction", "given", "taken"),
     [

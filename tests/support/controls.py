@@ -4,6 +4,7 @@ import comfy.cldm.cldm
 import comfy.controlnet
 import comfy.ldm.flux.controlnet
 import comfy.ops
+import comfy.t2i_adapter.adapter
 import torch
 
 from . import SIDE, node_outputs, prompt
@@ -18,11 +19,21 @@ def controlnet_for(model):
     else:
         del config["out_channels"]
         network, extra = comfy.cldm.cldm.ControlNet(**config, hint_channels=3), ["y"]
+    return comfy.controlnet.ControlNet(_randomized(network), load_device=model.load_device, extra_conds=extra)
+
+
+def t2i_adapter_for(model):
+    """For the narrow SD1.5, whose third block is at half the latent's size."""
+    network = comfy.t2i_adapter.adapter.Adapter([128], nums_rb=1, cin=192, ksize=1, sk=True, xl=False)
+    return comfy.controlnet.T2IAdapter(_randomized(network), 3, 4, "nearest-exact", model.load_device)
+
+
+def _randomized(network):
     generator = torch.Generator().manual_seed(3)
     for name, weight in network.requires_grad_(False).named_parameters():
         values = torch.randn(weight.shape, generator=generator)
         weight.copy_(values * weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.1 * values + name.endswith("weight"))
-    return comfy.controlnet.ControlNet(network, load_device=model.load_device, extra_conds=extra)
+    return network
 
 
 class Residuals(comfy.controlnet.ControlBase):
