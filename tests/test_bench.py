@@ -85,6 +85,18 @@ def test_ratios_and_verdicts_come_only_from_what_was_measured(tmp_path):
     assert {met for _, met in verdicts(on_cpu).values()} == {None}
 
 
+def test_vram_is_judged_against_comfyuis_and_for_flux_in_fp8(tmp_path):
+    results = Results(tmp_path, GPU, Settings(precision="fp8"))
+    results.enter("flux", SUBJECTS["flux"])
+    for contender, gigabytes in (("pytorch", 25), ("load", 15), ("accelerate", 30)):
+        results.record("flux", contender, "steady", {"peak_vram_bytes": gigabytes * 10**9})
+    assert verdicts(results) == {
+        "AnvilAccelerate: peak VRAM against ComfyUI": (1.2, False),
+        "AnvilLoad: peak VRAM in FP8": (15, True),
+        "AnvilAccelerate: peak VRAM in FP8": (30, False),
+    }
+
+
 def test_errors_are_found_whichever_contender_comes_first(tmp_path):
     results = made_up_results(tmp_path, {})
     for contender, value in (("load", 1.25), ("pytorch", 1.0)):

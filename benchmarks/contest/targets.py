@@ -30,10 +30,15 @@ class _Reading(NamedTuple):
 
 def targets(data: Data) -> Iterator[Target]:
     """Only those whose figures have been measured."""
-    on_gpu = data["machine"]["gpu"] is not None
+    on_gpu, precision = data["machine"]["gpu"] is not None, data["settings"]["precision"]
     for name, model in data["models"].items():
         judged = on_gpu and not model["subject"]["narrow"]
-        readings = (*_speed(model, on_gpu), *_errors(model, data["settings"]["precision"]), *_starts(name, model))
+        readings = (
+            *_speed(model, on_gpu),
+            *_errors(model, precision),
+            *_vram(name, model, precision),
+            *_starts(name, model),
+        )
         for what, value, unit, comparison, bound, applies in readings:
             if value is not None:
                 met = _COMPARISONS[comparison](value, bound) if judged and applies else None
@@ -64,6 +69,16 @@ def _errors(model: Data, precision: str) -> Iterator[_Reading]:
     for ours in ENGINES:
         error = figure(model, ours, STEADY, "latent_error")
         yield _Reading(f"{CONTENDERS[ours]}: error of the latent", error, "", "at most", 0.05, precision != "fp8")
+
+
+def _vram(name: str, model: Data, precision: str) -> Iterator[_Reading]:
+    def peak(contender: str) -> Any:
+        return figure(model, contender, STEADY, "peak_vram_bytes")
+
+    share = ratio(peak(ACCELERATE), peak(PYTORCH))
+    yield _Reading("AnvilAccelerate: peak VRAM against ComfyUI", share, "x", "at most", 1.1)
+    for ours in (LOAD, ACCELERATE) if (name, precision) == ("flux", "fp8") else ():
+        yield _Reading(f"{CONTENDERS[ours]}: peak VRAM in FP8", ratio(peak(ours), 1e9), " GB", "at most", 16)
 
 
 def _starts(name: str, model: Data) -> Iterator[_Reading]:
