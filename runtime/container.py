@@ -91,6 +91,10 @@ def write_container(path: Path, kind: str, manifest: Mapping[str, Any], sections
         raise unwritable(path, sum(tensor.nbytes for tensor in tensors.values()), error) from error
 
 
+def unreadable(path: Path, error: Exception) -> BundleError:
+    return BundleError(f"Could not read {path}: {error}. Restore the file, or export again.")
+
+
 def unwritable(path: Path, size_bytes: int, error: Exception) -> ShortageError:
     return ShortageError(
         f"Could not write {path} ({size_bytes / 1e9:.2f} GB): {error}. Free some space or make the folder writable."
@@ -116,7 +120,7 @@ def _open(path: Path) -> Any:
     except safetensors.SafetensorError as error:
         raise damaged(path, f"{error!s:.200}") from error
     except (OSError, RuntimeError, MemoryError, UnicodeError) as error:  # PyTorch maps the file
-        raise BundleError(f"Could not read {path}: {error}. Restore the file, or export again.") from error
+        raise unreadable(path, error) from error
 
 
 def _manifest(file: Any, path: Path) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import torch
 
+from .container import unreadable
 from .errors import BundleError
 
 _BUNDLE_SUFFIXES = (".bundle", ".onnx_and_engine")
@@ -195,4 +196,4 @@ def _reading(path: Path) -> Iterator[BinaryIO]:
         with path.open("rb") as file:
             yield file
     except OSError as error:
-        raise BundleError(f"Could not read {path}: {error}. Restore the file, or export again.") from error
+        raise unreadable(path, error) from error

@@ -9,9 +9,9 @@ import torch
 from .backends import open_backend
 from .bundle import Manifest, open_bundle
 from .cache import DiskCache
-from .container import VAE, kind_of
+from .container import VAE, kind_of, unreadable
 from .engine import TITLES, BuiltWith
-from .errors import BackendError, BundleError
+from .errors import BackendError
 from .legacy_file import refuse_legacy_file
 from .ort_backend import ONNXRUNTIME
 from .profile import Profile
@@ -44,7 +44,7 @@ def summarize(path: Path, device: torch.device, cache: DiskCache) -> Summary:
     try:
         rows = {**_model_rows(manifest), **_build_rows(manifest), **_size_row(path.stat().st_size)}
     except OSError as error:
-        raise BundleError(f"Could not read {path}: {error}. Restore the file, or export again.") from error
+        raise unreadable(path, error) from error
     if manifest.weight_mode == "live":
         return Summary(rows, False, "It comes from AnvilAccelerate's cache and has no weights. Use AnvilExport.")
     reason = reason_against(manifest.built_with.backend, manifest.built_with, device, cache)

@@ -10,7 +10,7 @@ import torch
 
 from .bundle import built_with_from, plan_in
 from .cache import key_of
-from .container import VAE, read_manifest, typed, unwritable, write_container
+from .container import VAE, read_manifest, typed, unreadable, unwritable, write_container
 from .dtypes import named_dtype
 from .engine import BuiltWith, Plan
 from .errors import BundleError
@@ -59,7 +59,7 @@ class VaeFile:
             with self.path.open("rb") as file:
                 return file.read(HEADER_BYTES)
         except OSError as error:
-            raise _unreadable(self.path, error) from error
+            raise unreadable(self.path, error) from error
 
     def plans(self) -> dict[str, Plan]:
         if self.manifest is not None:
@@ -67,14 +67,14 @@ class VaeFile:
         try:
             return {WHOLE: {"engine": torch.frombuffer(bytearray(self.path.read_bytes()), dtype=torch.uint8)}}
         except (OSError, ValueError) as error:
-            raise _unreadable(self.path, error) from error
+            raise unreadable(self.path, error) from error
 
 
 def open_vae_file(path: Path) -> VaeFile:
     try:
         status = path.stat()
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise unreadable(path, error) from error
     if path.suffix.lower() != PLAN_SUFFIX:
         manifest = read_manifest(path, VAE, VaeManifest.from_json)
         return VaeFile(path, manifest.layout, manifest.identity, status.st_size, manifest)
@@ -100,7 +100,3 @@ def write_vae_file(path: Path, manifest: VaeManifest, plans: dict[str, Plan]) ->
     except OSError as error:
         raise unwritable(path, plan.nbytes, error) from error
     return open_vae_file(path)
-
-
-def _unreadable(path: Path, error: Exception) -> BundleError:
-    return BundleError(f"Could not read {path}: {error}. Restore the file, or export again.")
