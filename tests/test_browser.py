@@ -16,6 +16,7 @@ from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.bridge.feedback import without_markup
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
 from comfyui_tensorrt_anvil.runtime.engine import BuiltWith
+from comfyui_tensorrt_anvil.runtime.trt_library import RTX_MAGIC
 
 from support import SIDE, checkpoint, export, load
 from support.browser import open_comfyui
@@ -282,8 +283,13 @@ def test_the_vae_loader_describes_each_half_and_says_why_pytorch_ran(editor):
     plan = "vae_decoder_tile_256_21f.rtxplan"
     engine_file(editor, plan).write_bytes(bytes(100))
     editor.set("fast", "decoder", plan)
+    panel.to_contain_text("Cannot run on this machine. It is not a TensorRT-RTX plan.")
+
+    plan = "vae_decoder_tile_512_9f.rtxplan"
+    engine_file(editor, plan).write_bytes(RTX_MAGIC + bytes(100))
+    editor.set("fast", "decoder", plan)
     panel.to_contain_text(re.compile("Cannot run on this machine.*TensorRT-RTX.*the CPU"))
-    assert panel_rows(editor)["Holds"] == "decoder for 21 frames, in tiles of 256"
+    assert panel_rows(editor)["Holds"] == "decoder for 9 frames, in tiles of 512"
     editor.set("fast", "encoder", plan)
     panel.to_contain_text("holds no encoder")
     editor.expect_whole(PANEL)
