@@ -1,6 +1,7 @@
 """Notices changes made directly to a network's modules or classes, which go around ComfyUI's patch lists."""
 
 import contextlib
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +12,8 @@ import torch
 from ..arch.base import Network
 from ..export.twin import Blueprint, is_setting
 from .seam import Seam
+
+MethodsOf = Callable[[type], set[str]]
 
 
 class ModuleWatch:
@@ -42,15 +45,16 @@ class ModuleWatch:
         modules = dict(network.named_modules(remove_duplicate=False))
         classes = {base for module in modules.values() for base in type(module).__mro__} - {torch.nn.Module, object}
         changes = [f"the removal of '{name}'" for name in self._blueprint if name not in modules]
+        methods_of = functools.cache(_methods_of)  # for this comparison only, as a class can gain methods
         for name, module in modules.items():
-            changes.extend(self._changes_to(name, module))
+            changes.extend(self._changes_to(name, module, methods_of))
         changes.extend(sorted(change for cls in classes for change in rewritten_methods(cls)))
         if not changes:
-            self._root = _Snapshot({"": modules.pop("")}, set(), self._blueprint)
-            self._rest = _Snapshot(modules, classes, self._blueprint)
+            self._root = _Snapshot({"": modules.pop("")}, set(), self._blueprint, methods_of)
+            self._rest = _Snapshot(modules, classes, self._blueprint, methods_of)
         return changes
 
-    def _changes_to(self, name: str, module: torch.nn.Module) -> Iterator[str]:
+    def _changes_to(self, name: str, module: torch.nn.Module, methods_of: MethodsOf) -> Iterator[str]:
         where = f"'{name}'" if name else "the network"
         if name not in self._blueprint:
             yield f"the added module {where}"
@@ -65,20 +69,22 @@ class ModuleWatch:
         for key, value in vars(module).items():
             if key in settings and (not is_setting(key, value) or value != settings[key]):
                 yield f"the setting {key} = {value!r:.40} of {where}"
-        yield from (f"the replaced method '{key}' of {where}" for key in replaced_methods(module))
+        yield from (f"the replaced method '{key}' of {where}" for key in _replaced(module, methods_of(found_class)))
 
 
 class _Snapshot:
     """Flat lists, so that comparing thousands of modules at each call runs in C."""
 
-    def __init__(self, modules: Mapping[str, torch.nn.Module], classes: set[type], blueprint: Blueprint) -> None:
+    def __init__(
+        self, modules: Mapping[str, torch.nn.Module], classes: set[type], blueprint: Blueprint, methods_of: MethodsOf
+    ) -> None:
         self._attributes = [vars(module) for module in modules.values()]
         self._hooks = [each[table] for each in self._attributes for table in ("_forward_hooks", "_forward_pre_hooks")]
         slots: list[tuple[Mapping[str, Any], str]] = []
         for name, module in modules.items():
-            slots += [
-                (vars(module), key) for key in vars(module) if key in blueprint[name][1] or _shadows_method(module, key)
-            ]
+            own = vars(module)
+            watched = [*own.keys() & blueprint[name][1].keys(), *_shadowing(module, methods_of(type(module)))]
+            slots += [(own, key) for key in watched]
             slots += [(module._modules, key) for key in module._modules]
         slots += [(vars(cls), key) for cls in classes for key, value in vars(cls).items() if inspect.isfunction(value)]
         self._tables, self._keys = [table for table, _ in slots], [key for _, key in slots]
@@ -100,16 +106,20 @@ class _Snapshot:
 
 
 def replaced_methods(owner: object) -> list[str]:
+    return _replaced(owner, _methods_of(type(owner)))
+
+
+def _methods_of(cls: type) -> set[str]:
+    return {key for base in cls.__mro__ for key in vars(base) if inspect.isfunction(getattr(cls, key, None))}
+
+
+def _shadowing(owner: object, methods: set[str]) -> list[str]:
+    return [key for key, value in vars(owner).items() if key in methods and not isinstance(value, Seam)]
+
+
+def _replaced(owner: object, methods: set[str]) -> list[str]:
     # Undoing a patch leaves the object's own method behind as an attribute.
-    return [
-        key
-        for key, value in vars(owner).items()
-        if _shadows_method(owner, key) and value != getattr(type(owner), key).__get__(owner)
-    ]
-
-
-def _shadows_method(module: object, key: str) -> bool:
-    return inspect.isfunction(getattr(type(module), key, None)) and not isinstance(vars(module)[key], Seam)
+    return [key for key in _shadowing(owner, methods) if vars(owner)[key] != getattr(type(owner), key).__get__(owner)]
 
 
 def rewritten_methods(cls: type) -> Iterator[str]:

@@ -7,6 +7,8 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 
+from comfyui_tensorrt_anvil.bridge.tampering import ModuleWatch
+from comfyui_tensorrt_anvil.export.twin import blueprint_of
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
 from support import (
@@ -133,6 +135,18 @@ NOT_CONTAINED = {
     "forward hook": (hook_from_the_second_step, "forward hook on 'out'", (1, 2)),
     "late method": (forward_replaced_from_the_second_step, "method 'forward' of the network", (1, 2)),
 }  # fmt: skip
+
+
+def test_a_replaced_method_is_noticed_if_its_class_inherits_it_or_gained_it_lately():
+    class Layer(torch.nn.SiLU):
+        pass
+
+    network = torch.nn.Sequential(Layer())
+    watch = ModuleWatch(blueprint_of(network))
+    assert not watch.changes(network)
+    Layer.late = lambda layer: 1
+    network[0].forward = network[0].late = lambda *inputs: 2
+    assert watch.changes(network) == ["the replaced method 'forward' of '0'", "the replaced method 'late' of '0'"]
 
 
 @pytest.mark.parametrize("case", NOT_CONTAINED)
