@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import comfy.ops
@@ -35,10 +35,9 @@ class ResidentWeights:
         self._keys: list[str] = []
         self._owners: list[dict[str, Any]] = []
         self._pages = Pages(())
-        modules = dict(network.named_modules(remove_duplicate=False))
         try:
             for name in names:
-                self.tensors[name] = self._hold(modules, name)
+                self.tensors[name] = self._hold(network, name)
             self._addresses = self._current_addresses()
             self._pages = Pages(self._pinned.values())
             if not self._pages.pin():
@@ -70,10 +69,13 @@ class ResidentWeights:
     def _current_addresses(self) -> list[int]:
         return list(map(torch.Tensor.data_ptr, map(operator.getitem, self._tables, self._keys)))
 
-    def _hold(self, modules: Mapping[str, torch.nn.Module], name: str) -> torch.Tensor:
+    def _hold(self, network: Network, name: str) -> torch.Tensor:
         path, _, key = name.rpartition(".")
-        module = modules[path]
-        weight = getattr(module, key)
+        try:
+            module = network.get_submodule(path)
+            weight = getattr(module, key)
+        except AttributeError as error:  # in the middle of a sampler, this comes before the modules are compared
+            raise UnsupportedError(f"The engine does not contain the removal of '{name}'.") from error
         if type(weight) not in (torch.Tensor, torch.nn.Parameter) or type(weight.detach()) is not torch.Tensor:
             raise _packed(name, type(weight).__name__)
         if _have_functions([vars(module)]):

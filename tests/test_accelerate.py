@@ -153,6 +153,26 @@ def test_a_repatch_in_the_middle_of_a_run_is_followed(backend):
     assert_differs(on_the_engine(fast, during_step_two(model, repatch)), sample(model))
 
 
+def test_a_layer_that_is_gone_when_the_weights_are_bound_again_goes_to_pytorch(backend, log):
+    model = load("sd15")
+    layers, other = model.model.diffusion_model.out, with_lora(model, lora_file(kohya("sd15")))
+    norm = layers[0]
+
+    def repatch_and_remove():
+        comfy.model_management.load_models_gpu([other])
+        layers[0] = torch.nn.Identity()
+
+    def sampled(patcher):
+        try:
+            return sample(patcher)
+        finally:
+            layers[0] = norm
+
+    fast = during_step_two(accelerate(model, backend), repatch_and_remove)
+    assert_matches(sampled(fast), sampled(during_step_two(model, repatch_and_remove)), model)
+    assert calls(fast) == (1, 2) and "the removal of 'out.0.weight'" in log.text
+
+
 def test_offloaded_weights_go_to_pytorch_with_one_notice_and_then_come_back(backend, log):
     model = with_lora(load("sd15"), lora_file(kohya("sd15")))
     expected, fast = sample(model), accelerate(model, backend)
