@@ -11,6 +11,7 @@ import torch
 from ..arch.base import Network
 from ..runtime.dtypes import dtype_name
 from ..runtime.errors import UnsupportedError
+from .obstacles import refuse
 from .paged_weights import Pages, Span
 
 _BINDABLE = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
@@ -74,8 +75,8 @@ class ResidentWeights:
         try:
             module = network.get_submodule(path)
             weight = getattr(module, key)
-        except AttributeError as error:  # in the middle of a sampler, this comes before the modules are compared
-            raise UnsupportedError(f"The engine does not contain the removal of '{name}'.") from error
+        except AttributeError:  # in the middle of a sampler, this comes before the modules are compared
+            refuse([f"the removal of '{name}'"])
         if type(weight) not in (torch.Tensor, torch.nn.Parameter) or type(weight.detach()) is not torch.Tensor:
             raise _packed(name, type(weight).__name__)
         if _have_functions([vars(module)]):
