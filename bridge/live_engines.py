@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from ..arch.base import Architecture, Network
-from ..export.attention_choice import attention_setting
 from ..export.build import LIVE, build_checked
+from ..export.cut_choice import cut_settings
 from ..export.graph import GraphSpec, network_key
 from ..export.resources import needs_of_build, require_room
 from ..export.twin import META
@@ -95,7 +95,7 @@ class EngineFamily:
             name: torch.empty(weight.shape, dtype=weight.dtype, device=META) for name, weight in weights.items()
         }
         network = network_key(architecture, twin, dtype, self._layout)
-        self._key = key_of(network, backend.built_with, shapes, attention_setting())
+        self._key = key_of(network, backend.built_with, shapes, cut_settings())
 
     def suits(self, manifest: Manifest, size: Size, control: bool) -> bool:
         rows_suit = self._shapes == ANY or size.rows == manifest.profile.opt.rows

@@ -15,8 +15,8 @@ from ..runtime.engine import Backend
 from ..runtime.errors import BundleError
 from ..runtime.legacy_file import starts_as_anvil_bundle
 from ..runtime.progress import OnProgress, part_of
-from .attention_choice import attention_setting, may_cut
 from .build import REFIT, build_checked, input_weights
+from .cut_choice import cut_settings, may_cut
 from .description import describe_model
 from .effective_weights import EffectiveWeights
 from .graph import GraphSpec
@@ -57,7 +57,7 @@ def export_bundle(
         announce(patching.report(len(patched)))
     identity = key_of(
         spec.key, spec.fp8, spec.profile.to_json(), weight_mode, backend.built_with, digests, patched, description,
-        model_digests, attention_setting(),
+        model_digests, cut_settings(),
     )  # fmt: skip
     if widened := [name for name in weights if sources[name].is_fp8 and not spec.fp8]:
         count = sum(spec.weights[name].numel() for name in widened)

@@ -1,17 +1,18 @@
-"""Cuts a graph at its large attentions. Pieces that differ only in their weights come out as one."""
+"""Cuts a graph around the steps that PyTorch takes over. Pieces that differ only in their weights come out as one."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..runtime.cut_program import Attend, Program, RunPiece, input_name, output_name
+from ..runtime.cut_program import Attend, Multiply, Program, RunPiece, Step, input_name, output_name
 from ..runtime.engine import Shape, ShapeRange
+from .outside_steps import ProductFinder, take_out_attentions, tokens_if_plain
 from .value_shapes import ShapeFinder, Value
 
 # Of queries and of keys, at the tuned size. Below it a cut costs more than a faster kernel saves.
 LEAST_TOKENS = 512
 _FUSED_WITH_THEIR_READER = ("Split", "QuantizeLinear", "DequantizeLinear")
-_SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 
 
 class Piece(NamedTuple):
@@ -22,96 +23,106 @@ class Piece(NamedTuple):
 class Cut(NamedTuple):
     pieces: list[Piece]
     program: Program
+    query_bytes: int  # of the largest attention, at the tuned size
+
+    @property
+    def has_products(self) -> bool:
+        return any(isinstance(step, Multiply) for step in self.program.steps)
 
 
-def cuts_at_attention(graph: bytes, shapes: Mapping[str, ShapeRange]) -> Iterator[Cut]:
-    """At every attention that is worth it, and then again and again without those that have the fewest tokens."""
+def cuts_at_attention(graph: bytes, shapes: Mapping[str, ShapeRange], products: bool = False) -> Iterator[Cut]:
+    """At every attention that is worth it, and then again and again without those that have the fewest tokens.
+
+    With `products`, each is also cut at the large matrix products.
+    """
     import onnx
 
     model = onnx.load_from_string(graph)
     ends = [{name: shape[end] for name, shape in shapes.items()} for end in range(3)]
     tuned = ShapeFinder(model).values(ends[1])
-    tokens = {node.output[0]: _tokens_if_plain(node, tuned) for node in model.graph.node}
+    tokens = {node.output[0]: tokens_if_plain(node, tuned) for node in model.graph.node}
     for least in sorted({count for count in tokens.values() if count >= LEAST_TOKENS}):
         cuts = {name for name, count in tokens.items() if count >= least}
-        yield _cut(onnx.load_from_string(graph), cuts, ends)
+        yield _cut(onnx.load_from_string(graph), cuts, ends, products)
 
 
-def _cut(model: Any, cuts: Collection[str], ends: list[dict[str, Shape]]) -> Cut:
-    finder = ShapeFinder(model)
-    attentions = _take_out(model.graph, cuts)
-    writer = _PieceWriter(model, [finder.values(end) for end in ends])
-    groups = _nodes_by_piece(model.graph, attentions)
+def _cut(model: Any, cuts: Collection[str], ends: list[dict[str, Shape]], products: bool) -> Cut:
+    graph, finder = model.graph, ShapeFinder(model)
+    attentions = take_out_attentions(graph, cuts)
+    values = [finder.values(end) for end in ends]
+    outside: list[Attend | Multiply] = list(attentions)
+    outside += ProductFinder(graph, values, attentions).products() if products else ()
+    position = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    outside.sort(key=lambda step: position[step.outputs[0]])
+    awaited = _awaited_steps(graph, outside)
+    stages = _stages(outside, awaited)
+    writer = _PieceWriter(model, values)
+    groups = _nodes_by_piece(graph, stages, awaited)
     reads = [_read_from_outside(nodes, writer.initializers) for nodes in groups]
-    asked = {model.graph.output[0].name, *(name for names in reads for name in names)}
-    asked |= {name for attention in attentions for name in attention.inputs}
+    asked = {graph.output[0].name, *(name for names in reads for name in names)}
+    asked |= {name for step in outside for name in step.inputs}
 
     pieces: list[Piece] = []
     known: dict[Any, int] = {}
-    steps: list[RunPiece | Attend] = []
-    for index, (nodes, inputs) in enumerate(zip(groups, reads, strict=True)):
-        outputs = [name for node in nodes for name in node.output if name in asked]
-        piece = writer.piece(nodes, inputs, outputs)
-        key = (piece.onnx, *piece.shapes.items())
-        if known.setdefault(key, len(pieces)) == len(pieces):
-            pieces.append(piece)
-        steps += [RunPiece(known[key], inputs, outputs), *attentions[index : index + 1]]
-    return Cut(pieces, Program([value.name for value in model.graph.input], steps))
+    steps: list[Step] = []
+    for nodes, inputs, stage in zip(groups, reads, stages, strict=True):
+        if nodes:
+            outputs = [name for node in nodes for name in node.output if name in asked]
+            piece = writer.piece(nodes, inputs, outputs)
+            key = (piece.onnx, *piece.shapes.items())
+            if known.setdefault(key, len(pieces)) == len(pieces):
+                pieces.append(piece)
+            steps.append(RunPiece(known[key], inputs, outputs))
+        steps += stage
+    query_bytes = max(values[1][attention.inputs[0]].nbytes for attention in attentions)
+    return Cut(pieces, Program([value.name for value in graph.input], steps), query_bytes)
 
 
-def _tokens_if_plain(node: Any, values: Mapping[str, Value]) -> int:
-    """0 for any node but an attention that PyTorch can take over."""
-    if node.op_type != "Attention" or any(node.input[3:]) or any(node.output[1:]):
-        return 0
-    query, key, value = (values[name].shape for name in node.input[:3])
-    is_plain = not any(each.i or each.f for each in node.attribute if each.name in ("is_causal", "softcap"))
-    has_equal_heads = len(query) == 4 and query[1::2] == key[1::2] == value[1::2]
-    return min(query[2], key[2]) if is_plain and has_equal_heads else 0
-
-
-def _take_out(graph: Any, cuts: Collection[str]) -> list[Attend]:
-    """Values cross a cut with tokens before heads, as the layers on both sides have them, so the transposes cancel."""
-    from onnx import NodeProto, helper
-
-    def swap(source: str, target: str) -> Any:
-        return helper.make_node("Transpose", [source], [target], perm=_SWAP_HEADS_AND_TOKENS)
-
-    nodes, attentions = [], []
+def _awaited_steps(graph: Any, outside: Sequence[Attend | Multiply]) -> dict[str, int]:
+    """The last step that each value of the pieces depends on, or -1."""
+    made_by = {step.outputs[0]: index for index, step in enumerate(outside)}
+    awaited: dict[str, int] = {}
     for node in graph.node:
-        if (name := node.output[0]) not in cuts:
-            nodes.append(NodeProto.FromString(node.SerializeToString()))
-            continue
-        scale = next((each.f for each in node.attribute if each.name == "scale"), None)
-        attention = Attend([f"{name}/{part}" for part in "qkv"], [f"{name}/mixed"], scale)
-        attentions.append(attention)
-        nodes += map(swap, node.input, attention.inputs)
-        # It stands for the attention, whose result has the query's shape.
-        nodes += [
-            helper.make_node("Identity", attention.inputs[:1], attention.outputs),
-            swap(attention.outputs[0], name),
-        ]
-    del graph.node[:]
-    graph.node.extend(nodes)
-    return attentions
+        last = max((made_by.get(name, awaited.get(name, -1)) for name in node.input), default=-1)
+        awaited |= {name: last for name in node.output if name and name not in made_by}
+    return awaited
 
 
-def _nodes_by_piece(graph: Any, attentions: list[Attend]) -> list[list[Any]]:
+def _stages(outside: Sequence[Attend | Multiply], awaited: Mapping[str, int]) -> list[list[Attend | Multiply]]:
+    """The steps after each piece. A new piece starts only where nodes have to wait for one of those steps."""
+    stages: list[list[Attend | Multiply]] = [[]]
+    for index, step in enumerate(outside):
+        if any(awaited.get(name, -1) >= index - len(stages[-1]) for name in step.inputs):
+            stages.append([])
+        stages[-1].append(step)
+    return [*stages, []]
+
+
+def _nodes_by_piece(graph: Any, stages: list[list[Attend | Multiply]], awaited: Mapping[str, int]) -> list[list[Any]]:
     """A node runs as late as it can. One that costs nothing runs again wherever it is needed, to save a copy."""
     from_shapes = {"", *(tensor.name for tensor in graph.initializer)}
     for node in graph.node:
         if node.op_type == "Shape" or from_shapes.issuperset(node.input):
             from_shapes.update(node.output)
     needed: dict[str, set[int]] = defaultdict(set)
-    needed[graph.output[0].name].add(len(attentions))
-    for index, attention in enumerate(attentions):
-        needed.update({name: {index} for name in attention.inputs})
-    attended = {attention.outputs[0] for attention in attentions}
-    groups: list[list[Any]] = [[] for _ in range(len(attentions) + 1)]
+    needed[graph.output[0].name].add(len(stages) - 1)
+    for index, stage in enumerate(stages):
+        for name in (name for step in stage for name in step.inputs):
+            needed[name].add(index)
+    made_outside = {step.outputs[0] for stage in stages for step in stage}
+    starts = [0, *itertools.accumulate(map(len, stages))]
+    kinds = [{type(step) for step in stage} for stage in stages]
+    before_attention = {at for at, pair in enumerate(itertools.pairwise(kinds), 1) if pair == ({Multiply}, {Attend})}
+    groups: list[list[Any]] = [[] for _ in stages]
     for node in reversed(graph.node):
-        places = {place for name in node.output if name for place in needed[name]}
-        if places and node.output[0] not in attended:
+        places = {place for name in node.output if name and name not in made_outside for place in needed[name]}
+        if places:
+            # The text's layers go along with the picture's. So the first block's piece equals those of the others.
+            first = min(places)
+            if node.op_type == "MatMul" and first in before_attention and awaited[node.output[0]] < starts[first - 1]:
+                first -= 1
             is_free = node.output[0] in from_shapes or node.op_type in _FUSED_WITH_THEIR_READER
-            for place in places if is_free else [min(places)]:
+            for place in places if is_free else [first]:
                 groups[place].append(node)
                 for name in node.input:
                     needed[name].add(place)

@@ -1,4 +1,4 @@
-"""Builds a graph whole, or in pieces around PyTorch's attention where that is faster."""
+"""Builds a graph whole, or in pieces around PyTorch's attention and matrix products where those are faster."""
 
 import functools
 import logging
@@ -16,7 +16,7 @@ from ..runtime.dtypes import FP8
 from ..runtime.engine import Backend, Plan, Shape, ShapeRange
 from ..runtime.errors import BackendError
 from ..runtime.progress import OnProgress, side_by_side
-from .attention_choice import PYTORCH, attention_setting, may_cut, pytorch_attends_faster
+from .cut_choice import ATTENTION, PRODUCTS, PYTORCH, may_cut, pytorch_is_faster
 from .cutting import Cut, cuts_at_attention
 from .graph import GraphSpec
 from .resources import needs_of_build, require_room
@@ -33,6 +33,8 @@ _PROFILE_BYTES = 85 * 10**6
 _PROFILES_SHARE, _BESIDE_WEIGHTS = 0.1, 11 * 10**8
 # Cut, a UNet takes this much more scratch than in PyTorch. It comes out of that share.
 _UNET_SCRATCH_BYTES = 240 * 10**6
+# Cut at its products too, a transformer needs less for activations than in PyTorch, by this many times its queries.
+_SAVED_QUERIES = 4
 # Below this area, a call takes too little time to repay a second profile.
 _LEAST_TUNED_PIXELS = 256 * 256
 
@@ -46,7 +48,7 @@ class Recipe:
 
     @property
     def most_profiles(self) -> int:
-        if attention_setting() == PYTORCH:
+        if ATTENTION.setting == PYTORCH:
             return sys.maxsize
         scratch = _UNET_SCRATCH_BYTES if _is_unet(self.spec) else 0
         return int((_PROFILES_SHARE * (self.spec.total_bytes + _BESIDE_WEIGHTS) - scratch) / _PROFILE_BYTES)
@@ -101,16 +103,33 @@ def affordable_cut(recipe: Recipe, tunes: bool) -> Cut | None:
     return next((cut for cut in cuts if each * len(cut.pieces) <= recipe.most_profiles), None)
 
 
+def affordable_cut_at_products(recipe: Recipe) -> Cut | None:
+    """Only the finest will do, as it leaves nothing in the pieces that would need tuned kernels."""
+    cut = next(cuts_at_attention(recipe.graph, recipe.spec.shape_ranges(), products=True), None)
+    if cut is None or not cut.has_products:
+        return None
+    allowed = recipe.most_profiles + _SAVED_QUERIES * cut.query_bytes // _PROFILE_BYTES
+    return cut if PRODUCTS.setting == PYTORCH or len(cut.pieces) <= allowed else None
+
+
 def pieces_to_tune(recipe: Recipe, cut: Cut) -> list[int]:
     """As many as VRAM allows, those that run most often first."""
+    if cut.has_products:
+        return []
     ranged = [index for index, _ in _uses(cut.program).most_common() if cut.pieces[index].shapes]
     return ranged[: recipe.most_profiles - len(cut.pieces)]
 
 
 def _cut_if_faster(backend: Backend, recipe: Recipe, tunes: bool, cache: DiskCache) -> Cut | None:
+    is_faster = functools.partial(pytorch_is_faster, backend=backend, dtype=recipe.spec.dtype, cache=cache)
     try:
+        # A UNet's products differ from level to level, and would need dozens of pieces.
+        if may_cut(backend, PRODUCTS) and not _is_unet(recipe.spec) and not recipe.spec.fp8:
+            cut = affordable_cut_at_products(recipe)
+            if cut and is_faster(ATTENTION) and is_faster(PRODUCTS):
+                return cut
         cut = affordable_cut(recipe, tunes)
-        return cut if cut and pytorch_attends_faster(backend, recipe.spec.dtype, cache) else None
+        return cut if cut and is_faster(ATTENTION) else None
     except Exception:  # an undeclared network may hold any op, and the measurement may not fit in VRAM
         logger.warning("TensorRT Anvil could not cut this graph at attention, so it stays whole.", exc_info=True)
         return None
@@ -123,14 +142,14 @@ def _build_whole(backend: Backend, recipe: Recipe, on_progress: OnProgress, tune
 
 
 def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnProgress, tunes: bool) -> Plan:
-    """A piece that several steps share takes their constants as inputs."""
+    """A piece that several steps share takes their constants as inputs. So does PyTorch."""
     constants, uses = recipe.constants, _uses(cut.program)
     to_tune = pieces_to_tune(recipe, cut) if tunes else []
     plan = {PROGRAM: cut.program.to_tensor()}
     inside: dict[int, dict[str, str]] = {index: {} for index in uses}
-    for step in (step for step in cut.program.steps if isinstance(step, RunPiece)):
+    for step in cut.program.steps:
         read = {input_name(at): name for at, name in enumerate(step.inputs) if name in constants}
-        if uses[step.piece] == 1:
+        if isinstance(step, RunPiece) and uses[step.piece] == 1:
             inside[step.piece] = read
         else:
             plan |= {WEIGHT + name: constants[name] for name in read.values()}

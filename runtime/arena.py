@@ -2,42 +2,104 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
+_ALIGNMENT = 512
+
+
+class Seating(NamedTuple):
+    """Where each of a round's requests lies in one buffer."""
+
+    offsets: list[int]
+    scratch_bytes: int  # from offset 0, as a backend may do more work when its scratch moves
+    total_bytes: int
+
+
+@dataclass
+class _Request:
+    size: int
+    first_step: int
+    last_step: int
+    is_scratch: bool = False
+
 
 class Arena:
-    """The same requests in the same order get the same addresses, so a CUDA graph can record the second round."""
+    """Every round must make the same requests. The first notes how long each is kept, unless `seating` is known.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._buffers: list[torch.Tensor] = []
-        self._busy: set[int] = set()
-        self._scratch = self._allocate(0)
+    Later ones get fixed places in one buffer, so a CUDA graph can record them.
+    """
+
+    def __init__(self, device: torch.device, seating: Seating | None = None) -> None:
+        self._device, self.seating = device, seating
+        self._buffer = self._allocate(seating.total_bytes if seating else 0)  # until then, only scratch
+        self._requests: list[_Request] = []
+        self._kept: list[tuple[torch.Tensor, _Request]] = []
+        self._step = self._taken = 0
 
     @property
     def nbytes(self) -> int:
-        return sum(buffer.nbytes for buffer in (self._scratch, *self._buffers))
+        return self.seating.total_bytes if self.seating else self._buffer.nbytes
+
+    def start_round(self) -> None:
+        self._requests, self._kept, self._step, self._taken = [], [], 0, 0
+        self._grow(self.nbytes)
+
+    def start_step(self, kept: Iterable[torch.Tensor]) -> None:
+        """Everything but `kept` is free again."""
+        self._step += 1
+        addresses = {tensor.data_ptr() for tensor in kept}
+        self._kept = [(tensor, request) for tensor, request in self._kept if tensor.data_ptr() in addresses]
+        for _, request in self._kept:
+            request.last_step = self._step
+
+    def end_round(self) -> None:
+        if self.seating is None:
+            self.seating, self._kept, self._buffer = _seating_for(self._requests), [], self._allocate(0)
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
-        # Only an exact fit, or which buffer a value gets would depend on those that later steps have added.
-        free = (each for each in self._buffers if each.nbytes == size and each.data_ptr() not in self._busy)
-        if (buffer := next(free, None)) is None:
-            self._buffers.append(buffer := self._allocate(size))
-        self._busy.add(buffer.data_ptr())
-        return buffer.view(dtype).view(shape)
-
-    def keep_only(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._busy = {tensor.data_ptr() for tensor in tensors}
+        if self.seating is None:
+            self._requests.append(request := _Request(size, self._step, self._step))
+            self._kept.append((memory := self._allocate(size), request))
+        else:
+            memory = self._buffer.narrow(0, self.seating.offsets[self._taken], size)
+            self._taken += 1
+        return memory.view(dtype).view(shape)
 
     def scratch(self, size: int) -> torch.Tensor:
-        """Valid until the next request for it."""
-        if size > self._scratch.nbytes:
-            self._scratch = self._allocate(0)  # so that the old memory can serve the new size
-            self._scratch = self._allocate(size)
-        return self._scratch
+        """Valid until the next step."""
+        if self.seating is not None:
+            return self._buffer[: self.seating.scratch_bytes]
+        self._requests.append(_Request(size, self._step, self._step, is_scratch=True))
+        self._grow(size)
+        return self._buffer
+
+    def _grow(self, size: int) -> None:
+        if size > self._buffer.nbytes:
+            self._buffer = self._allocate(0)  # so that the old memory can serve the new size
+            self._buffer = self._allocate(size)
 
     def _allocate(self, size: int) -> torch.Tensor:
         with torch.inference_mode(False):
             return torch.empty(size, dtype=torch.uint8, device=self._device)
+
+
+def _seating_for(requests: list[_Request]) -> Seating:
+    """Scratch first and then the largest first, each at the lowest offset that is free for all of its steps."""
+    occupied: dict[int, list[tuple[int, int]]] = {}  # by step
+    offsets, total = {}, 0
+    for index, request in sorted(enumerate(requests), key=lambda each: (not each[1].is_scratch, -each[1].size)):
+        steps = [occupied.setdefault(step, []) for step in range(request.first_step, request.last_step + 1)]
+        size, offset = -(-request.size // _ALIGNMENT) * _ALIGNMENT, 0
+        for start, stop in () if request.is_scratch else sorted({span for spans in steps for span in spans}):
+            if offset + size <= start:
+                break
+            offset = max(offset, stop)
+        for spans in steps:
+            spans.append((offset, offset + size))
+        offsets[index], total = offset, max(total, offset + size)
+    scratch = max((request.size for request in requests if request.is_scratch), default=0)
+    return Seating([offsets[index] for index, each in enumerate(requests) if not each.is_scratch], scratch, total)

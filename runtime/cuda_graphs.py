@@ -16,17 +16,24 @@ def captured(work: Callable[[], object], stream: torch.cuda.Stream | None) -> to
     graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
     gc.disable()  # closing an abandoned engine would wait for the GPU too
     try:
+        _forget_cublas_workspaces()
         with torch.cuda.stream(stream):
             # Other threads, such as ComfyUI's server, may use CUDA meanwhile.
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 work()
             finally:
+                _forget_cublas_workspaces()
                 graph.capture_end()
     finally:
         if collects:
             gc.enable()
     return graph
+
+
+def _forget_cublas_workspaces() -> None:
+    """So that a graph has one of its own. PyTorch may free the shared ones while the graph still uses them."""
+    torch._C._cuda_clearCublasWorkspaces()
 
 
 def may_allocate_in_capture(size: int, device: torch.device) -> bool:

@@ -1,27 +1,37 @@
-"""Runs a graph that is cut at attention: an engine for each piece and PyTorch between them, in one CUDA graph."""
+"""Runs a cut graph: an engine for each piece and PyTorch between them, in one CUDA graph."""
 
 import contextlib
+import functools
 import logging
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .arena import Arena
+from .arena import Arena, Seating
 from .cuda_graphs import captured, free_graph_memory, may_allocate_in_capture
-from .cut_program import PROGRAM, WEIGHT, Attend, Program, RunPiece, input_name, output_name, part_of_plan, piece_prefix
-from .engine import Backend, Engine, Inputs, Layout, Plan, ShapeRange, layout_of
+from .cut_program import (
+    PROGRAM,
+    WEIGHT,
+    Attend,
+    Multiply,
+    Program,
+    RunPiece,
+    Step,
+    input_name,
+    output_name,
+    part_of_plan,
+    piece_prefix,
+)
+from .dtypes import named_dtype
+from .engine import Backend, Engine, Inputs, Layout, Plan, Shape, ShapeRange, layout_of
 from .errors import REEXPORT, BackendError
 from .placement import free_pinned_memory, is_readable
+from .pytorch_steps import attend, multiply
 
 logger = logging.getLogger(__name__)
-
-# In a fixed order, so that every run picks the same kernel.
-_KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def load_plan(backend: Backend, plan: Plan, graph_key: str) -> Engine:
@@ -29,18 +39,16 @@ def load_plan(backend: Backend, plan: Plan, graph_key: str) -> Engine:
 
 
 def staging_bytes(plan: Plan, bound: Mapping[str, torch.Tensor]) -> int:
-    """The most VRAM that a call takes for copies of streamed matrices. Steps pass on buffers of equal size."""
-    buffers: Counter[int] = Counter()
-    for step in Program.from_tensor(plan[PROGRAM]).steps if PROGRAM in plan else ():
-        buffers |= Counter(bound[name].nbytes for name in step.inputs if name in bound and bound[name].ndim == 2)
-    return sum(buffers.elements())
+    """The most VRAM that a call takes for copies of streamed matrices. Each lasts for one step."""
+    matrices = {name: weight.nbytes for name, weight in bound.items() if weight.ndim == 2}
+    steps = Program.from_tensor(plan[PROGRAM]).steps if PROGRAM in plan else ()
+    return max((sum(matrices.get(name, 0) for name in step.inputs) for step in steps), default=0)
 
 
-def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None = None) -> torch.Tensor:
-    """All are rows x tokens x heads x width."""
-    with sdpa_kernel(_KERNELS, set_priority=True):
-        q, k, v = (each.transpose(1, 2) for each in (query, key, value))
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2).contiguous()
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all engines, as cuBLAS keeps a workspace for each stream that it meets."""
+    return torch.cuda.Stream(device)
 
 
 @dataclass
@@ -60,8 +68,9 @@ class CutEngine(Engine):
         self._pieces: dict[int, Engine] = {}
         self._bound: dict[str, torch.Tensor] = {}
         self._workspace: _Workspace | None = None
-        self._stream = self._last_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self._stream = self._last_stream = _side_stream(self.device) if self.device.type == "cuda" else None
         self._has_said_uncaptured = False
+        self._seating: dict[tuple[Layout, frozenset[str]], Seating | None] = {}  # the latest, for the next sampler
         self._program = Program.from_tensor(plan[PROGRAM])
         self._last_read = {name: index for index, step in enumerate(self._program.steps) for name in step.inputs}
         with torch.inference_mode(False):
@@ -76,6 +85,10 @@ class CutEngine(Engine):
         self._dtypes = {
             name: self._taken[index][own] for name, index, own in self._reads() if own in self._taken[index]
         }
+        self._multiplied: dict[str, Shape] = {}  # the weights that PyTorch reads
+        for step in (step for step in self._program.steps if isinstance(step, Multiply)):
+            self._multiplied |= step.weight_shapes
+            self._dtypes |= dict.fromkeys(step.weight_shapes, named_dtype(step.dtype))
 
     @property
     def is_capturable(self) -> bool:
@@ -123,12 +136,16 @@ class CutEngine(Engine):
                 buffer.copy_(inputs[name])  # type: ignore[arg-type]
             # A capture costs more than a launch, so it waits until the same shapes come twice in a row.
             if space.output is not None and space.graph is None and self._can_capture(space):
+                with self._aside():
+                    self._start_round(space)
                 space.graph = captured(lambda: self._run_steps(space), self._stream)
             if space.graph is not None:
                 space.graph.replay()
             else:
                 with self._aside():
+                    self._start_round(space)
                     self._run_steps(space)
+                self._seating = {self._seating_key(layout): space.arena.seating}
             assert space.output is not None
             return space.output.clone()
 
@@ -141,7 +158,8 @@ class CutEngine(Engine):
     def input_shapes(self) -> dict[str, ShapeRange]:
         shapes = {index: piece.input_shapes() for index, piece in self._pieces.items()}
         taken = self.input_dtypes()
-        return {name: shapes[index][own] for name, index, own in self._reads() if name in taken}
+        fixed = {name: ShapeRange(shape, shape, shape) for name, shape in self._multiplied.items() if name in taken}
+        return fixed | {name: shapes[index][own] for name, index, own in self._reads() if name in taken}
 
     def input_dtypes(self) -> dict[str, torch.dtype]:
         return {name: dtype for name, dtype in self._dtypes.items() if name not in self._own}
@@ -201,7 +219,7 @@ class CutEngine(Engine):
         sizes = {name: math.prod(shape) * dtype.itemsize for name, shape, dtype, is_zero in read if is_zero}
         # Outside inference mode, so that callers in either mode can write to the buffers.
         with torch.inference_mode(False):
-            space = _Workspace(layout, {}, {}, Arena(self.device))
+            space = _Workspace(layout, {}, {}, Arena(self.device, self._seating.get(self._seating_key(layout))))
             zeros = torch.zeros(max(sizes.values(), default=0), dtype=torch.uint8, device=self.device)
             for name, shape, dtype, is_zero in read:
                 if is_zero:
@@ -210,28 +228,52 @@ class CutEngine(Engine):
                     space.inputs[name] = torch.empty(shape, dtype=dtype, device=self.device)
         return space
 
+    def _seating_key(self, layout: Layout) -> tuple[Layout, frozenset[str]]:
+        return layout, frozenset(name for name, weight in self._bound.items() if weight.device != self.device)
+
+    def _start_round(self, space: _Workspace) -> None:
+        """Apart from the steps, so that a CUDA graph does not record it."""
+        space.output = None
+        space.arena.start_round()
+
     def _run_steps(self, space: _Workspace) -> None:
-        given, space.output = {**self._own, **self._bound, **space.inputs, **space.zeros}, None
+        given = {**self._own, **self._bound, **space.inputs, **space.zeros}
         alive: dict[str, torch.Tensor] = {}
         for index, step in enumerate(self._program.steps):
             alive = {name: value for name, value in alive.items() if self._last_read.get(name, -1) >= index}
-            space.arena.keep_only(alive.values())
+            space.arena.start_step(alive.values())
             values = [alive.get(name, given.get(name)) for name in step.inputs]
             alive.update(zip(step.outputs, self._run_step(step, values, space), strict=True))
+        space.arena.end_round()
         space.output = alive[self._program.steps[-1].outputs[0]]
 
-    def _run_step(self, step: RunPiece | Attend, values: list[Any], space: _Workspace) -> list[torch.Tensor]:
+    def _run_step(self, step: Step, values: list[Any], space: _Workspace) -> list[torch.Tensor]:
         if isinstance(step, Attend):
             space.attention_bytes = max(space.attention_bytes, 2 * values[0].nbytes)
             return [attend(values[0], values[1], values[2], step.scale)]
+        if isinstance(step, Multiply):
+            return [self._multiply(step, values, space.arena)]
         named = {input_name(at): value for at, value in enumerate(values) if input_name(at) in self._taken[step.piece]}
-        for name, streamed in named.items():
-            if streamed.device != self.device:
-                named[name] = space.arena.take(streamed.shape, streamed.dtype).copy_(streamed, non_blocking=True)
-        results = self._pieces[step.piece].run_within(named, space.arena)
+        staged = {name: self._staged(value, space.arena) for name, value in named.items()}
+        results = self._pieces[step.piece].run_within(staged, space.arena)
         if results.keys() != set(map(output_name, range(len(step.outputs)))):
             raise BackendError(f"A piece of the engine gives {list(results)!r:.200}, which is not its plan. {REEXPORT}")
         return [results[output_name(at)] for at in range(len(step.outputs))]
+
+    def _multiply(self, step: Multiply, values: list[Any], arena: Arena) -> torch.Tensor:
+        factors = [factor.flatten(min(step.axes, factor.ndim) - 1) for factor in values[: step.factors]]
+        weights = values[step.factors :]
+        found = [*(weight.shape for weight in weights), sum(factor.shape[-1] for factor in factors)]
+        if found != [*step.weight_shapes.values(), step.shape[1]]:
+            raise BackendError(f"The engine's product with a matrix of {step.shape} was given {found}. {REEXPORT}")
+        matrix, *bias = (self._staged(weight[slice(*step.channels)], arena) for weight in weights)
+        return multiply(factors, matrix, bias[0] if bias else None, step.gelu, arena)
+
+    def _staged(self, value: torch.Tensor, arena: Arena) -> torch.Tensor:
+        """A streamed matrix is copied, as a product would read it from RAM many times."""
+        if value.device == self.device:
+            return value
+        return arena.take(value.shape, value.dtype).copy_(value, non_blocking=True)
 
     def _follow_current_stream(self) -> None:
         if self._last_stream is not None and (stream := torch.cuda.current_stream()) != self._last_stream:

@@ -1,4 +1,4 @@
-"""The steps of a graph that is cut at attention, as a plan stores them."""
+"""The steps of a cut graph, as a plan stores them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .dtypes import ONNX_TYPES, dtype_name
 from .engine import Plan
 
 PROGRAM = "program"
@@ -43,11 +44,31 @@ class Attend(NamedTuple):
     scale: float | None
 
 
+class Multiply(NamedTuple):
+    """Some of a linear layer's channels."""
+
+    inputs: list[str]  # the factors, which it takes side by side, its matrix, and its bias if it has one
+    outputs: list[str]
+    factors: int
+    axes: int  # of its result. A factor with one more has heads.
+    shape: list[int]  # the matrix's
+    dtype: str
+    channels: list[int]  # start and stop
+    gelu: str | None  # the `approximate` of a GELU that follows
+
+    @property
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict(zip(self.inputs[self.factors :], (tuple(self.shape), tuple(self.shape[:1])), strict=False))
+
+
+Step = RunPiece | Attend | Multiply
+
+
 class Program(NamedTuple):
     """Its result is the last step's one output."""
 
     inputs: list[str]  # weights too
-    steps: list[RunPiece | Attend]
+    steps: list[Step]
 
     @property
     def pieces(self) -> list[int]:
@@ -62,7 +83,7 @@ class Program(NamedTuple):
         """Raises ValueError for anything but a program that can run."""
         try:
             data = json.loads(tensor.numpy().tobytes())
-            steps = [RunPiece(**step) if "piece" in step else Attend(**step) for step in data["steps"]]
+            steps = list(map(_step, data["steps"]))
             known = set(_names(data["inputs"]))
             for step in steps:
                 if not known.issuperset(_names(step.inputs)) or not _is_whole(step):
@@ -75,13 +96,27 @@ class Program(NamedTuple):
         return cls(data["inputs"], steps)
 
 
+def _step(data: Any) -> Step:
+    return RunPiece(**data) if "piece" in data else Multiply(**data) if "factors" in data else Attend(**data)
+
+
 def _names(value: Any) -> list[str]:
     if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
         raise ValueError(f"{value!r:.200} is not a list of names")
     return value
 
 
-def _is_whole(step: RunPiece | Attend) -> bool:
+def _is_whole(step: Step) -> bool:
     if isinstance(step, RunPiece):
         return type(step.piece) is int
+    if isinstance(step, Multiply):
+        (channels, _), (start, stop) = step.shape, step.channels
+        return (
+            all(type(count) is int for count in (step.factors, step.axes, *step.shape, start, stop))
+            and 0 <= start < stop <= channels
+            and 0 < step.factors < len(step.inputs) <= step.factors + 2
+            and len(step.outputs) == 1 < step.axes
+            and step.dtype in map(dtype_name, ONNX_TYPES)
+            and step.gelu in (None, "none", "tanh")
+        )
     return (len(step.inputs), len(step.outputs)) == (3, 1) and (step.scale is None or type(step.scale) is float)

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.bridge import folders, loaded_engine
-from comfyui_tensorrt_anvil.export import attention_choice, cutting
+from comfyui_tensorrt_anvil.export import cut_choice, cutting
 from comfyui_tensorrt_anvil.export.verify import relative_error
 from comfyui_tensorrt_anvil.runtime import cuda_graphs, cut_engine
-from comfyui_tensorrt_anvil.runtime.arena import Arena
 from comfyui_tensorrt_anvil.runtime.backends import open_backend
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
 from comfyui_tensorrt_anvil.runtime.cut_engine import CutEngine
@@ -38,6 +37,7 @@ from support.table import CASES
 @pytest.fixture(autouse=True)
 def always_cut(comfyui, monkeypatch):
     monkeypatch.setenv("ANVIL_ATTENTION", "pytorch")
+    monkeypatch.setenv("ANVIL_PRODUCTS", "engine")
     monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
 
 
@@ -114,14 +114,15 @@ def test_a_sampler_replays_one_cuda_graph_and_gives_its_memory_back(monkeypatch)
 
 
 @pytest.mark.gpu
-def test_the_choice_is_measured_once(monkeypatch, empty_cache):
-    monkeypatch.delenv("ANVIL_ATTENTION")
+@pytest.mark.parametrize("work", [cut_choice.ATTENTION, cut_choice.PRODUCTS], ids=["attention", "products"])
+def test_the_choice_is_measured_once(monkeypatch, empty_cache, work):
+    monkeypatch.delenv(work.variable)
     opened = open_backend("tensorrt_rtx", comfy.model_management.get_torch_device(), folders.cache())
-    choice = attention_choice.pytorch_attends_faster(opened, torch.float16, folders.cache())
+    choice = cut_choice.pytorch_is_faster(work, opened, torch.float16, folders.cache())
     (file,) = empty_cache.glob("*.timings")
     assert all(0 < each < 1000 for each in json.loads(folders.cache().read(file.name)).values())
     folders.cache().write(file.name, json.dumps({"engine": 1 if choice else 3, "pytorch": 2}).encode())
-    assert attention_choice.pytorch_attends_faster(opened, torch.float16, folders.cache()) != choice
+    assert cut_choice.pytorch_is_faster(work, opened, torch.float16, folders.cache()) != choice
 
 
 def test_an_engine_that_must_stream_leaves_room_for_its_copies_and_grows_when_it_can(monkeypatch):
@@ -171,13 +172,3 @@ def test_a_damaged_program_is_refused(text):
     with pytest.raises(BundleError, match="damaged"):
         run_node("AnvilLoad", engine_name=folders.engine_name(path))
     path.unlink()
-
-
-def test_an_arena_reuses_what_is_no_longer_kept_and_repeats_its_addresses():
-    arena, rounds = Arena(torch.device("cpu")), []
-    for _ in range(2):
-        arena.keep_only([])
-        first, second = (arena.take((4, 8), torch.float16) for _ in range(2))
-        arena.keep_only([second])
-        rounds.append([each.data_ptr() for each in (first, second, arena.take((16,), torch.float32))])
-    assert rounds[0] == rounds[1] and rounds[0][0] == rounds[0][2] != rounds[0][1] and arena.nbytes == 128

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.bridge import loaded_engine
-from comfyui_tensorrt_anvil.export import cutting, resources
+from comfyui_tensorrt_anvil.export import cutting, outside_steps, resources
 from comfyui_tensorrt_anvil.runtime import placement
 from comfyui_tensorrt_anvil.runtime.errors import ShortageError
 
@@ -39,13 +39,18 @@ def test_as_many_matrices_as_needed_go_to_shared_pinned_blocks(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("attention", "precision"),
-    [("engine", "auto"), *(pytest.param("pytorch", each, marks=pytest.mark.full) for each in ("auto", "fp8"))],
+    ("cuts", "precision"),
+    [
+        ((), "auto"),
+        *(pytest.param(["ATTENTION"], each, marks=pytest.mark.full) for each in ("auto", "fp8")),
+        pytest.param(["ATTENTION", "PRODUCTS"], "auto", marks=pytest.mark.full),
+    ],
 )
-def test_a_streamed_engine_gives_the_same_picture_with_a_lora_and_comes_back(monkeypatch, log, attention, precision):
-    if attention == "pytorch":
-        monkeypatch.setenv("ANVIL_ATTENTION", attention)
+def test_a_streamed_engine_gives_the_same_picture_with_a_lora_and_comes_back(monkeypatch, log, cuts, precision):
+    for cut in cuts:
+        monkeypatch.setenv(f"ANVIL_{cut}", "pytorch")
         monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
+        monkeypatch.setattr(outside_steps, "LEAST_ELEMENTS", 1)
     fast = engine("flux", "tensorrt_rtx", precision=precision)
     patched = with_lora(fast, lora_file(kohya("flux")))
     plain, expected = sample(fast), sample(patched)

@@ -1,0 +1,124 @@
+"""Whose attention and whose matrix products are faster on this GPU, the backend's or PyTorch's. Measured once."""
+
+import itertools
+import json
+import logging
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ..runtime.cache import DiskCache, key_of
+from ..runtime.cuda_graphs import captured
+from ..runtime.dtypes import ONNX_TYPES
+from ..runtime.engine import Backend, Shape
+from ..runtime.errors import AnvilError
+from ..runtime.ort_backend import ONNXRUNTIME
+from ..runtime.progress import ignore_progress
+from ..runtime.pytorch_steps import attend
+
+logger = logging.getLogger(__name__)
+
+AUTO, ENGINE, PYTORCH = "auto", "engine", "pytorch"
+_TIMED_RUNS = 10
+_SWAP = {"perm": [0, 2, 1, 3]}
+
+
+class Work(NamedTuple):
+    name: str
+    variable: str
+    worth_a_cut: float  # times as fast
+    in_pytorch: Callable[..., torch.Tensor]
+    shapes: dict[str, Shape]  # of its inputs, and then of its result
+    nodes: list[tuple[str, list[str], str, dict[str, Any]]]
+
+    @property
+    def setting(self) -> str:
+        if (setting := os.environ.get(self.variable) or AUTO) not in (AUTO, ENGINE, PYTORCH):
+            raise AnvilError(f"{self.variable} is '{setting}'. Set it to {AUTO}, {ENGINE} or {PYTORCH}.")
+        return setting
+
+
+ATTENTION = Work(
+    "attention",
+    "ANVIL_ATTENTION",
+    1.25,
+    attend,
+    dict.fromkeys("qkvy", (2, 4096, 16, 64)),
+    [
+        *(("Transpose", [name], f"{name}/heads", _SWAP) for name in "qkv"),
+        ("Attention", [f"{name}/heads" for name in "qkv"], "y/heads", {}),
+        ("Transpose", ["y/heads"], "y", _SWAP),
+    ],
+)
+PRODUCTS = Work(
+    "a matrix product",
+    "ANVIL_PRODUCTS",
+    1.1,
+    torch.nn.functional.linear,
+    {"x": (2, 4096, 8192), "matrix": (2048, 8192), "y": (2, 4096, 2048)},
+    [("Transpose", ["matrix"], "columns", {"perm": [1, 0]}), ("MatMul", ["x", "columns"], "y", {})],
+)
+
+
+def cut_settings() -> tuple[str, str]:
+    return ATTENTION.setting, PRODUCTS.setting
+
+
+def may_cut(backend: Backend, work: Work = ATTENTION) -> bool:
+    can_measure = backend.device.type == "cuda" and backend.built_with.backend != ONNXRUNTIME
+    return work.setting == PYTORCH or (work.setting == AUTO and can_measure)
+
+
+def pytorch_is_faster(work: Work, backend: Backend, dtype: torch.dtype, cache: DiskCache) -> bool:
+    if work.setting == PYTORCH:
+        return True
+    name = f"{key_of(work.name, backend.built_with, torch.__version__, dtype)}.timings"
+    if (saved := cache.read(name)) is None:
+        cache.write(name, saved := json.dumps(_milliseconds(work, backend, dtype)).encode())
+    times = json.loads(saved)
+    ours, theirs = times[ENGINE], times[PYTORCH]
+    logger.info("TensorRT Anvil: %s takes %.2f ms in an engine and %.2f ms in PyTorch.", work.name, ours, theirs)
+    return bool(theirs * work.worth_a_cut < ours)
+
+
+def _milliseconds(work: Work, backend: Backend, dtype: torch.dtype) -> dict[str, float]:
+    engine = backend.load(backend.build(_graph(work, dtype), {}, {}, (), ignore_progress), f"{work.name} {dtype}")
+    try:
+        with torch.cuda.device(backend.device):
+            *inputs, _ = work.shapes.items()
+            seeded = torch.Generator(backend.device).manual_seed(0)
+            drawn = {
+                name: torch.randn(shape, generator=seeded, device=backend.device, dtype=dtype) for name, shape in inputs
+            }
+            engine.bind(drawn)
+            work.in_pytorch(*drawn.values())
+            # With a copy of the result, as the engine makes one.
+            in_pytorch = captured(lambda: work.in_pytorch(*drawn.values()).clone(), torch.cuda.Stream())
+            return {ENGINE: _fastest(lambda: engine.run({})), PYTORCH: _fastest(in_pytorch.replay)}
+    finally:
+        engine.close()
+
+
+def _fastest(work: Callable[[], object]) -> float:
+    """The runs are queued without a pause, so the host's time is not counted."""
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_TIMED_RUNS)]
+    for mark in marks:
+        work()
+        mark.record()
+    marks[-1].synchronize()
+    return float(min(before.elapsed_time(after) for before, after in itertools.pairwise(marks)))
+
+
+def _graph(work: Work, dtype: torch.dtype) -> bytes:
+    from onnx import helper
+
+    *inputs, output = (
+        helper.make_tensor_value_info(name, ONNX_TYPES[dtype], shape) for name, shape in work.shapes.items()
+    )
+    nodes = [helper.make_node(kind, given, [name], **settings) for kind, given, name, settings in work.nodes]
+    graph = helper.make_graph(nodes, work.name, inputs, [output])
+    return bytes(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10).SerializeToString()
+    )
