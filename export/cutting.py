@@ -1,8 +1,8 @@
 """Cuts a graph around the steps that PyTorch takes over. Pieces that differ only in their weights come out as one."""
 
-import itertools
+import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..runtime.cut_program import Attend, Multiply, Program, RunPiece, Step, input_name, output_name
@@ -12,6 +12,7 @@ from .value_shapes import ShapeFinder, Value
 
 # Of queries and of keys, at the tuned size. Below it a cut costs more than a faster kernel saves.
 LEAST_TOKENS = 512
+_FIRST = sys.maxsize  # the stage, before their number is known
 _FUSED_WITH_THEIR_READER = ("Split", "QuantizeLinear", "DequantizeLinear")
 
 
@@ -23,17 +24,16 @@ class Piece(NamedTuple):
 class Cut(NamedTuple):
     pieces: list[Piece]
     program: Program
-    query_bytes: int  # of the largest attention, at the tuned size
 
     @property
     def has_products(self) -> bool:
         return any(isinstance(step, Multiply) for step in self.program.steps)
 
 
-def cuts_at_attention(graph: bytes, shapes: Mapping[str, ShapeRange], products: bool = False) -> Iterator[Cut]:
+def cuts_at_attention(graph: bytes, shapes: Mapping[str, ShapeRange], matrices: Collection[str] = ()) -> Iterator[Cut]:
     """At every attention that is worth it, and then again and again without those that have the fewest tokens.
 
-    With `products`, each is also cut at the large matrix products.
+    Each is also cut at the products with `matrices`.
     """
     import onnx
 
@@ -43,29 +43,29 @@ def cuts_at_attention(graph: bytes, shapes: Mapping[str, ShapeRange], products: 
     tokens = {node.output[0]: tokens_if_plain(node, tuned) for node in model.graph.node}
     for least in sorted({count for count in tokens.values() if count >= LEAST_TOKENS}):
         cuts = {name for name, count in tokens.items() if count >= least}
-        yield _cut(onnx.load_from_string(graph), cuts, ends, products)
+        yield _cut(onnx.load_from_string(graph), cuts, ends, matrices)
 
 
-def _cut(model: Any, cuts: Collection[str], ends: list[dict[str, Shape]], products: bool) -> Cut:
+class _Stage(NamedTuple):
+    nodes: list[Any]  # of one piece
+    steps: list[Attend | Multiply]  # that follow it
+
+
+def _cut(model: Any, cuts: Collection[str], ends: list[dict[str, Shape]], matrices: Collection[str]) -> Cut:
     graph, finder = model.graph, ShapeFinder(model)
     attentions = take_out_attentions(graph, cuts)
     values = [finder.values(end) for end in ends]
-    outside: list[Attend | Multiply] = list(attentions)
-    outside += ProductFinder(graph, values, attentions).products() if products else ()
-    position = {name: index for index, node in enumerate(graph.node) for name in node.output}
-    outside.sort(key=lambda step: position[step.outputs[0]])
-    awaited = _awaited_steps(graph, outside)
-    stages = _stages(outside, awaited)
+    products, in_first = ProductFinder(graph, values, attentions).products(matrices)
+    stages = _stages(graph, [*attentions, *products], in_first)
     writer = _PieceWriter(model, values)
-    groups = _nodes_by_piece(graph, stages, awaited)
-    reads = [_read_from_outside(nodes, writer.initializers) for nodes in groups]
+    reads = [_read_from_outside(stage.nodes, writer.initializers) for stage in stages]
     asked = {graph.output[0].name, *(name for names in reads for name in names)}
-    asked |= {name for step in outside for name in step.inputs}
+    asked |= {name for stage in stages for step in stage.steps for name in step.inputs}
 
     pieces: list[Piece] = []
     known: dict[Any, int] = {}
     steps: list[Step] = []
-    for nodes, inputs, stage in zip(groups, reads, stages, strict=True):
+    for (nodes, outside), inputs in zip(stages, reads, strict=True):
         if nodes:
             outputs = [name for node in nodes for name in node.output if name in asked]
             piece = writer.piece(nodes, inputs, outputs)
@@ -73,60 +73,39 @@ def _cut(model: Any, cuts: Collection[str], ends: list[dict[str, Shape]], produc
             if known.setdefault(key, len(pieces)) == len(pieces):
                 pieces.append(piece)
             steps.append(RunPiece(known[key], inputs, outputs))
-        steps += stage
-    query_bytes = max(values[1][attention.inputs[0]].nbytes for attention in attentions)
-    return Cut(pieces, Program([value.name for value in graph.input], steps), query_bytes)
+        steps += outside
+    return Cut(pieces, Program([value.name for value in graph.input], steps))
 
 
-def _awaited_steps(graph: Any, outside: Sequence[Attend | Multiply]) -> dict[str, int]:
-    """The last step that each value of the pieces depends on, or -1."""
-    made_by = {step.outputs[0]: index for index, step in enumerate(outside)}
-    awaited: dict[str, int] = {}
-    for node in graph.node:
-        last = max((made_by.get(name, awaited.get(name, -1)) for name in node.input), default=-1)
-        awaited |= {name: last for name in node.output if name and name not in made_by}
-    return awaited
-
-
-def _stages(outside: Sequence[Attend | Multiply], awaited: Mapping[str, int]) -> list[list[Attend | Multiply]]:
-    """The steps after each piece. A new piece starts only where nodes have to wait for one of those steps."""
-    stages: list[list[Attend | Multiply]] = [[]]
-    for index, step in enumerate(outside):
-        if any(awaited.get(name, -1) >= index - len(stages[-1]) for name in step.inputs):
-            stages.append([])
-        stages[-1].append(step)
-    return [*stages, []]
-
-
-def _nodes_by_piece(graph: Any, stages: list[list[Attend | Multiply]], awaited: Mapping[str, int]) -> list[list[Any]]:
-    """A node runs as late as it can. One that costs nothing runs again wherever it is needed, to save a copy."""
+def _stages(graph: Any, outside: Iterable[Attend | Multiply], in_first: Iterable[str]) -> list[_Stage]:
+    """All runs as late as it can. A node that costs nothing runs again wherever it is needed, to save a copy."""
     from_shapes = {"", *(tensor.name for tensor in graph.initializer)}
     for node in graph.node:
         if node.op_type == "Shape" or from_shapes.issuperset(node.input):
             from_shapes.update(node.output)
-    needed: dict[str, set[int]] = defaultdict(set)
-    needed[graph.output[0].name].add(len(stages) - 1)
-    for index, stage in enumerate(stages):
-        for name in (name for step in stage for name in step.inputs):
-            needed[name].add(index)
-    made_outside = {step.outputs[0] for stage in stages for step in stage}
-    starts = [0, *itertools.accumulate(map(len, stages))]
-    kinds = [{type(step) for step in stage} for stage in stages]
-    before_attention = {at for at, pair in enumerate(itertools.pairwise(kinds), 1) if pair == ({Multiply}, {Attend})}
-    groups: list[list[Any]] = [[] for _ in stages]
+    made_by = {step.outputs[0]: step for step in outside}
+    # Stages are counted from the last. These are the ones whose pieces, and whose steps, read each value.
+    in_pieces = defaultdict(set, {name: {_FIRST} for name in in_first} | {graph.output[0].name: {0}})
+    in_steps: dict[str, set[int]] = defaultdict(set)
+    stages: dict[int, _Stage] = defaultdict(lambda: _Stage([], []))
+    placed: list[tuple[Any, Collection[int]]] = []
     for node in reversed(graph.node):
-        places = {place for name in node.output if name and name not in made_outside for place in needed[name]}
-        if places:
-            # The text's layers go along with the picture's. So the first block's piece equals those of the others.
-            first = min(places)
-            if node.op_type == "MatMul" and first in before_attention and awaited[node.output[0]] < starts[first - 1]:
-                first -= 1
+        for name in (name for name in node.output if name in made_by):
+            if wanted := in_steps[name] | {place + 1 for place in in_pieces[name]}:
+                stages[max(wanted)].steps.insert(0, made_by[name])
+                for read in made_by[name].inputs:
+                    in_steps[read].add(max(wanted))
+        own = [name for name in node.output if name and name not in made_by]
+        if places := {place for name in own for place in in_pieces[name] | in_steps[name]}:
             is_free = node.output[0] in from_shapes or node.op_type in _FUSED_WITH_THEIR_READER
-            for place in places if is_free else [first]:
-                groups[place].append(node)
-                for name in node.input:
-                    needed[name].add(place)
-    return [nodes[::-1] for nodes in groups]
+            placed.append((node, places := places if is_free else {max(places)}))
+            for name in node.input:
+                in_pieces[name] |= places
+    first = max(stages)
+    for node, at in reversed(placed):
+        for place in {min(place, first) for place in at}:
+            stages[place].nodes.append(node)
+    return [stages[place] for place in range(first, -1, -1)]
 
 
 def _read_from_outside(nodes: list[Any], initializers: Collection[str]) -> list[str]:

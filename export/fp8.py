@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ..arch.base import Architecture, Network
 from ..runtime.dtypes import FP8
 from ..runtime.errors import UnsupportedError
+from .twin import block_matrices
 
 LARGEST = 448.0
 _ROUNDS_TO_LARGEST = 464.0
@@ -36,15 +37,9 @@ def require_transformer(architecture: Architecture) -> None:
 
 
 def fp8_matrices(twin: Network) -> list[str]:
-    """Those of the repeated blocks. The embeddings before them and the layers after them stay in 16 bits."""
-    stacks = [name for name, child in twin.named_children() if isinstance(child, torch.nn.ModuleList)]
-    return [
-        f"{name}.weight"
-        for name, module in twin.named_modules()
-        if isinstance(module, torch.nn.Linear)
-        and name.partition(".")[0] in stacks
-        and not any(side % _ALIGNMENT for side in module.weight.shape)
-    ]
+    """The embeddings before the blocks and the layers after them stay in 16 bits."""
+    matrices = block_matrices(twin)
+    return [name for name, matrix in matrices.items() if not any(side % _ALIGNMENT for side in matrix.shape)]
 
 
 def pack(name: str, weight: torch.Tensor, known_scale: torch.Tensor | None, patches_fp8: bool) -> Packed:

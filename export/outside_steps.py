@@ -1,4 +1,4 @@
-"""Finds what PyTorch can take over from a graph: plain attentions, and the large matrix products around them."""
+"""Finds what PyTorch can take over from a graph: plain attentions, and the blocks' matrix products."""
 
 import math
 from collections import defaultdict
@@ -9,8 +9,6 @@ from ..runtime.cut_program import Attend, Multiply
 from ..runtime.dtypes import ONNX_TYPES, dtype_name
 from .value_shapes import Value
 
-# Of a matrix. With fewer, a product takes less time than the launch of another piece.
-LEAST_ELEMENTS = 2**21
 _SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 _FLOATS = {number: dtype_name(dtype) for dtype, number in ONNX_TYPES.items() if dtype.is_floating_point}
 
@@ -51,7 +49,7 @@ def take_out_attentions(graph: Any, cuts: Collection[str]) -> list[Attend]:
 
 
 class ProductFinder:
-    """Linear layers on the main stream of tokens. Each takes along what would otherwise need a piece of its own."""
+    """Each linear layer takes along what would otherwise need a piece of its own."""
 
     def __init__(self, graph: Any, ends: list[dict[str, Value]], attentions: list[Attend]) -> None:
         self._graph, self._ends, self._tuned = graph, ends, ends[1]
@@ -62,37 +60,69 @@ class ProductFinder:
         for node in graph.node:
             for name in node.input:
                 self._readers[name].append(node)
-        self._least_tokens = max(math.prod(self._tuned[name].shape[:2]) for name in self._attended) / 2
 
-    def products(self) -> list[Multiply]:
-        return [step for node in self._graph.node if node.op_type == "MatMul" for step in self._steps_for(node)]
+    def products(self, matrices: Collection[str]) -> tuple[list[Multiply], list[str]]:
+        """Also the values that the first piece must compute, so that the first block's pieces equal the others'."""
+        steps = [step for node in self._graph.node for step in self._steps_for(node, matrices)]
+        most = max(math.prod(self._tuned[name].shape[:2]) for name in self._attended)
+        is_main = [2 * math.prod(self._tuned[step.outputs[0]].shape[:-1]) >= most for step in steps]
+        # Those before the first on the main stream of tokens, such as its modulation, would need one more piece.
+        first = is_main.index(True) if any(is_main) else len(steps)
+        early = self._known_at_the_start(self._attended | {step.outputs[0] for step in steps[first:]})
+        # Every block computes the same activation of the time embedding.
+        products = [step._replace(inputs=[early.get(name, name) for name in step.inputs]) for step in steps[first:]]
+        in_first = [step.outputs[0] for step in steps[:first]] + [name for step in products for name in step.inputs]
+        return products, [name for name in in_first if name in early]
 
-    def _steps_for(self, node: Any) -> list[Multiply]:
-        rows, matrix = node.input[0], self._source(node.input[1], [1, 0])
-        if matrix not in self._inputs or not self._is_worth_a_cut(rows, matrix):
+    def _known_at_the_start(self, results: Collection[str]) -> dict[str, str]:
+        """The nodes' values that depend on none of `results`, each with the first one that is computed alike."""
+        given = {"": "", **{name: name for name in self._inputs}}
+        given_data = {each.name: self._tuned[each.name].data or each.name for each in self._graph.initializer}
+        first_alike: dict[Any, str] = {}
+        known: dict[str, str] = {}
+        for node in self._graph.node:
+            read = [known.get(name, given.get(name, given_data.get(name))) for name in node.input]
+            if None not in read:
+                form = (node.op_type, len(node.output), *(each.SerializeToString() for each in node.attribute), *read)
+                for index, name in enumerate(node.output):
+                    if name and name not in results:
+                        known[name] = first_alike.setdefault((index, form), name)
+        return known
+
+    def _steps_for(self, node: Any, matrices: Collection[str]) -> list[Multiply]:
+        if (matrix := self._matrix_of(node)) not in matrices or not self._is_worth_a_cut(node.input[0]):
             return []
-        factors, result, bias = self._factors(rows), node.output[0], None
-        shape, dtype = list(self._tuned[matrix].shape), _FLOATS[self._tuned[matrix].element_type]
-        if (add := self._only_reader(result, "Add")) and self._is_bias(add.input[1], shape[0]):
-            result, bias = add.output[0], add.input[1]
-        # Computed in parts, the result need not be kept whole until its last part is read.
-        split = self._only_reader(result, "Split")
-        steps, start, axes = [], 0, len(self._tuned[rows].shape)
-        for part in split.output if split and self._is_on_last_axis(split) else [result]:
-            span, gelu = [start, start := start + self._tuned[part].shape[-1]], None
+        factors, result, bias = self._factors(node.input[0]), node.output[0], list(filter(None, node.input[2:]))
+        shape, dtype = list(self._tuned[matrix].shape), _FLOATS[self._tuned[result].element_type]
+        if not bias and (add := self._only_reader(result, "Add")) and self._is_bias(add.input[1], shape[0]):
+            result, bias = add.output[0], [add.input[1]]
+        if not all(self._is_bias(name, shape[0]) for name in bias):
+            return []
+        steps, start, axes = [], 0, len(self._tuned[result].shape)
+        for part in self._parts(result):
+            channels, gelu = [start, start := start + self._tuned[part].shape[-1]], None
             if activation := self._only_reader(part, "Gelu"):
                 part, gelu = activation.output[0], _setting(activation, "approximate", b"none").decode()
-            inputs = [*factors, matrix, *([bias] if bias else [])]
-            steps.append(Multiply(inputs, [part], len(factors), axes, shape, dtype, span, gelu))
+            steps.append(Multiply([*factors, matrix, *bias], [part], len(factors), axes, shape, dtype, channels, gelu))
         return steps
 
-    def _is_worth_a_cut(self, rows: str, matrix: str) -> bool:
-        is_large = math.prod(self._tuned[matrix].shape) >= LEAST_ELEMENTS
-        is_main = math.prod(self._tuned[rows].shape[:-1]) >= self._least_tokens
-        # A slice of an attention's result would need a piece that does nothing but copy it.
-        is_slice = rows in self._makers and self._makers[rows].op_type == "Slice"
-        is_plain = self._tuned[matrix].element_type in _FLOATS and self._inputs.isdisjoint(self._factors(rows))
-        return is_large and is_main and is_plain and not is_slice
+    def _matrix_of(self, node: Any) -> str:
+        """In a linear layer's layout, or nothing."""
+        if node.op_type not in ("MatMul", "Gemm") or _setting(node, "transA", 0):
+            return ""
+        if (_setting(node, "alpha", 1), _setting(node, "beta", 1)) != (1, 1):
+            return ""
+        return str(node.input[1]) if _setting(node, "transB", 0) else self._source(node.input[1], [1, 0])
+
+    def _is_worth_a_cut(self, rows: str) -> bool:
+        """A slice of an attention's result, or an input of the graph, would need a piece that only copies it."""
+        return self._inputs.isdisjoint(self._factors(rows)) and self._makers[rows].op_type != "Slice"
+
+    def _parts(self, result: str) -> list[str]:
+        """An MLP that shares its first layer with an attention can then wait until that has run."""
+        split = self._only_reader(result, "Split")
+        is_shared = split and self._is_on_last_axis(split) and self._only_reader(split.output[-1], "Gelu")
+        return list(split.output) if is_shared else [result]
 
     def _factors(self, rows: str) -> list[str]:
         node = self._makers.get(rows)

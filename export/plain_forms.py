@@ -75,10 +75,10 @@ def _repeat_interleave(x: torch.Tensor, repeats: Any, dim: int | None = None) ->
 
 
 def _rope1_split_half(x: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    """Pairs channel i with channel i + half."""
-    first, second = x.to(table.dtype).chunk(2, dim=-1)
-    halves = [table[..., row, 0] * first + table[..., row, 1] * second for row in (0, 1)]
-    return torch.cat(halves, dim=-1).to(x.dtype)
+    """Pairs channel i with channel i + half. Split or joined in fp32, the whole tensor would be kept in scratch."""
+    first, second = (half.to(table.dtype) for half in x.chunk(2, dim=-1))
+    halves = [(table[..., row, 0] * first + table[..., row, 1] * second).to(x.dtype) for row in (0, 1)]
+    return torch.cat(halves, dim=-1)
 
 
 def _normed(

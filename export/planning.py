@@ -20,6 +20,7 @@ from .cut_choice import ATTENTION, PRODUCTS, PYTORCH, may_cut, pytorch_is_faster
 from .cutting import Cut, cuts_at_attention
 from .graph import GraphSpec
 from .resources import needs_of_build, require_room
+from .twin import block_matrices
 from .verify import Verdict
 
 logger = logging.getLogger(__name__)
@@ -33,8 +34,8 @@ _PROFILE_BYTES = 85 * 10**6
 _PROFILES_SHARE, _BESIDE_WEIGHTS = 0.1, 11 * 10**8
 # Cut, a UNet takes this much more scratch than in PyTorch. It comes out of that share.
 _UNET_SCRATCH_BYTES = 240 * 10**6
-# Cut at its products too, a transformer needs less for activations than in PyTorch, by this many times its queries.
-_SAVED_QUERIES = 4
+# Cut at its products too, a transformer needs less for activations than in PyTorch. That pays for more profiles.
+_MORE_WITH_PRODUCTS = 2  # times as many
 # Below this area, a call takes too little time to repay a second profile.
 _LEAST_TUNED_PIXELS = 256 * 256
 
@@ -105,11 +106,11 @@ def affordable_cut(recipe: Recipe, tunes: bool) -> Cut | None:
 
 def affordable_cut_at_products(recipe: Recipe) -> Cut | None:
     """Only the finest will do, as it leaves nothing in the pieces that would need tuned kernels."""
-    cut = next(cuts_at_attention(recipe.graph, recipe.spec.shape_ranges(), products=True), None)
+    spec = recipe.spec
+    cut = next(cuts_at_attention(recipe.graph, spec.shape_ranges(), block_matrices(spec.twin)), None)
     if cut is None or not cut.has_products:
         return None
-    allowed = recipe.most_profiles + _SAVED_QUERIES * cut.query_bytes // _PROFILE_BYTES
-    return cut if PRODUCTS.setting == PYTORCH or len(cut.pieces) <= allowed else None
+    return cut if PRODUCTS.setting == PYTORCH or len(cut.pieces) <= _MORE_WITH_PRODUCTS * recipe.most_profiles else None
 
 
 def pieces_to_tune(recipe: Recipe, cut: Cut) -> list[int]:

@@ -60,6 +60,16 @@ def make_twin(network_class: type, config: Mapping[str, Any], dtype: torch.dtype
     return _twins[key]
 
 
+def block_matrices(twin: Network) -> dict[str, torch.Tensor]:
+    """The linear layers' weights in a transformer's repeated blocks."""
+    stacks = [name for name, child in twin.named_children() if isinstance(child, torch.nn.ModuleList)]
+    return {
+        f"{name}.weight": module.weight
+        for name, module in twin.named_modules()
+        if isinstance(module, torch.nn.Linear) and name.partition(".")[0] in stacks
+    }
+
+
 def weights_of(network: Network) -> dict[str, torch.Tensor]:
     """By state-dict name, including the buffers that `state_dict()` leaves out."""
     return {

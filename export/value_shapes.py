@@ -18,12 +18,6 @@ class Value(NamedTuple):
     shape: Shape
     data: bytes | None = None  # a TensorProto, if the value is small and follows from shapes alone
 
-    @property
-    def nbytes(self) -> int:
-        from onnx import helper
-
-        return math.prod(self.shape) * int(helper.tensor_dtype_to_np_dtype(self.element_type).itemsize)
-
 
 class ShapeFinder:
     """Repeated blocks ask the same questions, so each is answered once."""

@@ -13,7 +13,7 @@ from comfyui_tensorrt_anvil.runtime import cuda_graphs, cut_engine
 from comfyui_tensorrt_anvil.runtime.backends import open_backend
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
 from comfyui_tensorrt_anvil.runtime.cut_engine import CutEngine
-from comfyui_tensorrt_anvil.runtime.cut_program import Attend, Program, RunPiece
+from comfyui_tensorrt_anvil.runtime.cut_program import Attend, RunPiece
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, BundleError
 
 from support import (
@@ -31,6 +31,7 @@ from support import (
 )
 from support.adapters import convolutions, kohya, lora_file, norm_diffs, with_lora
 from support.controls import controlled, controlnet_for
+from support.graphs import program_of
 from support.table import CASES
 
 
@@ -39,10 +40,6 @@ def always_cut(comfyui, monkeypatch):
     monkeypatch.setenv("ANVIL_ATTENTION", "pytorch")
     monkeypatch.setenv("ANVIL_PRODUCTS", "engine")
     monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
-
-
-def program_of(fast):
-    return Program.from_tensor(fast.engine.bundle.section("plan")["program"])
 
 
 @pytest.mark.full

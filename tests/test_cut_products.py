@@ -1,4 +1,4 @@
-"""Engines that are also cut at their matrix products. Narrow models are too small, so the limits are lowered."""
+"""Engines that are also cut at their matrix products. Narrow models are too small, so the limit is lowered."""
 
 import json
 
@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.export import cutting, outside_steps
+from comfyui_tensorrt_anvil.export import cutting
 from comfyui_tensorrt_anvil.export.verify import relative_error
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
-from comfyui_tensorrt_anvil.runtime.cut_program import Multiply, Program
+from comfyui_tensorrt_anvil.runtime.cut_program import Attend, Multiply
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError
 
 from support import (
@@ -26,6 +26,7 @@ from support import (
 )
 from support.adapters import kohya, lora_file, with_lora
 from support.controls import controlled, controlnet_for
+from support.graphs import program_of
 from support.table import CASES
 
 TRANSFORMERS = ("flux", "sd35_medium", "anima", "wan21_i2v", "auraflow", "qwen_image", "z_image")
@@ -36,12 +37,10 @@ def always_cut(comfyui, monkeypatch):
     monkeypatch.setenv("ANVIL_ATTENTION", "pytorch")
     monkeypatch.setenv("ANVIL_PRODUCTS", "pytorch")
     monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
-    monkeypatch.setattr(outside_steps, "LEAST_ELEMENTS", 1)
 
 
 def products_of(fast):
-    steps = Program.from_tensor(fast.engine.bundle.section("plan")["program"]).steps
-    return [step for step in steps if isinstance(step, Multiply)]
+    return [step for step in program_of(fast).steps if isinstance(step, Multiply)]
 
 
 @pytest.mark.full
@@ -54,12 +53,14 @@ def test_each_transformer_is_cut_and_matches_pytorch(case, backend):
 
 def test_a_split_result_and_joined_factors_take_a_lora(backend):
     model, fast = load("flux"), engine("flux", backend)
-    single = [step for step in products_of(fast) if "single_blocks.0." in step.inputs[step.factors]]
+    single = [step for step in products_of(fast) if "single_blocks.0.linear" in step.inputs[step.factors]]
     assert [(step.channels[0] > 0, step.gelu, step.factors) for step in single] == [
         (False, None, 1),
         (True, "tanh", 1),
         (False, None, 2),
     ]
+    steps = program_of(fast).steps
+    assert isinstance(steps[steps.index(single[1]) - 1], Attend)  # so the MLP's values need no memory during it
     base, lora = assert_same_picture(fast, model), lora_file(kohya("flux"))
     assert_differs(assert_same_picture(with_lora(fast, lora), with_lora(model, lora)), base)
     assert torch.equal(sample(fast), base)

@@ -11,7 +11,13 @@ from comfyui_tensorrt_anvil.benchmarks.vae_weights import narrow_seedvr2
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export import cutting, planning
 from comfyui_tensorrt_anvil.export.graph import GraphSpec
-from comfyui_tensorrt_anvil.export.planning import Recipe, affordable_cut, is_tuned, pieces_to_tune
+from comfyui_tensorrt_anvil.export.planning import (
+    Recipe,
+    affordable_cut,
+    affordable_cut_at_products,
+    is_tuned,
+    pieces_to_tune,
+)
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
 from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
 from comfyui_tensorrt_anvil.runtime.profile import Profile
@@ -68,6 +74,17 @@ def test_tuned_profiles_count_against_the_same_vram(allow):
     for spare in (0, 1):
         allow(len(cut.pieces) + spare)
         assert len(pieces_to_tune(recipe, cut)) == spare
+
+
+def test_a_cut_at_products_may_have_twice_the_pieces_and_none_is_tuned(allow):
+    recipe = recipe_for("flux")
+    allow(4)
+    cut = affordable_cut_at_products(recipe)
+    assert len(cut.pieces) == 8  # the first and the last, and three for each kind of block
+    allow(99)
+    assert pieces_to_tune(recipe, cut) == []
+    allow(3)
+    assert affordable_cut_at_products(recipe) is None
 
 
 def test_a_unet_is_tuned_only_for_a_range_of_more_than_prompts(wrong_when_tuned):

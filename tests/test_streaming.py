@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.bridge import loaded_engine
-from comfyui_tensorrt_anvil.export import cutting, outside_steps, resources
+from comfyui_tensorrt_anvil.export import cutting, resources
 from comfyui_tensorrt_anvil.runtime import placement
 from comfyui_tensorrt_anvil.runtime.errors import ShortageError
 
@@ -50,7 +50,6 @@ def test_a_streamed_engine_gives_the_same_picture_with_a_lora_and_comes_back(mon
     for cut in cuts:
         monkeypatch.setenv(f"ANVIL_{cut}", "pytorch")
         monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
-        monkeypatch.setattr(outside_steps, "LEAST_ELEMENTS", 1)
     fast = engine("flux", "tensorrt_rtx", precision=precision)
     patched = with_lora(fast, lora_file(kohya("flux")))
     plain, expected = sample(fast), sample(patched)

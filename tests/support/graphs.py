@@ -4,6 +4,7 @@ from comfyui_tensorrt_anvil.arch import architecture_of
 from comfyui_tensorrt_anvil.bridge.exporting import ExportSettings
 from comfyui_tensorrt_anvil.export.graph import GraphSpec
 from comfyui_tensorrt_anvil.export.twin import make_twin, weights_of
+from comfyui_tensorrt_anvil.runtime.cut_program import Program
 
 from . import SIDE
 
@@ -19,3 +20,7 @@ def spec_for(model, dtype, **settings):
 def true_weights(model, spec):
     own = weights_of(model.model.diffusion_model)
     return {name: own[name].detach().to("cpu", layout.dtype) for name, layout in spec.weights.items()}
+
+
+def program_of(fast):
+    return Program.from_tensor(fast.engine.bundle.section("plan")["program"])
