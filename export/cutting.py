@@ -1,5 +1,6 @@
 """Cuts a graph around the steps that PyTorch takes over. Pieces that differ only in their weights come out as one."""
 
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..runtime.cut_program import Attend, Multiply, Program, RunPiece, Step, input_name, output_name
 from ..runtime.engine import Shape, ShapeRange
-from .outside_steps import ProductFinder, take_out_attentions, tokens_if_plain
+from .outside_steps import ProductFinder, Products, take_out_attentions, tokens_if_plain
 from .value_shapes import ShapeFinder, Value
 
 # Of queries and of keys, at the tuned size. Below it a cut costs more than a faster kernel saves.
@@ -24,6 +25,7 @@ class Piece(NamedTuple):
 class Cut(NamedTuple):
     pieces: list[Piece]
     program: Program
+    query_elements: int  # of the largest attention, at the tuned size
 
     @property
     def has_products(self) -> bool:
@@ -55,8 +57,7 @@ def _cut(model: Any, cuts: Collection[str], ends: list[dict[str, Shape]], matric
     graph, finder = model.graph, ShapeFinder(model)
     attentions = take_out_attentions(graph, cuts)
     values = [finder.values(end) for end in ends]
-    products, in_first = ProductFinder(graph, values, attentions).products(matrices)
-    stages = _stages(graph, [*attentions, *products], in_first)
+    stages = _stages(graph, attentions, ProductFinder(graph, values, attentions).products(matrices))
     writer = _PieceWriter(model, values)
     reads = [_read_from_outside(stage.nodes, writer.initializers) for stage in stages]
     asked = {graph.output[0].name, *(name for names in reads for name in names)}
@@ -74,18 +75,20 @@ def _cut(model: Any, cuts: Collection[str], ends: list[dict[str, Shape]], matric
                 pieces.append(piece)
             steps.append(RunPiece(known[key], inputs, outputs))
         steps += outside
-    return Cut(pieces, Program([value.name for value in graph.input], steps))
+    query_elements = max(math.prod(values[1][attention.inputs[0]].shape) for attention in attentions)
+    return Cut(pieces, Program([value.name for value in graph.input], steps), query_elements)
 
 
-def _stages(graph: Any, outside: Iterable[Attend | Multiply], in_first: Iterable[str]) -> list[_Stage]:
+def _stages(graph: Any, attentions: list[Attend], products: Products) -> list[_Stage]:
     """All runs as late as it can. A node that costs nothing runs again wherever it is needed, to save a copy."""
     from_shapes = {"", *(tensor.name for tensor in graph.initializer)}
     for node in graph.node:
         if node.op_type == "Shape" or from_shapes.issuperset(node.input):
             from_shapes.update(node.output)
+    outside: list[Attend | Multiply] = [*attentions, *products.steps]
     made_by = {step.outputs[0]: step for step in outside}
     # Stages are counted from the last. These are the ones whose pieces, and whose steps, read each value.
-    in_pieces = defaultdict(set, {name: {_FIRST} for name in in_first} | {graph.output[0].name: {0}})
+    in_pieces = defaultdict(set, {name: {_FIRST} for name in products.in_first} | {graph.output[0].name: {0}})
     in_steps: dict[str, set[int]] = defaultdict(set)
     stages: dict[int, _Stage] = defaultdict(lambda: _Stage([], []))
     placed: list[tuple[Any, Collection[int]]] = []
@@ -97,8 +100,10 @@ def _stages(graph: Any, outside: Iterable[Attend | Multiply], in_first: Iterable
                     in_steps[read].add(max(wanted))
         own = [name for name in node.output if name and name not in made_by]
         if places := {place for name in own for place in in_pieces[name] | in_steps[name]}:
-            is_free = node.output[0] in from_shapes or node.op_type in _FUSED_WITH_THEIR_READER
-            placed.append((node, places := places if is_free else {max(places)}))
+            if node.output[0] not in from_shapes and node.op_type not in _FUSED_WITH_THEIR_READER:
+                # Left to its first reader, a value that all blocks share would make that piece differ from the rest.
+                places = {_FIRST if len(places) > 2 and own[0] in products.early else max(places)}
+            placed.append((node, places))
             for name in node.input:
                 in_pieces[name] |= places
     first = max(stages)

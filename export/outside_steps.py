@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..runtime.cut_program import Attend, Multiply
 from ..runtime.dtypes import ONNX_TYPES, dtype_name
@@ -48,6 +48,12 @@ def take_out_attentions(graph: Any, cuts: Collection[str]) -> list[Attend]:
     return attentions
 
 
+class Products(NamedTuple):
+    steps: list[Multiply]
+    early: Collection[str]  # the values that depend on no step
+    in_first: list[str]  # those of them that the first piece must compute, so that all blocks have equal pieces
+
+
 class ProductFinder:
     """Each linear layer takes along what would otherwise need a piece of its own."""
 
@@ -61,8 +67,7 @@ class ProductFinder:
             for name in node.input:
                 self._readers[name].append(node)
 
-    def products(self, matrices: Collection[str]) -> tuple[list[Multiply], list[str]]:
-        """Also the values that the first piece must compute, so that the first block's pieces equal the others'."""
+    def products(self, matrices: Collection[str]) -> Products:
         steps = [step for node in self._graph.node for step in self._steps_for(node, matrices)]
         most = max(math.prod(self._tuned[name].shape[:2]) for name in self._attended)
         is_main = [2 * math.prod(self._tuned[step.outputs[0]].shape[:-1]) >= most for step in steps]
@@ -72,7 +77,7 @@ class ProductFinder:
         # Every block computes the same activation of the time embedding.
         products = [step._replace(inputs=[early.get(name, name) for name in step.inputs]) for step in steps[first:]]
         in_first = [step.outputs[0] for step in steps[:first]] + [name for step in products for name in step.inputs]
-        return products, [name for name in in_first if name in early]
+        return Products(products, early.keys(), [name for name in in_first if name in early])
 
     def _known_at_the_start(self, results: Collection[str]) -> dict[str, str]:
         """The nodes' values that depend on none of `results`, each with the first one that is computed alike."""

@@ -4,7 +4,7 @@ import functools
 import logging
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -35,7 +35,8 @@ _PROFILES_SHARE, _BESIDE_WEIGHTS = 0.1, 11 * 10**8
 # Cut, a UNet takes this much more scratch than in PyTorch. It comes out of that share.
 _UNET_SCRATCH_BYTES = 240 * 10**6
 # Cut at its products too, a transformer needs less for activations than in PyTorch. That pays for more profiles.
-_MORE_WITH_PRODUCTS = 2  # times as many
+# In sizes of its queries. SD3.5 and Wan save more. Flux and Anima save less, but have few pieces.
+_SAVED_QUERIES = 18
 # Below this area, a call takes too little time to repay a second profile.
 _LEAST_TUNED_PIXELS = 256 * 256
 
@@ -64,18 +65,19 @@ def is_tuned(spec: GraphSpec, backend: Backend) -> bool:
 def build_plan(
     backend: Backend, recipe: Recipe, cache: DiskCache, on_progress: OnProgress, check: Callable[[Plan], Verdict]
 ) -> tuple[Plan, Verdict]:
-    """A cut graph that the backend cannot build, or that fails `check`, is built whole."""
+    """A cut graph that the backend cannot build, or that fails `check`, is built in fewer pieces, or whole."""
     tunes = is_tuned(recipe.spec, backend)
     # FP8 constants cannot become the inputs of a shared piece, so every block would need an engine of its own.
     has_fp8 = any(weight.dtype == FP8 for weight in recipe.constants.values())
-    cut = _cut_if_faster(backend, recipe, tunes, cache) if may_cut(backend) and not has_fp8 else None
-    on_progress(0)
-    if cut is not None:
+    for cut in _faster_cuts(backend, recipe, tunes, cache) if may_cut(backend) and not has_fp8 else ():
+        on_progress(0)
         try:
             build = functools.partial(_build_pieces, backend, recipe, cut, on_progress)
             return tuned_if_right(build, check, tunes and bool(pieces_to_tune(recipe, cut)))
         except BackendError as error:
-            logger.warning("TensorRT Anvil: cut at attention, the engine failed, so it is built whole. %s", error)
+            where, instead = ("its products", "without that cut") if cut.has_products else ("attention", "whole")
+            logger.warning("TensorRT Anvil: cut at %s, the engine failed, so it is built %s. %s", where, instead, error)
+    on_progress(0)
     if may_cut(backend):  # the estimate before the trace allowed for a cut
         whole = needs_of_build(sum(weight.nbytes for weight in recipe.constants.values()), bound_bytes=0)
         require_room(whole._replace(vram=0, disk=0), backend.device, cache.folder)
@@ -105,35 +107,38 @@ def affordable_cut(recipe: Recipe, tunes: bool) -> Cut | None:
 
 
 def affordable_cut_at_products(recipe: Recipe) -> Cut | None:
-    """Only the finest will do, as it leaves nothing in the pieces that would need tuned kernels."""
+    """Only the finest will do."""
     spec = recipe.spec
     cut = next(cuts_at_attention(recipe.graph, spec.shape_ranges(), block_matrices(spec.twin)), None)
     if cut is None or not cut.has_products:
         return None
-    return cut if PRODUCTS.setting == PYTORCH or len(cut.pieces) <= _MORE_WITH_PRODUCTS * recipe.most_profiles else None
+    allowed = recipe.most_profiles + _SAVED_QUERIES * cut.query_elements * spec.dtype.itemsize // _PROFILE_BYTES
+    return cut if PRODUCTS.setting == PYTORCH or len(cut.pieces) <= allowed else None
 
 
 def pieces_to_tune(recipe: Recipe, cut: Cut) -> list[int]:
     """As many as VRAM allows, those that run most often first."""
-    if cut.has_products:
+    if cut.has_products:  # too little is left in its pieces to repay that
         return []
     ranged = [index for index, _ in _uses(cut.program).most_common() if cut.pieces[index].shapes]
     return ranged[: recipe.most_profiles - len(cut.pieces)]
 
 
-def _cut_if_faster(backend: Backend, recipe: Recipe, tunes: bool, cache: DiskCache) -> Cut | None:
-    is_faster = functools.partial(pytorch_is_faster, backend=backend, dtype=recipe.spec.dtype, cache=cache)
-    try:
-        # A UNet's products differ from level to level, and would need dozens of pieces.
-        if may_cut(backend, PRODUCTS) and not _is_unet(recipe.spec) and not recipe.spec.fp8:
-            cut = affordable_cut_at_products(recipe)
-            if cut and is_faster(ATTENTION) and is_faster(PRODUCTS):
-                return cut
-        cut = affordable_cut(recipe, tunes)
-        return cut if cut and is_faster(ATTENTION) else None
-    except Exception:  # an undeclared network may hold any op, and the measurement may not fit in VRAM
-        logger.warning("TensorRT Anvil could not cut this graph at attention, so it stays whole.", exc_info=True)
-        return None
+def _faster_cuts(backend: Backend, recipe: Recipe, tunes: bool, cache: DiskCache) -> Iterator[Cut]:
+    """The best first."""
+    choices = [("attention", [ATTENTION], lambda: affordable_cut(recipe, tunes))]
+    # A UNet's products differ from level to level, and would need dozens of pieces.
+    if may_cut(backend, PRODUCTS) and not _is_unet(recipe.spec) and not recipe.spec.fp8:
+        choices.insert(0, ("its products", [ATTENTION, PRODUCTS], lambda: affordable_cut_at_products(recipe)))
+    for where, taken_over, find in choices:
+        try:
+            cut = find()
+            is_faster = cut and all(pytorch_is_faster(work, backend, recipe.spec.dtype, cache) for work in taken_over)
+        except Exception:  # an undeclared network may hold any op, and the measurement may not fit in VRAM
+            logger.warning("TensorRT Anvil could not cut this graph at %s.", where, exc_info=True)
+            continue
+        if cut and is_faster:
+            yield cut
 
 
 def _build_whole(backend: Backend, recipe: Recipe, on_progress: OnProgress, tunes: bool) -> Plan:

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import torch
 
+from .errors import BackendError
+
 _ALIGNMENT = 512
 
 
 class Seating(NamedTuple):
     """Where each of a round's requests lies in one buffer."""
 
-    offsets: list[int]
-    scratch_bytes: int  # from offset 0, as a backend may do more work when its scratch moves
+    seats: list[tuple[int, int]]  # offset and size
     total_bytes: int
 
 
@@ -65,17 +66,23 @@ class Arena:
             self._requests.append(request := _Request(size, self._step, self._step))
             self._kept.append((memory := self._allocate(size), request))
         else:
-            memory = self._buffer.narrow(0, self.seating.offsets[self._taken], size)
-            self._taken += 1
+            memory = self._next_seat(self.seating, size)
         return memory.view(dtype).view(shape)
 
     def scratch(self, size: int) -> torch.Tensor:
         """Valid until the next step."""
         if self.seating is not None:
-            return self._buffer[: self.seating.scratch_bytes]
+            return self._next_seat(self.seating, size)
         self._requests.append(_Request(size, self._step, self._step, is_scratch=True))
         self._grow(size)
         return self._buffer
+
+    def _next_seat(self, seating: Seating, size: int) -> torch.Tensor:
+        offset, noted = seating.seats[self._taken]
+        if size > noted:
+            raise BackendError(f"A step of the engine needs {size} bytes, and had {noted} before. Restart ComfyUI.")
+        self._taken += 1
+        return self._buffer.narrow(0, offset, size)
 
     def _grow(self, size: int) -> None:
         if size > self._buffer.nbytes:
@@ -88,7 +95,10 @@ class Arena:
 
 
 def _seating_for(requests: list[_Request]) -> Seating:
-    """Scratch first and then the largest first, each at the lowest offset that is free for all of its steps."""
+    """The largest first, each at the lowest offset that is free for all of its steps.
+
+    Scratch always starts at 0, as a backend may do more work when it moves.
+    """
     occupied: dict[int, list[tuple[int, int]]] = {}  # by step
     offsets, total = {}, 0
     for index, request in sorted(enumerate(requests), key=lambda each: (not each[1].is_scratch, -each[1].size)):
@@ -101,5 +111,4 @@ def _seating_for(requests: list[_Request]) -> Seating:
         for spans in steps:
             spans.append((offset, offset + size))
         offsets[index], total = offset, max(total, offset + size)
-    scratch = max((request.size for request in requests if request.is_scratch), default=0)
-    return Seating([offsets[index] for index, each in enumerate(requests) if not each.is_scratch], scratch, total)
+    return Seating([(offsets[index], request.size) for index, request in enumerate(requests)], total)

@@ -125,7 +125,8 @@ class CutEngine(Engine):
             self._pieces[index].refit(constants)
 
     def run(self, inputs: Inputs) -> torch.Tensor:
-        with torch.cuda.device(self.device) if self._stream else contextlib.nullcontext():
+        on_device = torch.cuda.device(self.device) if self._stream else contextlib.nullcontext()
+        with on_device, torch.autocast(self.device.type, enabled=False):
             self._follow_current_stream()
             layout, space = layout_of(inputs), self._workspace
             if space is None or space.layout != layout:
@@ -194,7 +195,7 @@ class CutEngine(Engine):
     def _can_capture(self, space: _Workspace) -> bool:
         if self._stream is None:
             return False
-        if self.is_capturable and may_allocate_in_capture(space.attention_bytes, self.device):
+        if self.is_capturable and may_allocate_in_capture(space.attention_bytes + space.arena.nbytes, self.device):
             return True
         if not self._has_said_uncaptured:
             self._has_said_uncaptured = True
@@ -261,11 +262,10 @@ class CutEngine(Engine):
         return [results[output_name(at)] for at in range(len(step.outputs))]
 
     def _multiply(self, step: Multiply, values: list[Any], arena: Arena) -> torch.Tensor:
-        factors = [factor.flatten(min(step.axes, factor.ndim) - 1) for factor in values[: step.factors]]
-        weights = values[step.factors :]
-        found = [*(weight.shape for weight in weights), sum(factor.shape[-1] for factor in factors)]
-        if found != [*step.weight_shapes.values(), step.shape[1]]:
-            raise BackendError(f"The engine's product with a matrix of {step.shape} was given {found}. {REEXPORT}")
+        shapes = [None if value is None else tuple(value.shape) for value in values]
+        if not step.takes(shapes):
+            raise BackendError(f"The engine's product with a matrix of {step.shape} was given {shapes}. {REEXPORT}")
+        factors, weights = [factor.flatten(step.axes - 1) for factor in values[: step.factors]], values[step.factors :]
         matrix, *bias = (self._staged(weight[slice(*step.channels)], arena) for weight in weights)
         return multiply(factors, matrix, bias[0] if bias else None, step.gelu, arena)
 

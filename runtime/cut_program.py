@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +60,13 @@ class Multiply(NamedTuple):
     @property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         return dict(zip(self.inputs[self.factors :], (tuple(self.shape), tuple(self.shape[:1])), strict=False))
+
+    def takes(self, shapes: list[tuple[int, ...] | None]) -> bool:
+        factors = [shape for shape in shapes[: self.factors] if shape and len(shape) >= self.axes]
+        rows = {shape[: self.axes - 1] for shape in factors}
+        width = sum(math.prod(shape[self.axes - 1 :]) for shape in factors)
+        weights_fit = shapes[self.factors :] == list(self.weight_shapes.values())
+        return weights_fit and (len(factors), len(rows), width) == (self.factors, 1, self.shape[1])
 
 
 Step = RunPiece | Attend | Multiply

@@ -1,10 +1,12 @@
 """The memory that a cut graph's steps share."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
 from comfyui_tensorrt_anvil.runtime.arena import Arena
+from comfyui_tensorrt_anvil.runtime.errors import BackendError
 
 CPU, KB = torch.device("cpu"), 1024
 
@@ -44,3 +46,10 @@ def test_small_values_and_scratch_take_the_place_of_a_large_one():
     arena = Arena(CPU)
     play(arena, [(0, [(4 * KB, 0)]), (4 * KB, [(KB, 1), (KB, 1)]), (0, [(2 * KB, 0)])])
     assert arena.nbytes == 4 * 4 * KB
+
+
+def test_a_request_that_has_grown_is_refused():
+    arena = Arena(CPU)
+    play(arena, [(KB, [(KB, 0)])])
+    with pytest.raises(BackendError, match="needs 2048 bytes, and had 1024"):
+        play(arena, [(2 * KB, [(KB, 0)])])

@@ -8,9 +8,11 @@ import torch
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export import cutting
 from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.runtime import cut_engine
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
-from comfyui_tensorrt_anvil.runtime.cut_program import Attend, Multiply
+from comfyui_tensorrt_anvil.runtime.cut_program import Attend
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError
+from comfyui_tensorrt_anvil.runtime.pytorch_steps import multiply
 
 from support import (
     accelerate,
@@ -26,7 +28,7 @@ from support import (
 )
 from support.adapters import kohya, lora_file, with_lora
 from support.controls import controlled, controlnet_for
-from support.graphs import program_of
+from support.graphs import products_of, program_of
 from support.table import CASES
 
 TRANSFORMERS = ("flux", "sd35_medium", "anima", "wan21_i2v", "auraflow", "qwen_image", "z_image")
@@ -37,10 +39,6 @@ def always_cut(comfyui, monkeypatch):
     monkeypatch.setenv("ANVIL_ATTENTION", "pytorch")
     monkeypatch.setenv("ANVIL_PRODUCTS", "pytorch")
     monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
-
-
-def products_of(fast):
-    return [step for step in program_of(fast).steps if isinstance(step, Multiply)]
 
 
 @pytest.mark.full
@@ -74,12 +72,14 @@ def test_fixed_weights(backend):
 
 
 @pytest.mark.full
-def test_accelerate_at_several_sizes_with_a_lora_and_a_controlnet(backend, log):
+def test_accelerate_at_several_sizes_with_a_lora_and_a_controlnet(backend, log, monkeypatch):
+    products = []
+    monkeypatch.setattr(cut_engine, "multiply", lambda *given: products.append(None) or multiply(*given))
     model = with_lora(load("flux"), lora_file(kohya("flux")))
     fast, control = accelerate(model, backend, on_unsupported="error"), controlled(model, controlnet_for(model))
     assert_differs(assert_same_picture(fast, model, **control), assert_same_picture(fast, model))
     assert_same_picture(fast, model, width=104, height=136, batch=3, positive=prompt(model, 3, tokens=154))
-    assert calls(fast)[0] >= 3 and "whole" not in log.text
+    assert calls(fast)[0] >= 3 and products and "engine failed" not in log.text
 
 
 @pytest.mark.full
@@ -87,6 +87,21 @@ def test_fp8_products_and_a_unets_stay_in_the_engine():
     fp8 = engine("flux", "onnxruntime", precision="fp8")
     assert not products_of(fp8) and not products_of(engine("sdxl", "onnxruntime"))
     assert relative_error(sample(fp8), sample(load("flux"))) < 0.1
+
+
+def test_if_the_products_are_wrong_the_cut_at_attention_is_kept(monkeypatch, log):
+    monkeypatch.setattr(cut_engine, "multiply", lambda *given: multiply(*given).neg_())
+    fast = engine("flux", "onnxruntime", filename_prefix=unique("attention"))
+    assert "cut at its products, the engine failed, so it is built without that cut" in log.text
+    assert not products_of(fast)
+    assert_same_picture(fast, load("flux"))
+
+
+def test_autocast_does_not_reach_the_steps():
+    loaded = engine("flux", "onnxruntime")
+    expected = sample(loaded)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert relative_error(sample(loaded), expected) < 0.05
 
 
 @pytest.mark.parametrize(

@@ -76,15 +76,17 @@ def test_tuned_profiles_count_against_the_same_vram(allow):
         assert len(pieces_to_tune(recipe, cut)) == spare
 
 
-def test_a_cut_at_products_may_have_twice_the_pieces_and_none_is_tuned(allow):
+def test_a_cut_at_products_may_have_more_pieces_the_larger_its_activations_and_none_is_tuned(allow, monkeypatch):
     recipe = recipe_for("flux")
-    allow(4)
+    allow(8)
     cut = affordable_cut_at_products(recipe)
     assert len(cut.pieces) == 8  # the first and the last, and three for each kind of block
+    allow(7)
+    assert affordable_cut_at_products(recipe) is None
+    monkeypatch.setattr(planning, "_PROFILE_BYTES", planning._SAVED_QUERIES * cut.query_elements * 4)
+    assert affordable_cut_at_products(recipe) is not None
     allow(99)
     assert pieces_to_tune(recipe, cut) == []
-    allow(3)
-    assert affordable_cut_at_products(recipe) is None
 
 
 def test_a_unet_is_tuned_only_for_a_range_of_more_than_prompts(wrong_when_tuned):

@@ -13,6 +13,7 @@ from comfyui_tensorrt_anvil.runtime.errors import ShortageError
 
 from support import assert_differs, assert_same_picture, engine, load, sample, unique
 from support.adapters import kohya, lora_file, with_lora
+from support.graphs import products_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("comfyui")]
 GPU = torch.device("cuda", 0)
@@ -47,10 +48,12 @@ def test_as_many_matrices_as_needed_go_to_shared_pinned_blocks(monkeypatch):
     ],
 )
 def test_a_streamed_engine_gives_the_same_picture_with_a_lora_and_comes_back(monkeypatch, log, cuts, precision):
+    monkeypatch.setenv("ANVIL_PRODUCTS", "engine")
     for cut in cuts:
         monkeypatch.setenv(f"ANVIL_{cut}", "pytorch")
         monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
     fast = engine("flux", "tensorrt_rtx", precision=precision)
+    assert not cuts or bool(products_of(fast)) == ("PRODUCTS" in cuts)
     patched = with_lora(fast, lora_file(kohya("flux")))
     plain, expected = sample(fast), sample(patched)
     assert_differs(plain, expected)

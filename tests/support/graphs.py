@@ -4,7 +4,7 @@ from comfyui_tensorrt_anvil.arch import architecture_of
 from comfyui_tensorrt_anvil.bridge.exporting import ExportSettings
 from comfyui_tensorrt_anvil.export.graph import GraphSpec
 from comfyui_tensorrt_anvil.export.twin import make_twin, weights_of
-from comfyui_tensorrt_anvil.runtime.cut_program import Program
+from comfyui_tensorrt_anvil.runtime.cut_program import Multiply, Program
 
 from . import SIDE
 
@@ -24,3 +24,7 @@ def true_weights(model, spec):
 
 def program_of(fast):
     return Program.from_tensor(fast.engine.bundle.section("plan")["program"])
+
+
+def products_of(fast):
+    return [step for step in program_of(fast).steps if isinstance(step, Multiply)]
