@@ -1,4 +1,4 @@
-"""Cuts a graph around the steps that PyTorch takes over. Pieces that differ only in their weights come out as one."""
+"""Cuts a graph evenly, or around the steps that PyTorch takes over. Pieces of one form come out as one."""
 
 import math
 import sys
@@ -7,12 +7,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..runtime.cut_program import Attend, Multiply, Program, RunPiece, Step, input_name, output_name
-from ..runtime.engine import Shape, ShapeRange
+from ..runtime.engine import ShapeRange
 from .outside_steps import ProductFinder, Products, take_out_attentions, tokens_if_plain
 from .value_shapes import ShapeFinder, Value
 
 # Of queries and of keys, at the tuned size. Below it a cut costs more than a faster kernel saves.
 LEAST_TOKENS = 512
+# TensorRT-RTX takes about five times as long to build a graph of twice the length.
+ATTENTIONS_A_PIECE = 48
 _FIRST = sys.maxsize  # the stage, before their number is known
 _FUSED_WITH_THEIR_READER = ("Split", "QuantizeLinear", "DequantizeLinear")
 
@@ -28,6 +30,10 @@ class Cut(NamedTuple):
     query_elements: int  # of the largest attention, at the tuned size
 
     @property
+    def label(self) -> str:
+        return "at its products" if self.has_products else "at attention" if self.query_elements else "evenly"
+
+    @property
     def has_products(self) -> bool:
         return any(isinstance(step, Multiply) for step in self.program.steps)
 
@@ -40,12 +46,26 @@ def cuts_at_attention(graph: bytes, shapes: Mapping[str, ShapeRange], matrices: 
     import onnx
 
     model = onnx.load_from_string(graph)
-    ends = [{name: shape[end] for name, shape in shapes.items()} for end in range(3)]
-    tuned = ShapeFinder(model).values(ends[1])
+    tuned = ShapeFinder(model).values({name: shape.opt for name, shape in shapes.items()})
     tokens = {node.output[0]: tokens_if_plain(node, tuned) for node in model.graph.node}
     for least in sorted({count for count in tokens.values() if count >= LEAST_TOKENS}):
         cuts = {name for name, count in tokens.items() if count >= least}
-        yield _cut(onnx.load_from_string(graph), cuts, ends, matrices)
+        yield _cut_around(onnx.load_from_string(graph), cuts, shapes, matrices)
+
+
+def cut_evenly(graph: bytes, shapes: Mapping[str, ShapeRange], most_pieces: int) -> Cut | None:
+    """With nothing between the pieces, and at a norm's input, where little is in flight. None for a short graph."""
+    import onnx
+
+    model = onnx.load_from_string(graph)
+    nodes = list(model.graph.node)
+    attentions = [index for index, node in enumerate(nodes) if node.op_type == "Attention"]
+    if (count := min(math.ceil(len(attentions) / ATTENTIONS_A_PIECE), most_pieces)) < 2:
+        return None
+    starts = [attentions[len(attentions) * piece // count] for piece in range(1, count)]
+    norms = [node.input[0] for start in starts for node in _last_norm(nodes[:start])]
+    stages = _stages(model.graph, [], Products([], (), []), norms)
+    return _written(model, stages, _values_at_ends(model, shapes), query_elements=0) if norms else None
 
 
 class _Stage(NamedTuple):
@@ -53,11 +73,24 @@ class _Stage(NamedTuple):
     steps: list[Attend | Multiply]  # that follow it
 
 
-def _cut(model: Any, cuts: Collection[str], ends: list[dict[str, Shape]], matrices: Collection[str]) -> Cut:
-    graph, finder = model.graph, ShapeFinder(model)
-    attentions = take_out_attentions(graph, cuts)
-    values = [finder.values(end) for end in ends]
-    stages = _stages(graph, attentions, ProductFinder(graph, values, attentions).products(matrices))
+def _last_norm(nodes: list[Any]) -> list[Any]:
+    return [node for node in nodes if node.op_type == "LayerNormalization"][-1:]
+
+
+def _values_at_ends(model: Any, shapes: Mapping[str, ShapeRange]) -> list[dict[str, Value]]:
+    finder = ShapeFinder(model)
+    return [finder.values({name: shape[end] for name, shape in shapes.items()}) for end in range(3)]
+
+
+def _cut_around(model: Any, cuts: Collection[str], shapes: Mapping[str, ShapeRange], matrices: Collection[str]) -> Cut:
+    attentions = take_out_attentions(model.graph, cuts)
+    values = _values_at_ends(model, shapes)
+    stages = _stages(model.graph, attentions, ProductFinder(model.graph, values, attentions).products(matrices))
+    return _written(model, stages, values, max(math.prod(values[1][each.inputs[0]].shape) for each in attentions))
+
+
+def _written(model: Any, stages: list[_Stage], values: list[dict[str, Value]], query_elements: int) -> Cut:
+    graph = model.graph
     writer = _PieceWriter(model, values)
     reads = [_read_from_outside(stage.nodes, writer.initializers) for stage in stages]
     asked = {graph.output[0].name, *(name for names in reads for name in names)}
@@ -75,11 +108,12 @@ def _cut(model: Any, cuts: Collection[str], ends: list[dict[str, Shape]], matric
                 pieces.append(piece)
             steps.append(RunPiece(known[key], inputs, outputs))
         steps += outside
-    query_elements = max(math.prod(values[1][attention.inputs[0]].shape) for attention in attentions)
     return Cut(pieces, Program([value.name for value in graph.input], steps), query_elements)
 
 
-def _stages(graph: Any, attentions: list[Attend], products: Products) -> list[_Stage]:
+def _stages(
+    graph: Any, attentions: list[Attend], products: Products, last_of_piece: Collection[str] = ()
+) -> list[_Stage]:
     """All runs as late as it can. A node that costs nothing runs again wherever it is needed, to save a copy."""
     from_shapes = {"", *(tensor.name for tensor in graph.initializer)}
     for node in graph.node:
@@ -103,10 +137,12 @@ def _stages(graph: Any, attentions: list[Attend], products: Products) -> list[_S
             if node.output[0] not in from_shapes and node.op_type not in _FUSED_WITH_THEIR_READER:
                 # Left to its first reader, a value that all blocks share would make that piece differ from the rest.
                 places = {_FIRST if len(places) > 2 and own[0] in products.early else max(places)}
+            if own[0] in last_of_piece:
+                places = {max(places) + 1}
             placed.append((node, places))
             for name in node.input:
                 in_pieces[name] |= places
-    first = max(stages)
+    first = max(place for places in (stages, *(at for _, at in placed)) for place in places if place != _FIRST)
     for node, at in reversed(placed):
         for place in {min(place, first) for place in at}:
             stages[place].nodes.append(node)

@@ -1,4 +1,4 @@
-"""Builds a graph whole, or in pieces around PyTorch's attention and matrix products where those are faster."""
+"""Builds a graph whole, or in pieces where that runs faster or builds sooner."""
 
 import functools
 import logging
@@ -16,8 +16,8 @@ from ..runtime.dtypes import FP8
 from ..runtime.engine import Backend, Plan, Shape, ShapeRange
 from ..runtime.errors import BackendError
 from ..runtime.progress import OnProgress, side_by_side
-from .cut_choice import ATTENTION, PRODUCTS, PYTORCH, may_cut, pytorch_is_faster
-from .cutting import Cut, cuts_at_attention
+from .cut_choice import ATTENTION, PRODUCTS, PYTORCH, Work, may_cut, pytorch_is_faster
+from .cutting import Cut, cut_evenly, cuts_at_attention
 from .graph import GraphSpec
 from .resources import needs_of_build, require_room
 from .twin import block_matrices
@@ -32,7 +32,7 @@ V = TypeVar("V")
 _PROFILE_BYTES = 85 * 10**6
 # They may take this share of what PyTorch needs at the least: the weights, CUDA itself and some activations.
 _PROFILES_SHARE, _BESIDE_WEIGHTS = 0.1, 11 * 10**8
-# Cut, a UNet takes this much more scratch than in PyTorch. It comes out of that share.
+# Cut at attention, a UNet takes this much more scratch than in PyTorch. It comes out of that share.
 _UNET_SCRATCH_BYTES = 240 * 10**6
 # Cut at its products too, a transformer needs less for activations than in PyTorch. That pays for more profiles.
 # In sizes of its queries. SD3.5 and Wan save more. Flux and Anima save less, but have few pieces.
@@ -52,8 +52,10 @@ class Recipe:
     def most_profiles(self) -> int:
         if ATTENTION.setting == PYTORCH:
             return sys.maxsize
-        scratch = _UNET_SCRATCH_BYTES if _is_unet(self.spec) else 0
-        return int((_PROFILES_SHARE * (self.spec.total_bytes + _BESIDE_WEIGHTS) - scratch) / _PROFILE_BYTES)
+        return self.profiles_beside(_UNET_SCRATCH_BYTES if _is_unet(self.spec) else 0)
+
+    def profiles_beside(self, scratch_bytes: int) -> int:
+        return int((_PROFILES_SHARE * (self.spec.total_bytes + _BESIDE_WEIGHTS) - scratch_bytes) / _PROFILE_BYTES)
 
 
 def is_tuned(spec: GraphSpec, backend: Backend) -> bool:
@@ -67,16 +69,13 @@ def build_plan(
 ) -> tuple[Plan, Verdict]:
     """A cut graph that the backend cannot build, or that fails `check`, is built in fewer pieces, or whole."""
     tunes = is_tuned(recipe.spec, backend)
-    # FP8 constants cannot become the inputs of a shared piece, so every block would need an engine of its own.
-    has_fp8 = any(weight.dtype == FP8 for weight in recipe.constants.values())
-    for cut in _faster_cuts(backend, recipe, tunes, cache) if may_cut(backend) and not has_fp8 else ():
+    for cut in _good_cuts(backend, recipe, tunes, cache):
         on_progress(0)
         try:
             build = functools.partial(_build_pieces, backend, recipe, cut, on_progress)
             return tuned_if_right(build, check, tunes and bool(pieces_to_tune(recipe, cut)))
         except BackendError as error:
-            where, instead = ("its products", "without that cut") if cut.has_products else ("attention", "whole")
-            logger.warning("TensorRT Anvil: cut at %s, the engine failed, so it is built %s. %s", where, instead, error)
+            logger.warning("TensorRT Anvil: cut %s, the engine failed, so it is built without. %s", cut.label, error)
     on_progress(0)
     if may_cut(backend):  # the estimate before the trace allowed for a cut
         whole = needs_of_build(sum(weight.nbytes for weight in recipe.constants.values()), bound_bytes=0)
@@ -121,21 +120,29 @@ def pieces_to_tune(recipe: Recipe, cut: Cut) -> list[int]:
     if cut.has_products:  # too little is left in its pieces to repay that
         return []
     ranged = [index for index, _ in _uses(cut.program).most_common() if cut.pieces[index].shapes]
-    return ranged[: recipe.most_profiles - len(cut.pieces)]
+    return ranged if not cut.query_elements else ranged[: recipe.most_profiles - len(cut.pieces)]
 
 
-def _faster_cuts(backend: Backend, recipe: Recipe, tunes: bool, cache: DiskCache) -> Iterator[Cut]:
+def _good_cuts(backend: Backend, recipe: Recipe, tunes: bool, cache: DiskCache) -> Iterator[Cut]:
     """The best first."""
-    choices = [("attention", [ATTENTION], lambda: affordable_cut(recipe, tunes))]
-    # A UNet's products differ from level to level, and would need dozens of pieces.
-    if may_cut(backend, PRODUCTS) and not _is_unet(recipe.spec) and not recipe.spec.fp8:
-        choices.insert(0, ("its products", [ATTENTION, PRODUCTS], lambda: affordable_cut_at_products(recipe)))
-    for where, taken_over, find in choices:
+    spec = recipe.spec
+    choices: list[tuple[list[Work], Callable[[], Cut | None]]] = []
+    # FP8 constants cannot become the inputs of a shared piece, so every block would need an engine of its own.
+    if may_cut(backend) and not any(weight.dtype == FP8 for weight in recipe.constants.values()):
+        # A UNet's products differ from level to level, and would need dozens of pieces.
+        if may_cut(backend, PRODUCTS) and not _is_unet(spec) and not spec.fp8:
+            choices.append(([ATTENTION, PRODUCTS], lambda: affordable_cut_at_products(recipe)))
+        choices.append(([ATTENTION], lambda: affordable_cut(recipe, tunes)))
+    # Only without constants, as full-size SDXL with them has failed in pieces.
+    if backend.builds_at_once > 1 and _is_unet(spec) and not recipe.constants:
+        most = min(recipe.profiles_beside(0) // (2 if tunes else 1), backend.builds_at_once)
+        choices.append(([], lambda: cut_evenly(recipe.graph, spec.shape_ranges(), most)))
+    for taken_over, find in choices:
         try:
             cut = find()
-            is_faster = cut and all(pytorch_is_faster(work, backend, recipe.spec.dtype, cache) for work in taken_over)
+            is_faster = cut and all(pytorch_is_faster(work, backend, spec.dtype, cache) for work in taken_over)
         except Exception:  # an undeclared network may hold any op, and the measurement may not fit in VRAM
-            logger.warning("TensorRT Anvil could not cut this graph at %s.", where, exc_info=True)
+            logger.warning("TensorRT Anvil could not cut this graph, and goes on without that cut.", exc_info=True)
             continue
         if cut and is_faster:
             yield cut

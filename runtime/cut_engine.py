@@ -195,7 +195,8 @@ class CutEngine(Engine):
     def _can_capture(self, space: _Workspace) -> bool:
         if self._stream is None:
             return False
-        if self.is_capturable and may_allocate_in_capture(space.attention_bytes + space.arena.nbytes, self.device):
+        size = space.attention_bytes + space.arena.nbytes
+        if self.is_capturable and (not space.attention_bytes or may_allocate_in_capture(size, self.device)):
             return True
         if not self._has_said_uncaptured:
             self._has_said_uncaptured = True

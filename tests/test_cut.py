@@ -139,7 +139,9 @@ def test_a_cut_engine_that_does_not_match_pytorch_is_built_whole(monkeypatch, lo
     monkeypatch.setattr(cut_engine, "attend", lambda query, *others: query)
     fast = engine("sdxl", "onnxruntime", filename_prefix=unique("whole"))
     assert "program" not in fast.engine.bundle.section("plan")
-    assert "so it is built whole. The new engine does not match PyTorch" in log.text
+    assert (
+        "cut at attention, the engine failed, so it is built without. The new engine does not match PyTorch" in log.text
+    )
     assert_same_picture(fast, load("sdxl"))
 
 

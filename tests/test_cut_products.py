@@ -92,7 +92,7 @@ def test_fp8_products_and_a_unets_stay_in_the_engine():
 def test_if_the_products_are_wrong_the_cut_at_attention_is_kept(monkeypatch, log):
     monkeypatch.setattr(cut_engine, "multiply", lambda *given: multiply(*given).neg_())
     fast = engine("flux", "onnxruntime", filename_prefix=unique("attention"))
-    assert "cut at its products, the engine failed, so it is built without that cut" in log.text
+    assert "cut at its products, the engine failed, so it is built without" in log.text
     assert not products_of(fast)
     assert_same_picture(fast, load("flux"))
 

@@ -19,11 +19,16 @@ from comfyui_tensorrt_anvil.export.planning import (
     pieces_to_tune,
 )
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
+from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
+from comfyui_tensorrt_anvil.runtime.cache import LIVE_SUFFIX
+from comfyui_tensorrt_anvil.runtime.cut_program import Program
 from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
 from comfyui_tensorrt_anvil.runtime.profile import Profile
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress, side_by_side
 
-from support import RANGED, assert_same_picture, engine, load, unique
+from support import RANGED, accelerate, assert_same_picture, engine, load, unique
+from support.adapters import kohya, lora_file, with_lora
+from support.controls import controlled, controlnet_for
 from support.graphs import spec_for
 from support.vaes import accelerate_vae, assert_on_engine_and_same, encode, load_vae, pictures
 
@@ -87,6 +92,19 @@ def test_a_cut_at_products_may_have_more_pieces_the_larger_its_activations_and_n
     assert affordable_cut_at_products(recipe) is not None
     allow(99)
     assert pieces_to_tune(recipe, cut) == []
+
+
+@pytest.mark.full_on_gpu
+def test_a_long_unet_is_accelerated_in_even_pieces(comfyui, backend, empty_cache, monkeypatch):
+    monkeypatch.setattr(cutting, "ATTENTIONS_A_PIECE", 2)
+    monkeypatch.setattr(Recipe, "profiles_beside", lambda *given: 3)
+    monkeypatch.setattr(OnnxRuntimeBackend, "builds_at_once", 4)
+    model = with_lora(load("sdxl"), lora_file(kohya("sdxl")))
+    fast, control = accelerate(model, backend, on_unsupported="error"), controlled(model, controlnet_for(model))
+    assert_same_picture(fast, model, **control)
+    assert_same_picture(fast, model, width=104, height=136, batch=3)
+    (file,) = empty_cache.glob(f"*{LIVE_SUFFIX}")
+    assert [step.piece for step in Program.from_tensor(open_bundle(file).section("plan")["program"]).steps] == [0, 1, 2]
 
 
 def test_a_unet_is_tuned_only_for_a_range_of_more_than_prompts(wrong_when_tuned):
