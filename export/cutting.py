@@ -13,7 +13,7 @@ from .value_shapes import ShapeFinder, Value
 
 # Of queries and of keys, at the tuned size. Below it a cut costs more than a faster kernel saves.
 LEAST_TOKENS = 512
-# TensorRT-RTX takes about five times as long to build a graph of twice the length.
+# The time that TensorRT-RTX takes to build a graph grows much faster than its length.
 ATTENTIONS_A_PIECE = 48
 _FIRST = sys.maxsize  # the stage, before their number is known
 _FUSED_WITH_THEIR_READER = ("Split", "QuantizeLinear", "DequantizeLinear")

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import torch
 
+from ..arch.unet import UNet
 from ..runtime.cache import DiskCache
 from ..runtime.cut_program import PROGRAM, WEIGHT, Program, RunPiece, input_name, piece_prefix
 from ..runtime.dtypes import FP8
@@ -134,7 +135,7 @@ def _good_cuts(backend: Backend, recipe: Recipe, tunes: bool, cache: DiskCache) 
             choices.append(([ATTENTION, PRODUCTS], lambda: affordable_cut_at_products(recipe)))
         choices.append(([ATTENTION], lambda: affordable_cut(recipe, tunes)))
     # Only without constants, as full-size SDXL with them has failed in pieces.
-    if backend.builds_at_once > 1 and _is_unet(spec) and not recipe.constants:
+    if backend.builds_at_once > 1 and type(spec.architecture) is UNet and not recipe.constants:
         most = min(recipe.profiles_beside(0) // (2 if tunes else 1), backend.builds_at_once)
         choices.append(([], lambda: cut_evenly(recipe.graph, spec.shape_ranges(), most)))
     for taken_over, find in choices:
