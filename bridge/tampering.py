@@ -69,6 +69,8 @@ class ModuleWatch:
         for key, value in vars(module).items():
             if key in settings and (not is_setting(key, value) or value != settings[key]):
                 yield f"the setting {key} = {value!r:.40} of {where}"
+            elif key in module._modules or key in module._parameters or key in module._buffers:
+                yield f"the attribute that hides '{key}' of {where}"
         yield from (f"the replaced method '{key}' of {where}" for key in _replaced(module, methods_of(found_class)))
 
 

@@ -110,6 +110,19 @@ def forward_replaced_from_the_second_step(model):
     return model, {}
 
 
+def hidden_layer(model):
+    def wrapper(apply_model, args):
+        vars(network)["out"] = lambda features: -network._modules["out"](features)
+        try:
+            return apply_model(args["input"], args["timestep"], **args["c"])
+        finally:
+            del vars(network)["out"]
+
+    model, network = model.clone(), model.model.diffusion_model
+    model.set_model_unet_function_wrapper(wrapper)
+    return model, {}
+
+
 DEEP_SHRINK = {
     "block_number": 1, "downscale_factor": 2.0, "start_percent": 0.0, "end_percent": 1.0, "downscale_after_skip": True,
     "downscale_method": "bicubic", "upscale_method": "bicubic",
@@ -134,6 +147,7 @@ NOT_CONTAINED = {
     "late setting": (setting_from_the_second_step, "eps = 9000.0 of 'out.0'", (1, 2)),
     "forward hook": (hook_from_the_second_step, "forward hook on 'out'", (1, 2)),
     "late method": (forward_replaced_from_the_second_step, "method 'forward' of the network", (1, 2)),
+    "hidden layer": (hidden_layer, "attribute that hides 'out' of the network", (0, 3)),
 }  # fmt: skip
 
 
@@ -147,6 +161,16 @@ def test_a_replaced_method_is_noticed_if_its_class_inherits_it_or_gained_it_late
     Layer.late = lambda layer: 1
     network[0].forward = network[0].late = lambda *inputs: 2
     assert watch.changes(network) == ["the replaced method 'forward' of '0'", "the replaced method 'late' of '0'"]
+
+
+@pytest.mark.parametrize("key", ["weight", "running_mean"])
+def test_an_attribute_that_hides_a_weight_is_noticed(key):
+    network = torch.nn.Sequential(torch.nn.BatchNorm2d(2))
+    watch, found = ModuleWatch(blueprint_of(network)), []
+    assert not watch.changes(network)
+    with watch.checked_after(network, found.extend):
+        vars(network[0])[key] = torch.zeros(2)
+    assert found == [f"the attribute that hides '{key}' of '0'"]
 
 
 @pytest.mark.parametrize("case", NOT_CONTAINED)
