@@ -75,7 +75,9 @@ class ResidentWeights:
         try:
             module = network.get_submodule(path)
             weight = getattr(module, key)
-        except AttributeError:  # in the middle of a sampler, this comes before the modules are compared
+        except AttributeError:
+            weight = None
+        if weight is None:  # in the middle of a sampler, this comes before the modules are compared
             refuse([f"the removal of '{name}'"])
         if type(weight) not in (torch.Tensor, torch.nn.Parameter) or type(weight.detach()) is not torch.Tensor:
             raise _packed(name, type(weight).__name__)

@@ -14,6 +14,7 @@ from ..export.twin import Blueprint, is_setting
 from .seam import Seam
 
 MethodsOf = Callable[[type], set[str]]
+_PROCESS_HOOKS = (torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks)
 
 
 class ModuleWatch:
@@ -48,6 +49,8 @@ class ModuleWatch:
         methods_of = functools.cache(_methods_of)  # for this comparison only, as a class can gain methods
         for name, module in modules.items():
             changes.extend(self._changes_to(name, module, methods_of))
+        if any(_PROCESS_HOOKS):
+            changes.append("a forward hook on every module of the process")
         changes.extend(sorted(change for cls in classes for change in rewritten_methods(cls)))
         if not changes:
             self._root = _Snapshot({"": modules.pop("")}, set(), self._blueprint, methods_of)
@@ -67,10 +70,13 @@ class ModuleWatch:
         if module._forward_hooks or module._forward_pre_hooks:
             yield f"a forward hook on {where}"
         for key, value in vars(module).items():
-            if key in settings and (not is_setting(key, value) or value != settings[key]):
+            if key in settings and _departs(key, value, settings[key]):
                 yield f"the setting {key} = {value!r:.40} of {where}"
             elif key in module._modules or key in module._parameters or key in module._buffers:
                 yield f"the attribute that hides '{key}' of {where}"
+        for table, key in _weight_slots(module, settings):
+            if table.get(key) is not None:
+                yield f"the added weight '{key}' of {where}"
         yield from (f"the replaced method '{key}' of {where}" for key in _replaced(module, methods_of(found_class)))
 
 
@@ -82,12 +88,14 @@ class _Snapshot:
     ) -> None:
         self._attributes = [vars(module) for module in modules.values()]
         self._hooks = [each[table] for each in self._attributes for table in ("_forward_hooks", "_forward_pre_hooks")]
+        self._hooks += _PROCESS_HOOKS
         slots: list[tuple[Mapping[str, Any], str]] = []
         for name, module in modules.items():
             own = vars(module)
             watched = [*own.keys() & blueprint[name][1].keys(), *_shadowing(module, methods_of(type(module)))]
             slots += [(own, key) for key in watched]
             slots += [(module._modules, key) for key in module._modules]
+            slots += _weight_slots(module, blueprint[name][1])
         slots += [(vars(cls), key) for cls in classes for key, value in vars(cls).items() if inspect.isfunction(value)]
         self._tables, self._keys = [table for table, _ in slots], [key for _, key in slots]
         self._values = list(map(operator.getitem, self._tables, self._keys))
@@ -105,6 +113,16 @@ class _Snapshot:
     def _count_entries(self) -> int:
         """Without the seam, which comes and goes."""
         return sum(map(len, self._sized)) - sum(type(value) is Seam for value in self._outermost.values())
+
+
+def _departs(key: str, value: Any, expected: Any) -> bool:
+    # What starts as None and comes to hold a tensor or a collection is a cache.
+    return value != expected if is_setting(key, value) else expected is not None
+
+
+def _weight_slots(module: torch.nn.Module, settings: Mapping[str, Any]) -> list[tuple[Mapping[str, Any], str]]:
+    """Where the blueprint has no weight, but the module could hold one."""
+    return [(table, key) for table in (module._parameters, module._buffers) for key in table if key in settings]
 
 
 def replaced_methods(owner: object) -> list[str]:

@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ..arch.base import BLOCK_RUNNER, Network
-from .twin import META, Blueprint, blueprint_of, weights_of
+from .twin import META, Blueprint, settings_of, weights_of
 
 DOMAIN = "anvil"
 _ATTENTION = "optimized_attention_override"  # the one option that reaches a block's result
@@ -172,8 +172,8 @@ def _flat(args: Any, kwargs: Any) -> tuple[list[Any], Any]:
 
 def _layout(block: Network) -> Blueprint:
     return {
-        name: (kind, {key: value for key, value in settings.items() if key not in _LABELS})
-        for name, (kind, settings) in blueprint_of(block).items()
+        name: (type(module), {key: value for key, value in settings_of(module).items() if key not in _LABELS})
+        for name, module in block.named_modules(remove_duplicate=False)
     }
 
 

@@ -79,18 +79,29 @@ def weights_of(network: Network) -> dict[str, torch.Tensor]:
 
 
 def blueprint_of(twin: Network) -> Blueprint:
-    """Each module's class and plain settings."""
+    """Each module's class and plain settings, and None for each setting or weight that it goes without."""
     return {
-        name: (type(module), {key: value for key, value in vars(module).items() if is_setting(key, value)})
+        name: (type(module), {**settings_of(module), **dict.fromkeys(_left_empty(module))})
         for name, module in twin.named_modules(remove_duplicate=False)
     }
 
 
+def settings_of(module: torch.nn.Module) -> dict[str, Any]:
+    return {key: value for key, value in vars(module).items() if is_setting(key, value)}
+
+
+def _left_empty(module: torch.nn.Module) -> list[str]:
+    tables = (vars(module), module._parameters, module._buffers)
+    return [key for table in tables for key, value in table.items() if value is None and not _is_bookkeeping(key)]
+
+
+def _is_bookkeeping(key: str) -> bool:
+    return key.startswith(("_", "comfy_")) or key == "training"
+
+
 def is_setting(key: str, value: Any) -> bool:
-    if key.startswith(("_", "comfy_")) or key == "training":
-        return False
     items = value if isinstance(value, tuple) else (value,)
-    return all(isinstance(item, bool | int | float | str) for item in items)
+    return not _is_bookkeeping(key) and all(isinstance(item, bool | int | float | str) for item in items)
 
 
 class _Lending(dict[str, Any]):

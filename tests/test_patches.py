@@ -6,6 +6,7 @@ import comfy.model_management
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from comfyui_tensorrt_anvil.bridge.tampering import ModuleWatch
 from comfyui_tensorrt_anvil.export.twin import blueprint_of
@@ -171,6 +172,52 @@ def test_an_attribute_that_hides_a_weight_is_noticed(key):
     with watch.checked_after(network, found.extend):
         vars(network[0])[key] = torch.zeros(2)
     assert found == [f"the attribute that hides '{key}' of '0'"]
+
+
+@pytest.mark.parametrize(
+    ("layer", "key", "value", "expected"),
+    [
+        (0, "bias", torch.nn.Parameter(torch.ones(2)), ["the added weight 'bias' of '0'"]),
+        (1, "running_mean", torch.ones(2), ["the added weight 'running_mean' of '1'"]),
+        (2, "size", torch.nn.Parameter(torch.ones(2)), ["the added weight 'size' of '2'"]),
+        (2, "align_corners", True, ["the setting align_corners = True of '2'"]),
+        (2, "size", torch.ones(2), []),  # as a cache is filled
+    ],
+)
+def test_what_a_layer_gains_where_it_had_none_is_noticed(layer, key, value, expected):
+    network = torch.nn.Sequential(
+        torch.nn.Linear(2, 2, bias=False), torch.nn.InstanceNorm2d(2), torch.nn.Upsample(scale_factor=2)
+    )
+    watch, found = ModuleWatch(blueprint_of(network)), []
+    assert not watch.changes(network)
+    with watch.checked_after(network, found.extend):
+        setattr(network[layer], key, value)
+    assert found == expected
+
+
+@pytest.mark.parametrize(
+    ("layer", "change"), [("to_v", "added weight 'bias'"), ("to_out.0", r"(removal of|calls for a weight) '\S+bias'")]
+)
+def test_a_bias_that_was_added_or_removed_is_not_lost(layer, change, comfyui):
+    model = load("sd15")
+    layer = model.model.diffusion_model.get_submodule(f"input_blocks.1.1.transformer_blocks.0.attn1.{layer}")
+    layer.bias = torch.nn.Parameter(torch.linspace(-5, 5, layer.out_features)) if layer.bias is None else None
+    fast = accelerate(model, "onnxruntime")
+    assert_same_picture(fast, model)
+    assert calls(fast) == (0, 3)
+    with pytest.raises(UnsupportedError, match=change):
+        sample(accelerate(model, "onnxruntime", on_unsupported="error"))
+    with pytest.raises(UnsupportedError, match=change):
+        export(model, "onnxruntime")
+
+
+@pytest.mark.parametrize("register", [register_module_forward_hook, register_module_forward_pre_hook])
+def test_a_hook_on_every_module_is_noticed(register):
+    network = torch.nn.Sequential(torch.nn.SiLU())
+    watch = ModuleWatch(blueprint_of(network))
+    assert not watch.changes(network)
+    with register(lambda *seen: None):
+        assert watch.changes_before_launch(network) == ["a forward hook on every module of the process"]
 
 
 @pytest.mark.parametrize("case", NOT_CONTAINED)
