@@ -67,8 +67,11 @@ class ResidentWeights:
         self._pages.close()
         self.tensors = {}
 
-    def _current_addresses(self) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, map(operator.getitem, self._tables, self._keys)))
+    def _current_addresses(self) -> list[int] | None:
+        try:
+            return list(map(torch.Tensor.data_ptr, map(operator.getitem, self._tables, self._keys)))
+        except (KeyError, TypeError):  # one has been deleted, or set to None
+            return None
 
     def _hold(self, network: Network, name: str) -> torch.Tensor:
         path, _, key = name.rpartition(".")

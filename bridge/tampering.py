@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,8 +20,9 @@ _PROCESS_HOOKS = (torch.nn.modules.module._global_forward_hooks, torch.nn.module
 class ModuleWatch:
     """A full comparison is slow, so it is repeated only when a quick one finds that something has changed."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
+    def __init__(self, blueprint: Blueprint, placeholders: Iterable[tuple[str, torch.Tensor]] = ()) -> None:
+        """`placeholders` are the parameters of a network whose real weights are in the engine."""
+        self._blueprint, self._placeholders = blueprint, dict(placeholders)
         self._root: _Snapshot | None = None
         self._rest: _Snapshot | None = None
 
@@ -49,6 +50,11 @@ class ModuleWatch:
         methods_of = functools.cache(_methods_of)  # for this comparison only, as a class can gain methods
         for name, module in modules.items():
             changes.extend(self._changes_to(name, module, methods_of))
+        if self._placeholders:
+            found = dict(network.named_parameters(remove_duplicate=False))
+            changes += [
+                f"the change to '{name}'" for name, own in self._placeholders.items() if found.get(name) is not own
+            ]
         if any(_PROCESS_HOOKS):
             changes.append("a forward hook on every module of the process")
         changes.extend(sorted(change for cls in classes for change in rewritten_methods(cls)))
@@ -116,8 +122,12 @@ class _Snapshot:
 
 
 def _departs(key: str, value: Any, expected: Any) -> bool:
-    # What starts as None and comes to hold a tensor or a collection is a cache.
-    return value != expected if is_setting(key, value) else expected is not None
+    if is_setting(key, value):
+        return bool(value != expected)
+    if expected is not None:
+        return True
+    # Under dynamic VRAM, an absent bias is a plain attribute. Other data in the place of None is a cache.
+    return callable(value) or (key in ("weight", "bias") and value is not None)
 
 
 def _weight_slots(module: torch.nn.Module, settings: Mapping[str, Any]) -> list[tuple[Mapping[str, Any], str]]:

@@ -173,6 +173,25 @@ def test_a_layer_that_is_gone_when_the_weights_are_bound_again_goes_to_pytorch(b
     assert calls(fast) == (1, 2) and "the removal of 'out.0.weight'" in log.text
 
 
+def test_a_bias_that_is_removed_in_the_middle_of_a_run_goes_to_pytorch(backend, log):
+    model = load("sd15")
+    layer = model.model.diffusion_model.out[2]
+    bias = layer.bias
+
+    def sampled(patcher):
+        try:
+            return sample(patcher)
+        finally:
+            layer.bias = bias
+
+    def remove():
+        layer.bias = None
+
+    fast = during_step_two(accelerate(model, backend), remove)
+    assert_matches(sampled(fast), sampled(during_step_two(model, remove)), model)
+    assert calls(fast) == (1, 2) and "the removal of 'out.2.bias'" in log.text
+
+
 def test_offloaded_weights_go_to_pytorch_with_one_notice_and_then_come_back(backend, log):
     model = with_lora(load("sd15"), lora_file(kohya("sd15")))
     expected, fast = sample(model), accelerate(model, backend)

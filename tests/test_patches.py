@@ -181,6 +181,8 @@ def test_an_attribute_that_hides_a_weight_is_noticed(key):
         (1, "running_mean", torch.ones(2), ["the added weight 'running_mean' of '1'"]),
         (2, "size", torch.nn.Parameter(torch.ones(2)), ["the added weight 'size' of '2'"]),
         (2, "align_corners", True, ["the setting align_corners = True of '2'"]),
+        (2, "size", abs, ["the setting size = <built-in function abs> of '2'"]),
+        (2, "bias", torch.ones(2), ["the setting bias = tensor([1., 1.]) of '2'"]),
         (2, "size", torch.ones(2), []),  # as a cache is filled
     ],
 )
@@ -188,6 +190,7 @@ def test_what_a_layer_gains_where_it_had_none_is_noticed(layer, key, value, expe
     network = torch.nn.Sequential(
         torch.nn.Linear(2, 2, bias=False), torch.nn.InstanceNorm2d(2), torch.nn.Upsample(scale_factor=2)
     )
+    network[2].bias = None  # a plain attribute, as under dynamic VRAM
     watch, found = ModuleWatch(blueprint_of(network)), []
     assert not watch.changes(network)
     with watch.checked_after(network, found.extend):
@@ -209,6 +212,18 @@ def test_a_bias_that_was_added_or_removed_is_not_lost(layer, change, comfyui):
         sample(accelerate(model, "onnxruntime", on_unsupported="error"))
     with pytest.raises(UnsupportedError, match=change):
         export(model, "onnxruntime")
+
+
+@pytest.mark.parametrize("bias", [None, torch.nn.Parameter(torch.ones(4))])
+def test_load_stops_at_a_weight_that_was_removed_or_replaced(bias, comfyui):
+    fast = engine("sd15", "onnxruntime")
+    layer = fast.model.diffusion_model.out[2]
+    own, layer.bias = layer.bias, bias
+    with pytest.raises(UnsupportedError, match=r"the change to 'out\.2\.bias'"):
+        sample(fast)
+    comfy.model_management.unload_all_models()
+    layer.bias = own
+    assert_same_picture(fast, load("sd15"))
 
 
 @pytest.mark.parametrize("register", [register_module_forward_hook, register_module_forward_pre_hook])
