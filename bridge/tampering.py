@@ -14,7 +14,6 @@ from ..export.twin import Blueprint, is_setting
 from .seam import Seam
 
 MethodsOf = Callable[[type], set[str]]
-_PROCESS_HOOKS = (torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks)
 
 
 class ModuleWatch:
@@ -55,8 +54,6 @@ class ModuleWatch:
             changes += [
                 f"the change to '{name}'" for name, own in self._placeholders.items() if found.get(name) is not own
             ]
-        if any(_PROCESS_HOOKS):
-            changes.append("a forward hook on every module of the process")
         changes.extend(sorted(change for cls in classes for change in rewritten_methods(cls)))
         if not changes:
             self._root = _Snapshot({"": modules.pop("")}, set(), self._blueprint, methods_of)
@@ -94,7 +91,6 @@ class _Snapshot:
     ) -> None:
         self._attributes = [vars(module) for module in modules.values()]
         self._hooks = [each[table] for each in self._attributes for table in ("_forward_hooks", "_forward_pre_hooks")]
-        self._hooks += _PROCESS_HOOKS
         slots: list[tuple[Mapping[str, Any], str]] = []
         for name, module in modules.items():
             own = vars(module)

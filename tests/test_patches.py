@@ -6,7 +6,6 @@ import comfy.model_management
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from comfyui_tensorrt_anvil.bridge.tampering import ModuleWatch
 from comfyui_tensorrt_anvil.export.twin import blueprint_of
@@ -224,15 +223,6 @@ def test_load_stops_at_a_weight_that_was_removed_or_replaced(bias, comfyui):
     comfy.model_management.unload_all_models()
     layer.bias = own
     assert_same_picture(fast, load("sd15"))
-
-
-@pytest.mark.parametrize("register", [register_module_forward_hook, register_module_forward_pre_hook])
-def test_a_hook_on_every_module_is_noticed(register):
-    network = torch.nn.Sequential(torch.nn.SiLU())
-    watch = ModuleWatch(blueprint_of(network))
-    assert not watch.changes(network)
-    with register(lambda *seen: None):
-        assert watch.changes_before_launch(network) == ["a forward hook on every module of the process"]
 
 
 @pytest.mark.parametrize("case", NOT_CONTAINED)
