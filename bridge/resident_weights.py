@@ -53,9 +53,13 @@ class ResidentWeights:
 
     def start_call(self, model: Any) -> bool:
         """False once ComfyUI has moved, evicted, replaced or repatched any of them. Making them starts a call too."""
+        try:
+            addresses = self._current_addresses()
+        except (KeyError, TypeError):  # one has been deleted, or set to None
+            return False
         return (
             model.current_weight_patches_uuid == self._patches
-            and self._current_addresses() == self._addresses
+            and addresses == self._addresses
             and not _have_functions(self._owners)
             and self._pages.pin()
         )
@@ -67,11 +71,8 @@ class ResidentWeights:
         self._pages.close()
         self.tensors = {}
 
-    def _current_addresses(self) -> list[int] | None:
-        try:
-            return list(map(torch.Tensor.data_ptr, map(operator.getitem, self._tables, self._keys)))
-        except (KeyError, TypeError):  # one has been deleted, or set to None
-            return None
+    def _current_addresses(self) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, map(operator.getitem, self._tables, self._keys)))
 
     def _hold(self, network: Network, name: str) -> torch.Tensor:
         path, _, key = name.rpartition(".")
@@ -91,7 +92,8 @@ class ResidentWeights:
         if key in ("weight", "bias") and hasattr(module, "_v") and weight.device != self._device:
             weight = self._pin(module, key)
         else:
-            self._tables.append(module._parameters if key in module._parameters else module._buffers)
+            registered = module._parameters if key in module._parameters else module._buffers
+            self._tables.append(registered if key in registered else vars(module))
             self._keys.append(key)
         if weight.dtype not in _BINDABLE:
             raise _packed(name, dtype_name(weight.dtype))

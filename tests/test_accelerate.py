@@ -5,6 +5,7 @@ import torch
 from comfyui_tensorrt_anvil.bridge import folders, live_engines
 from comfyui_tensorrt_anvil.bridge.live_engines import EngineFamily, unload_live_engines
 from comfyui_tensorrt_anvil.bridge.paged_weights import joined
+from comfyui_tensorrt_anvil.bridge.resident_weights import ResidentWeights
 from comfyui_tensorrt_anvil.export.twin import weights_of
 from comfyui_tensorrt_anvil.runtime.backends import open_backend
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
@@ -121,6 +122,16 @@ def test_another_backend_version_or_gpu_builds_again(comfyui, change):
         )
         assert len(said) == expected_builds
         opened.built_with = opened.built_with._replace(**change)
+
+
+def test_a_weight_that_is_a_plain_attribute_is_watched_like_the_others(comfyui):
+    model, network = load("sd15").model, torch.nn.Sequential(torch.nn.Linear(2, 2))
+    del network[0].weight
+    network[0].weight = torch.ones(2, 2)
+    weights = ResidentWeights(model, network, ["0.weight", "0.bias"], torch.device("cpu"))
+    assert weights.start_call(model)
+    network[0].weight = torch.zeros(2, 2)
+    assert not weights.start_call(model)
 
 
 def test_weights_that_move_in_the_middle_of_a_run_are_followed(backend):
