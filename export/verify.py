@@ -146,7 +146,7 @@ def _in_pytorch(
         on_progress(len(read) / len(own))
         if packed and name in packed:
             return fp8.lend(name, own[name].dtype, x.device)
-        return weights[name].to(x.device, own[name].dtype)
+        return weights[name].to(x.device).to(own[name].dtype)  # in one step, the CPU would convert it
 
     with torch.no_grad(), borrowing(twin, lend), fp8 if packed else contextlib.nullcontext():
         # A view, because some networks keep their latest activations as attributes.
