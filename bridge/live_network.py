@@ -20,7 +20,7 @@ from ..runtime.profile import Size
 from ..runtime.splitter import Call
 from . import folders, obstacles
 from .live_engines import USUAL_TOKENS, EngineFamily, LiveEngine
-from .resident_weights import ResidentWeights
+from .resident_weights import NotResidentError, ResidentWeights
 from .tampering import ModuleWatch
 
 logger = logging.getLogger(__name__)
@@ -79,6 +79,9 @@ class LiveNetwork:
         architecture = dataclasses.replace(architecture, control=live.manifest.control)
         with self._rope.lent_to(call) as call, self.watch.checked_after(self.network, obstacles.refuse):
             output = run_on_engine(architecture, self.network, live.engine, live.manifest.profile, call)
+        if self._weights.are_patched_on_the_fly():
+            self.release()
+            raise NotResidentError
         return output.to(call["x"].dtype)
 
     def end_run(self) -> None:

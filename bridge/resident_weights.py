@@ -57,12 +57,11 @@ class ResidentWeights:
             addresses = self._current_addresses()
         except (KeyError, TypeError):  # one has been deleted, or set to None
             return False
-        return (
-            model.current_weight_patches_uuid == self._patches
-            and addresses == self._addresses
-            and not _have_functions(self._owners)
-            and self._pages.pin()
-        )
+        return model.current_weight_patches_uuid == self._patches and addresses == self._addresses and self._pages.pin()
+
+    def are_patched_on_the_fly(self) -> bool:
+        """That leaves their memory valid, so it may be asked while the GPU works."""
+        return _have_functions(self._owners)
 
     def end_call(self) -> None:
         self._pages.unpin()

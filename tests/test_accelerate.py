@@ -203,6 +203,26 @@ def test_a_bias_that_is_removed_in_the_middle_of_a_run_goes_to_pytorch(backend, 
     assert calls(fast) == (1, 2) and "the removal of 'out.2.bias'" in log.text
 
 
+def test_a_weight_function_that_is_added_in_the_middle_of_a_run_goes_to_pytorch(backend, log):
+    model = load("sd15")
+    layer = model.model.diffusion_model.out[2]
+
+    def sampled(patcher):
+        try:
+            return sample(patcher)
+        finally:
+            layer.weight_function = []
+
+    def negate():
+        layer.weight_function = [torch.neg]
+
+    fast = during_step_two(accelerate(model, backend), negate)
+    actual = sampled(fast)
+    assert_matches(actual, sampled(during_step_two(model, negate)), model)
+    assert_differs(actual, sample(model))
+    assert calls(fast) == (1, 2) and "not all in VRAM" in log.text
+
+
 def test_offloaded_weights_go_to_pytorch_with_one_notice_and_then_come_back(backend, log):
     model = with_lora(load("sd15"), lora_file(kohya("sd15")))
     expected, fast = sample(model), accelerate(model, backend)
