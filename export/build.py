@@ -87,7 +87,7 @@ def build_checked(
             free_pinned_memory()
 
     building = part_of(on_progress, 0.4, 0.85)
-    recipe = Recipe(spec, onnx, constants, refittable)
+    recipe = Recipe(spec, onnx, constants, refittable, key)
     plan, (error, working_bytes) = build_plan(backend, recipe, cache, building, check)
     on_progress(1.0)
     facts = {

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from ..runtime.cut_program import Attend, Multiply, Program, RunPiece, Step, input_name, output_name
 from ..runtime.engine import ShapeRange
 from .outside_steps import ProductFinder, Products, take_out_attentions, tokens_if_plain
-from .value_shapes import ShapeFinder, Value
+from .value_shapes import ShapeFinder, Value, values_at_ends
 
 # Of queries and of keys, at the tuned size. Below it a cut costs more than a faster kernel saves.
 LEAST_TOKENS = 512
 # The time that TensorRT-RTX takes to build a graph grows much faster than its length.
 ATTENTIONS_A_PIECE = 48
 _FIRST = sys.maxsize  # the stage, before their number is known
+_CHANNELS_LAST, _CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _FUSED_WITH_THEIR_READER = ("Split", "QuantizeLinear", "DequantizeLinear")
 
 
@@ -59,13 +60,16 @@ def cut_evenly(graph: bytes, shapes: Mapping[str, ShapeRange], most_pieces: int)
 
     model = onnx.load_from_string(graph)
     nodes = list(model.graph.node)
-    attentions = [index for index, node in enumerate(nodes) if node.op_type == "Attention"]
+    attentions = [index for index, node in enumerate(nodes) if node.op_type in ("Attention", "Softmax")]
     if (count := min(math.ceil(len(attentions) / ATTENTIONS_A_PIECE), most_pieces)) < 2:
         return None
     starts = [attentions[len(attentions) * piece // count] for piece in range(1, count)]
     norms = [node.input[0] for start in starts for node in _last_norm(nodes[:start])]
-    stages = _stages(model.graph, [], Products([], (), []), norms)
-    return _written(model, stages, _values_at_ends(model, shapes), query_elements=0) if norms else None
+    if not norms:
+        return None
+    stages, values = _stages(model.graph, [], Products([], (), []), norms), values_at_ends(model, shapes)
+    _pass_images_channels_last(stages, values)
+    return _written(model, stages, values, query_elements=0)
 
 
 class _Stage(NamedTuple):
@@ -77,14 +81,24 @@ def _last_norm(nodes: list[Any]) -> list[Any]:
     return [node for node in nodes if node.op_type == "LayerNormalization"][-1:]
 
 
-def _values_at_ends(model: Any, shapes: Mapping[str, ShapeRange]) -> list[dict[str, Value]]:
-    finder = ShapeFinder(model)
-    return [finder.values({name: shape[end] for name, shape in shapes.items()}) for end in range(3)]
+def _pass_images_channels_last(stages: list[_Stage], values: list[dict[str, Value]]) -> None:
+    """As the convolutions have them. Otherwise TensorRT-RTX changes their layout, and may make a norm that fails."""
+    from onnx import helper
+
+    makers = {name: stage for stage in stages for node in stage.nodes for name in node.output}
+    for stage in stages:
+        for name in _read_from_outside(stage.nodes, ()):
+            if name in makers and len(values[1][name].shape) == 4:
+                if (passed := f"{name}/passed") not in values[1]:
+                    makers[name].nodes.append(helper.make_node("Transpose", [name], [passed], perm=_CHANNELS_LAST))
+                    for end in values:
+                        end[passed] = Value(end[name].element_type, tuple(end[name].shape[at] for at in _CHANNELS_LAST))
+                stage.nodes.insert(0, helper.make_node("Transpose", [passed], [name], perm=_CHANNELS_FIRST))
 
 
 def _cut_around(model: Any, cuts: Collection[str], shapes: Mapping[str, ShapeRange], matrices: Collection[str]) -> Cut:
     attentions = take_out_attentions(model.graph, cuts)
-    values = _values_at_ends(model, shapes)
+    values = values_at_ends(model, shapes)
     stages = _stages(model.graph, attentions, ProductFinder(model.graph, values, attentions).products(matrices))
     return _written(model, stages, values, max(math.prod(values[1][each.inputs[0]].shape) for each in attentions))
 

@@ -9,7 +9,7 @@ from ..runtime.cut_program import Attend, Multiply
 from ..runtime.dtypes import ONNX_TYPES, dtype_name
 from .value_shapes import Value
 
-_SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
+SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 _FLOATS = {number: dtype_name(dtype) for dtype, number in ONNX_TYPES.items() if dtype.is_floating_point}
 
 
@@ -28,14 +28,14 @@ def take_out_attentions(graph: Any, cuts: Collection[str]) -> list[Attend]:
     from onnx import NodeProto, helper
 
     def swap(source: str, target: str) -> Any:
-        return helper.make_node("Transpose", [source], [target], perm=_SWAP_HEADS_AND_TOKENS)
+        return helper.make_node("Transpose", [source], [target], perm=SWAP_HEADS_AND_TOKENS)
 
     nodes, attentions = [], []
     for node in graph.node:
         if (name := node.output[0]) not in cuts:
             nodes.append(NodeProto.FromString(node.SerializeToString()))
             continue
-        attention = Attend([f"{name}/{part}" for part in "qkv"], [f"{name}/mixed"], _setting(node, "scale"))
+        attention = Attend([f"{name}/{part}" for part in "qkv"], [f"{name}/mixed"], setting_of(node, "scale"))
         attentions.append(attention)
         nodes += map(swap, node.input, attention.inputs)
         # It stands for the attention, whose result has the query's shape.
@@ -107,17 +107,17 @@ class ProductFinder:
         for part in self._parts(result):
             channels, gelu = [start, start := start + self._tuned[part].shape[-1]], None
             if activation := self._only_reader(part, "Gelu"):
-                part, gelu = activation.output[0], _setting(activation, "approximate", b"none").decode()
+                part, gelu = activation.output[0], setting_of(activation, "approximate", b"none").decode()
             steps.append(Multiply([*factors, matrix, *bias], [part], len(factors), axes, shape, dtype, channels, gelu))
         return steps
 
     def _matrix_of(self, node: Any) -> str:
         """In a linear layer's layout, or nothing."""
-        if node.op_type not in ("MatMul", "Gemm") or _setting(node, "transA", 0):
+        if node.op_type not in ("MatMul", "Gemm") or setting_of(node, "transA", 0):
             return ""
-        if (_setting(node, "alpha", 1), _setting(node, "beta", 1)) != (1, 1):
+        if (setting_of(node, "alpha", 1), setting_of(node, "beta", 1)) != (1, 1):
             return ""
-        return str(node.input[1]) if _setting(node, "transB", 0) else self._source(node.input[1], [1, 0])
+        return str(node.input[1]) if setting_of(node, "transB", 0) else self._source(node.input[1], [1, 0])
 
     def _is_worth_a_cut(self, rows: str) -> bool:
         """A slice of an attention's result, or an input of the graph, would need a piece that only copies it."""
@@ -138,14 +138,14 @@ class ProductFinder:
         """An attention's result, if `name` is that with its heads side by side."""
         if (node := self._makers.get(name)) is None or node.op_type != "Reshape":
             return name
-        mixed = self._source(self._source(node.input[0], _SWAP_HEADS_AND_TOKENS), _SWAP_HEADS_AND_TOKENS)
+        mixed = self._source(self._source(node.input[0], SWAP_HEADS_AND_TOKENS), SWAP_HEADS_AND_TOKENS)
         is_merged = mixed in self._attended and all(end[name].shape[:-1] == end[mixed].shape[:2] for end in self._ends)
         return mixed if is_merged else name
 
     def _source(self, name: str, order: list[int]) -> str:
         """What `name` is this transpose of, or nothing."""
         node = self._makers.get(name)
-        return node.input[0] if node and node.op_type == "Transpose" and _setting(node, "perm") == order else ""
+        return node.input[0] if node and node.op_type == "Transpose" and setting_of(node, "perm") == order else ""
 
     def _only_reader(self, name: str, kind: str) -> Any:
         readers, is_output = self._readers[name], name == self._graph.output[0].name
@@ -155,10 +155,10 @@ class ProductFinder:
         return name in self._inputs and all(end[name].shape == (length,) for end in self._ends)
 
     def _is_on_last_axis(self, node: Any) -> bool:
-        return _setting(node, "axis", 0) in (-1, len(self._tuned[node.input[0]].shape) - 1)
+        return setting_of(node, "axis", 0) in (-1, len(self._tuned[node.input[0]].shape) - 1)
 
 
-def _setting(node: Any, name: str, default: Any = None) -> Any:
+def setting_of(node: Any, name: str, default: Any = None) -> Any:
     from onnx import helper
 
     return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)

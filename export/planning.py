@@ -5,7 +5,7 @@ import logging
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -14,13 +14,14 @@ from ..arch.unet import UNet
 from ..runtime.cache import DiskCache
 from ..runtime.cut_program import PROGRAM, WEIGHT, Program, RunPiece, input_name, piece_prefix
 from ..runtime.dtypes import FP8
-from ..runtime.engine import Backend, Plan, Shape, ShapeRange
+from ..runtime.engine import Backend, Plan, Shape, ShapeRange, Weightless
 from ..runtime.errors import BackendError
-from ..runtime.progress import OnProgress, side_by_side
+from ..runtime.progress import OnProgress, part_of
 from .cut_choice import ATTENTION, PRODUCTS, PYTORCH, Work, may_cut, pytorch_is_faster
 from .cutting import Cut, cut_evenly, cuts_at_attention
 from .graph import GraphSpec
 from .resources import needs_of_build, require_room
+from .tokens_first import with_tokens_first
 from .twin import block_matrices
 from .verify import Verdict
 
@@ -48,6 +49,7 @@ class Recipe:
     graph: bytes
     constants: Mapping[str, torch.Tensor]
     refittable: Collection[str]
+    graph_key: str = ""  # that the plan will be loaded with
 
     @property
     def most_profiles(self) -> int:
@@ -68,20 +70,27 @@ def is_tuned(spec: GraphSpec, backend: Backend) -> bool:
 def build_plan(
     backend: Backend, recipe: Recipe, cache: DiskCache, on_progress: OnProgress, check: Callable[[Plan], Verdict]
 ) -> tuple[Plan, Verdict]:
-    """A cut graph that the backend cannot build, or that fails `check`, is built in fewer pieces, or whole."""
+    """A form that the backend cannot build, or that fails `check`, gives way to the next. The last is as traced."""
     tunes = is_tuned(recipe.spec, backend)
-    for cut in _good_cuts(backend, recipe, tunes, cache):
+
+    def attempt(form: Cut | Recipe) -> tuple[Plan, Verdict]:
         on_progress(0)
+        # The estimate before the trace allowed for a cut at attention, which leaves the builder few constants.
+        if may_cut(backend) and not (isinstance(form, Cut) and form.query_elements):
+            whole = needs_of_build(sum(weight.nbytes for weight in recipe.constants.values()), bound_bytes=0)
+            require_room(whole._replace(vram=0, disk=0), backend.device, cache.folder)
+        if isinstance(form, Cut):
+            build = functools.partial(_build_pieces, backend, recipe, form, on_progress)
+            return tuned_if_right(build, check, tunes and bool(pieces_to_tune(recipe, form)))
+        return tuned_if_right(functools.partial(_build_whole, backend, form, on_progress), check, tunes)
+
+    for form in _good_forms(backend, recipe, tunes, cache):
         try:
-            build = functools.partial(_build_pieces, backend, recipe, cut, on_progress)
-            return tuned_if_right(build, check, tunes and bool(pieces_to_tune(recipe, cut)))
+            return attempt(form)
         except BackendError as error:
-            logger.warning("TensorRT Anvil: cut %s, the engine failed, so it is built without. %s", cut.label, error)
-    on_progress(0)
-    if may_cut(backend):  # the estimate before the trace allowed for a cut
-        whole = needs_of_build(sum(weight.nbytes for weight in recipe.constants.values()), bound_bytes=0)
-        require_room(whole._replace(vram=0, disk=0), backend.device, cache.folder)
-    return tuned_if_right(functools.partial(_build_whole, backend, recipe, on_progress), check, tunes)
+            label = f"cut {form.label}" if isinstance(form, Cut) else "with tokens first"
+            logger.warning("TensorRT Anvil: %s, the engine failed, so it is built without. %s", label, error)
+    return attempt(recipe)
 
 
 def tuned_if_right(build: Callable[[bool], T], check: Callable[[T], V], tunes: bool) -> tuple[T, V]:
@@ -124,29 +133,35 @@ def pieces_to_tune(recipe: Recipe, cut: Cut) -> list[int]:
     return ranged if not cut.query_elements else ranged[: recipe.most_profiles - len(cut.pieces)]
 
 
-def _good_cuts(backend: Backend, recipe: Recipe, tunes: bool, cache: DiskCache) -> Iterator[Cut]:
+def _good_forms(backend: Backend, recipe: Recipe, tunes: bool, cache: DiskCache) -> Iterator[Cut | Recipe]:
     """The best first."""
     spec = recipe.spec
-    choices: list[tuple[list[Work], Callable[[], Cut | None]]] = []
+    choices: list[tuple[list[Work], Callable[[], Cut | Recipe | None]]] = []
     # FP8 constants cannot become the inputs of a shared piece, so every block would need an engine of its own.
     if may_cut(backend) and not any(weight.dtype == FP8 for weight in recipe.constants.values()):
         # A UNet's products differ from level to level, and would need dozens of pieces.
         if may_cut(backend, PRODUCTS) and not _is_unet(spec) and not spec.fp8:
             choices.append(([ATTENTION, PRODUCTS], lambda: affordable_cut_at_products(recipe)))
         choices.append(([ATTENTION], lambda: affordable_cut(recipe, tunes)))
-    # Only without constants, as full-size SDXL with them has failed in pieces.
-    if backend.builds_at_once > 1 and type(spec.architecture) is UNet and not recipe.constants:
-        most = min(recipe.profiles_beside(0) // (2 if tunes else 1), backend.builds_at_once)
-        choices.append(([], lambda: cut_evenly(recipe.graph, spec.shape_ranges(), most)))
+    if type(spec.architecture) is UNet:
+        choices.append(([], lambda: _form_of_unet(backend, recipe, tunes)))
     for taken_over, find in choices:
         try:
-            cut = find()
-            is_faster = cut and all(pytorch_is_faster(work, backend, spec.dtype, cache) for work in taken_over)
+            form = find()
+            is_faster = form and all(pytorch_is_faster(work, backend, spec.dtype, cache) for work in taken_over)
         except Exception:  # an undeclared network may hold any op, and the measurement may not fit in VRAM
             logger.warning("TensorRT Anvil could not cut this graph, and goes on without that cut.", exc_info=True)
             continue
-        if cut and is_faster:
-            yield cut
+        if form and is_faster:
+            yield form
+
+
+def _form_of_unet(backend: Backend, recipe: Recipe, tunes: bool) -> Cut | Recipe | None:
+    shapes, rearranged = recipe.spec.shape_ranges(), None
+    if recipe.spec.dtype in backend.tokens_first_in:
+        rearranged = replace(recipe, graph=with_tokens_first(recipe.graph, shapes))
+    most = recipe.profiles_beside(0) // (2 if tunes else 1) if backend.favours_short_graphs else 1
+    return cut_evenly((rearranged or recipe).graph, shapes, most) or rearranged
 
 
 def _build_whole(backend: Backend, recipe: Recipe, on_progress: OnProgress, tunes: bool) -> Plan:
@@ -159,7 +174,9 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
     """A piece that several steps share takes their constants as inputs. So does PyTorch."""
     constants, uses = recipe.constants, _uses(cut.program)
     to_tune = pieces_to_tune(recipe, cut) if tunes else []
-    plan = {PROGRAM: cut.program.to_tensor()}
+    # Only even pieces take long enough to repay a process each, and constants would be slow to send there.
+    program = cut.program._replace(own_kernels=not cut.query_elements and not constants)
+    plan = {PROGRAM: program.to_tensor()}
     inside: dict[int, dict[str, str]] = {index: {} for index in uses}
     for step in cut.program.steps:
         read = {input_name(at): name for at, name in enumerate(step.inputs) if name in constants}
@@ -168,17 +185,22 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
         else:
             plan |= {WEIGHT + name: constants[name] for name in read.values()}
 
-    def build(index: int, progress: OnProgress) -> Plan:
+    tuned = [[_tuned(piece.shapes)] if index in to_tune else [] for index, piece in enumerate(cut.pieces)]
+    count = len(cut.pieces)
+
+    def build(index: int) -> Plan:
         piece, names = cut.pieces[index], inside[index]
         own_constants = {own: constants[name] for own, name in names.items()}
         refittable = [own for own, name in names.items() if name in recipe.refittable]
-        tuned = [_tuned(piece.shapes)] if index in to_tune else []
-        return backend.build(piece.onnx, piece.shapes, own_constants, refittable, progress, tuned)
+        progress = part_of(on_progress, index / count, (index + 1) / count)
+        return backend.build(piece.onnx, piece.shapes, own_constants, refittable, progress, tuned[index])
 
-    jobs = [functools.partial(build, index) for index in range(len(cut.pieces))]
-    # Pieces with and without FP8 may have different targets, and TensorRT-RTX keeps one for the whole process.
-    workers = 1 if recipe.spec.fp8 else backend.builds_at_once
-    for index, built in enumerate(side_by_side(jobs, workers, on_progress)):
+    side_by_side = None
+    if program.own_kernels:
+        keys = [program.graph_key_of(index, recipe.graph_key) for index in range(count)]
+        jobs = [Weightless(*piece, points, key) for piece, points, key in zip(cut.pieces, tuned, keys, strict=True)]
+        side_by_side = backend.build_pieces(jobs, on_progress)
+    for index, built in enumerate(side_by_side or map(build, range(count))):
         plan |= {piece_prefix(index) + name: tensor for name, tensor in built.items()}
     return plan
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..runtime.engine import Shape
+from ..runtime.engine import Shape, ShapeRange
 from ..runtime.errors import UnsupportedError
 
 _SMALL = 16  # elements
@@ -75,3 +75,9 @@ class ShapeFinder:
 
     def _packed(self, array: Any) -> bytes:
         return bytes(self._onnx.numpy_helper.from_array(array).SerializeToString())
+
+
+def values_at_ends(model: Any, shapes: Mapping[str, ShapeRange]) -> list[dict[str, Value]]:
+    """At the smallest size, the tuned one and the largest."""
+    finder = ShapeFinder(model)
+    return [finder.values({name: shape[end] for name, shape in shapes.items()}) for end in range(3)]

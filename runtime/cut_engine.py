@@ -77,7 +77,8 @@ class CutEngine(Engine):
             self._own = {name: each.to(self.device, copy=True) for name, each in part_of_plan(plan, WEIGHT).items()}
         try:
             for index in self._program.pieces:
-                self._pieces[index] = backend.load(part_of_plan(plan, piece_prefix(index)), graph_key)
+                piece = part_of_plan(plan, piece_prefix(index))
+                self._pieces[index] = backend.load(piece, self._program.graph_key_of(index, graph_key))
         except BaseException:
             self.close()
             raise

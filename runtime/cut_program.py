@@ -77,13 +77,17 @@ class Program(NamedTuple):
 
     inputs: list[str]  # weights too
     steps: list[Step]
+    own_kernels: bool = False  # whether each piece keeps its kernels apart, as it may compile them in its own process
 
     @property
     def pieces(self) -> list[int]:
         return sorted({step.piece for step in self.steps if isinstance(step, RunPiece)})
 
+    def graph_key_of(self, piece: int, graph_key: str) -> str:
+        return f"{graph_key}/{piece}" if self.own_kernels else graph_key
+
     def to_tensor(self) -> torch.Tensor:
-        text = json.dumps({"inputs": self.inputs, "steps": [step._asdict() for step in self.steps]})
+        text = json.dumps({**self._asdict(), "steps": [step._asdict() for step in self.steps]})
         return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
     @classmethod
@@ -101,7 +105,7 @@ class Program(NamedTuple):
                 raise ValueError("its last step does not have one output")
         except (TypeError, LookupError, RecursionError) as error:
             raise ValueError(f"its steps cannot be read ({error!r:.200})") from error
-        return cls(data["inputs"], steps)
+        return cls(data["inputs"], steps, data.get("own_kernels") is True)
 
 
 def _step(data: Any) -> Step:

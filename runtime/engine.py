@@ -52,6 +52,15 @@ class BuiltWith(NamedTuple):
         return f"{TITLES.get(self.backend, self.backend)} {self.version} on {self.gpu} ({self.platform})"
 
 
+class Weightless(NamedTuple):
+    """A graph to build with all of its weights as inputs."""
+
+    graph: bytes
+    shapes: Mapping[str, ShapeRange]
+    tuned: Sequence[Mapping[str, Shape]]
+    graph_key: str  # that it will be loaded with
+
+
 class Engine(ABC):
     device: torch.device
 
@@ -110,8 +119,9 @@ class Backend(ABC):
     built_with: BuiltWith
     max_opset: int
     takes_fp8: bool
-    builds_at_once = 1
     favours_fixed_shapes = False  # whether `build` makes use of `tuned`
+    favours_short_graphs = False  # whether a graph builds sooner in pieces
+    tokens_first_in: Collection[torch.dtype] = ()  # where a UNet's attention is faster with tokens before rows
 
     @abstractmethod
     def compute_dtype(self, wanted: torch.dtype) -> torch.dtype:
@@ -131,6 +141,10 @@ class Backend(ABC):
 
         Each of `tuned` is a point within `shapes` that deserves kernels of its own.
         """
+
+    def build_pieces(self, pieces: Sequence[Weightless], on_progress: OnProgress) -> list[Plan] | None:
+        """Side by side, if this backend and this machine can do that sooner than one `build` after another."""
+        return None
 
     @abstractmethod
     def load(self, plan: Plan, graph_key: str) -> Engine:

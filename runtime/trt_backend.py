@@ -1,7 +1,6 @@
 """Builds and loads TensorRT plans, by one path for both flavours."""
 
 import contextlib
-import os
 import platform
 import weakref
 from collections.abc import Collection, Mapping, Sequence
@@ -9,8 +8,9 @@ from typing import Any
 
 import torch
 
+from .build_apart import built_apart
 from .cache import DiskCache, key_of
-from .engine import Backend, BuiltWith, Engine, Plan, Shape, ShapeRange
+from .engine import Backend, BuiltWith, Plan, Shape, ShapeRange, Weightless
 from .errors import BackendError
 from .progress import OnProgress
 from .trt_engine import TensorRTEngine
@@ -18,7 +18,6 @@ from .trt_graph import for_tensorrt, has_fp8
 from .trt_kernels import Kernels
 from .trt_library import ADA, Library
 
-_MOST_BUILDS_AT_ONCE = 4
 _BUILD_ADVICE = "Try a smaller size or range, free some VRAM, or choose another `precision` or `backend`."
 
 
@@ -34,8 +33,8 @@ class TensorRTBackend(Backend):
             library.require_support(self.capability)
         self.takes_fp8 = self.capability is None or self.capability >= ADA
         self.favours_fixed_shapes = library.favours_fixed_shapes
-        # Builds that time kernels on the GPU would disturb each other.
-        self.builds_at_once = 1 if library.times_kernels else min(os.cpu_count() or 1, _MOST_BUILDS_AT_ONCE)
+        self.favours_short_graphs = library.favours_short_graphs
+        self.tokens_first_in = library.tokens_first_in
         gpu = torch.cuda.get_device_name(device) if on_gpu else "any RTX GPU"
         self.built_with = BuiltWith(library.flavour, library.version, gpu, platform.system())
         self._kernels: weakref.WeakValueDictionary[str, Kernels] = weakref.WeakValueDictionary()
@@ -84,7 +83,10 @@ class TensorRTBackend(Backend):
                 self.cache.write(self._timings_name, memoryview(check(timings.serialize(), "save its timing cache")))
         return {"engine": torch.frombuffer(plan, dtype=torch.uint8)}
 
-    def load(self, plan: Plan, graph_key: str) -> Engine:
+    def build_pieces(self, pieces: Sequence[Weightless], on_progress: OnProgress) -> list[Plan] | None:
+        return built_apart(pieces, self.library.flavour, self.device, self.cache, on_progress)
+
+    def load(self, plan: Plan, graph_key: str) -> TensorRTEngine:
         name = f"{key_of(self.built_with, graph_key)}.kernels"
         kernels = self._kernels.setdefault(name, Kernels(self.library, self.cache, name))
         return TensorRTEngine(self.library, plan["engine"], self.device, kernels)

@@ -103,6 +103,15 @@ class TensorRTEngine(Engine):
             offered = self._offer(trial, weights)
             return [name for name in trial.get_missing_weights() if name not in offered]
 
+    def compile_kernels(self) -> None:
+        """Those of every profile, which TensorRT-RTX would otherwise compile when a call first needs them."""
+        with torch.cuda.device(self.device):
+            for index in range(len(self._profiles)):
+                self._switch_profile(index)
+        self._layout = None
+        if self._kernels is not None:
+            self._kernels.may_have_grown = True
+
     def run(self, inputs: Inputs) -> torch.Tensor:
         with torch.cuda.device(self.device):
             stream = torch.cuda.current_stream()
@@ -244,7 +253,9 @@ class TensorRTEngine(Engine):
     def _choose_profile(self, layout: Layout) -> None:
         """The first that takes these shapes. The last is the widest, so it is the one to refuse them."""
         fits = [all(each[name].covers(shape) for name, shape, _ in layout if name in each) for each in self._profiles]
-        index = fits.index(True) if any(fits) else len(fits) - 1
+        self._switch_profile(fits.index(True) if any(fits) else len(fits) - 1)
+
+    def _switch_profile(self, index: int) -> None:
         if index != self._context.active_optimization_profile:
             switched = self._context.set_optimization_profile_async(index, self._side_stream.cuda_stream)
             self._library.check(switched, "switch to the kernels for this size")

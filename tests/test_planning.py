@@ -1,9 +1,8 @@
-"""How finely a graph is cut, which pieces get tuned kernels, and building them side by side."""
+"""How finely a graph is cut, and which pieces get tuned kernels."""
 
 import dataclasses
-import threading
-import time
 
+import onnx
 import pytest
 import torch
 
@@ -24,12 +23,12 @@ from comfyui_tensorrt_anvil.runtime.cache import LIVE_SUFFIX
 from comfyui_tensorrt_anvil.runtime.cut_program import Program
 from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
 from comfyui_tensorrt_anvil.runtime.profile import Profile
-from comfyui_tensorrt_anvil.runtime.progress import ignore_progress, side_by_side
+from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
-from support import RANGED, accelerate, assert_same_picture, engine, load, unique
-from support.adapters import kohya, lora_file, with_lora
+from support import RANGED, accelerate, assert_differs, assert_same_picture, engine, load, sample, unique
+from support.adapters import convolutions, kohya, lora_file, with_lora
 from support.controls import controlled, controlnet_for
-from support.graphs import spec_for
+from support.graphs import program_of, spec_for
 from support.vaes import accelerate_vae, assert_on_engine_and_same, encode, load_vae, pictures
 
 
@@ -94,17 +93,52 @@ def test_a_cut_at_products_may_have_more_pieces_the_larger_its_activations_and_n
     assert pieces_to_tune(recipe, cut) == []
 
 
-@pytest.mark.full_on_gpu
-def test_a_long_unet_is_accelerated_in_even_pieces(comfyui, backend, empty_cache, monkeypatch):
+@pytest.fixture
+def in_three_pieces(comfyui, monkeypatch):
     monkeypatch.setattr(cutting, "ATTENTIONS_A_PIECE", 2)
     monkeypatch.setattr(Recipe, "profiles_beside", lambda *given: 3)
-    monkeypatch.setattr(OnnxRuntimeBackend, "builds_at_once", 4)
+    monkeypatch.setattr(OnnxRuntimeBackend, "favours_short_graphs", True)
+    monkeypatch.setattr(OnnxRuntimeBackend, "tokens_first_in", (torch.float32,))
+
+
+@pytest.mark.full_on_gpu
+def test_a_long_unet_is_accelerated_in_even_pieces(in_three_pieces, backend, empty_cache, log):
     model = with_lora(load("sdxl"), lora_file(kohya("sdxl")))
     fast, control = accelerate(model, backend, on_unsupported="error"), controlled(model, controlnet_for(model))
     assert_same_picture(fast, model, **control)
     assert_same_picture(fast, model, width=104, height=136, batch=3)
     (file,) = empty_cache.glob(f"*{LIVE_SUFFIX}")
-    assert [step.piece for step in Program.from_tensor(open_bundle(file).section("plan")["program"]).steps] == [0, 1, 2]
+    program = Program.from_tensor(open_bundle(file).section("plan")["program"])
+    assert [step.piece for step in program.steps] == [0, 1, 2] and program.own_kernels
+    assert "one after another" not in log.text
+    assert len(list(empty_cache.glob("*.kernels"))) == (3 if backend == "tensorrt_rtx" else 0)
+
+
+@pytest.mark.full_on_gpu
+def test_a_long_unet_is_exported_in_even_pieces_that_take_a_lora_and_a_controlnet(in_three_pieces, backend):
+    model, fast = load("sdxl"), engine("sdxl", backend, filename_prefix=unique("even"), controlnet=True)
+    assert [step.piece for step in program_of(fast).steps] == [0, 1, 2] and not program_of(fast).own_kernels
+    base, control = assert_same_picture(fast, model), controlled(model, controlnet_for(model))
+    for adapter in (kohya, convolutions):  # inputs of the pieces, and constants in them
+        lora = lora_file(adapter("sdxl"))
+        assert_differs(assert_same_picture(with_lora(fast, lora), with_lora(model, lora)), base)
+    assert_differs(assert_same_picture(fast, model, **control), base)
+    assert torch.equal(sample(fast), base)
+
+
+def test_even_pieces_pass_their_images_with_the_channels_last(in_three_pieces):
+    recipe = recipe_for("sdxl")
+    first = cutting.cut_evenly(recipe.graph, recipe.spec.shape_ranges(), 3).pieces[0]
+    outputs = onnx.load_from_string(first.onnx).graph.output
+    shapes = {tuple(side.dim_value for side in output.type.tensor_type.shape.dim) for output in outputs}
+    assert {shape for shape in shapes if len(shape) == 4} == {(2, 16, 16, 64), (2, 8, 8, 64), (2, 8, 8, 128)}
+
+
+def test_a_program_that_does_not_mention_kernels_shares_them():
+    text = '{"inputs": ["x"], "steps": [{"piece": 1, "inputs": ["x"], "outputs": ["y"]}]}'
+    program = Program.from_tensor(torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8))
+    assert program.graph_key_of(1, "key") == "key"
+    assert Program.from_tensor(program._replace(own_kernels=True).to_tensor()).graph_key_of(1, "key") == "key/1"
 
 
 def test_a_unet_is_tuned_only_for_a_range_of_more_than_prompts(wrong_when_tuned):
@@ -146,26 +180,3 @@ def test_an_engine_goes_back_and_forth_between_its_tuned_size_and_others(comfyui
     for side, batch in ((256, 1), (136, 1), (256, 1), (256, 2)):
         assert_same_picture(fast, model, width=side, height=side, batch=batch)
     assert "built untuned" not in log.text
-
-
-@pytest.mark.parametrize("workers", [1, 3])
-def test_jobs_give_their_results_in_order_and_report_from_the_calling_thread(workers):
-    seen = []
-    jobs = [lambda report, value=value: report(1) or value for value in range(5)]
-    results = side_by_side(jobs, workers, lambda fraction: seen.append((fraction, threading.current_thread())))
-    assert results == list(range(5)) and seen[-1][0] == 1
-    assert {thread for _, thread in seen} == {threading.current_thread()}
-
-
-def test_cancel_or_a_failure_stops_the_other_jobs():
-    def endless(report):
-        while True:
-            report(0.5)
-            time.sleep(0.01)
-
-    def fail(given):
-        raise KeyError
-
-    for jobs, on_progress in (([endless] * 3, fail), ([endless, fail, endless], ignore_progress)):
-        with pytest.raises(KeyError):
-            side_by_side(jobs, 2, on_progress)

@@ -1,10 +1,13 @@
 """TensorRT itself: plans without a GPU, and streams, graphs, memory and caches with one."""
 
 import gc
+import re
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import comfy.model_management
 import onnx
+import psutil
 import pytest
 import torch
 from onnx import TensorProto, helper
@@ -13,9 +16,10 @@ from onnx.reference import ReferenceEvaluator
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export.build import REFIT, input_weights
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
+from comfyui_tensorrt_anvil.runtime import build_apart
 from comfyui_tensorrt_anvil.runtime.backends import install_command, open_backend
 from comfyui_tensorrt_anvil.runtime.cache import DiskCache
-from comfyui_tensorrt_anvil.runtime.engine import ShapeRange, Zeros
+from comfyui_tensorrt_anvil.runtime.engine import ShapeRange, Weightless, Zeros
 from comfyui_tensorrt_anvil.runtime.errors import BackendError
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 from comfyui_tensorrt_anvil.runtime.summary import summarize
@@ -96,6 +100,43 @@ def test_a_failed_parse_and_a_failed_build_show_tensorrts_own_words(rtx):
         rtx.build(small_graph("NoSuchOperator"), SHAPES, {"weight": WEIGHT}, (), ignore_progress)
     with pytest.raises(BackendError, match=r"(?s)could not build the engine.*Error Code.*extra"):
         rtx.build(small_graph(), {"x": SHAPES["x"]}, {"weight": WEIGHT}, (), ignore_progress)
+
+
+@pytest.fixture
+def with_room(monkeypatch):
+    monkeypatch.setattr(build_apart, "processes_that_fit", lambda device: 2)
+    children = set(psutil.Process().children())
+    yield
+    assert set(psutil.Process().children()) == children
+
+
+def pieces_of(*operators):
+    return [Weightless(small_graph(each), SHAPES, [dict.fromkeys(SHAPES, (4, 256))], each) for each in operators]
+
+
+def test_pieces_are_built_in_a_process_each_and_come_back_in_order(rtx, with_room):
+    seen = []
+    plans = rtx.build_pieces(pieces_of("Relu", "Tanh"), seen.append)
+    found = [[name in plan["engine"].numpy().tobytes() for name in (b"Relu", b"Tanh")] for plan in plans]
+    assert found == [[True, False], [False, True]]
+    assert seen == sorted(seen) and 0 < seen[-1] <= 1
+    assert rtx.build_pieces(pieces_of("Relu", "Tanh", "Relu"), seen.append) is None
+
+
+def test_a_piece_that_fails_in_its_process_is_left_to_this_one_with_the_cause(rtx, with_room, log):
+    assert rtx.build_pieces(pieces_of("Relu", "NoSuchOperator"), ignore_progress) is None
+    assert re.search(r"(?s)one after another.*ended with code 1.*NoSuchOperator", log.text)
+
+
+def test_cancel_ends_the_processes_and_leaves_no_file(rtx, with_room, tmp_path, monkeypatch):
+    def cancel(fraction):
+        assert len(list(tmp_path.iterdir())) == 2
+        raise comfy.model_management.InterruptProcessingException
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        rtx.build_pieces(pieces_of("Relu", "Tanh"), cancel)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_success_on_another_thread_leaves_a_failure_its_message(rtx):

@@ -1,0 +1,94 @@
+"""Builds plans and compiles their kernels in a process each, as TensorRT-RTX does one such job at a time in one."""
+
+import contextlib
+import json
+import logging
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from .cache import DiskCache
+from .engine import Plan, Weightless
+from .progress import OnProgress
+
+logger = logging.getLogger(__name__)
+
+JOB, GRAPH, PLAN, STEPS = "job.json", "graph.onnx", "plan", "steps"  # the files in a process's folder
+ALL_STEPS = 100  # it adds a byte for each
+_PROCESS_RAM, _PROCESS_VRAM = 3 * 10**9, 10**9
+_POLL_SECONDS = 0.1
+# Only this folder is imported, and not the pack, which needs ComfyUI.
+_START = f"""
+import importlib, json, pathlib, sys, types
+folder = pathlib.Path(sys.argv[1])
+job = json.loads((folder / {JOB!r}).read_bytes())
+sys.path[:] = job["path"]
+sys.modules["anvil_runtime"] = types.ModuleType("anvil_runtime")
+sys.modules["anvil_runtime"].__path__ = [job["package"]]
+importlib.import_module("anvil_runtime.build_worker").work(job, folder)
+"""
+
+
+def built_apart(
+    pieces: Sequence[Weightless], flavour: str, device: torch.device, cache: DiskCache, on_progress: OnProgress
+) -> list[Plan] | None:
+    """None if they do not fit, or if one fails. A build in this process then works, or reports the cause."""
+    if len(pieces) > processes_that_fit(device):
+        return None
+    common = {
+        "path": list(map(str, sys.path)),
+        "package": str(Path(__file__).parent),
+        "flavour": flavour,
+        "device": str(device),
+        "cache": [str(cache.folder), cache.max_bytes],
+    }
+    try:
+        with contextlib.ExitStack() as running:
+            processes = dict(running.enter_context(_started(piece, common)) for piece in pieces)
+            while sum(_has_succeeded(process, folder) for folder, process in processes.items()) < len(pieces):
+                on_progress(sum((folder / STEPS).stat().st_size for folder in processes) / ALL_STEPS / len(pieces))
+                time.sleep(_POLL_SECONDS)
+            plans = [bytearray((folder / PLAN).read_bytes()) for folder in processes]
+    except OSError as error:
+        logger.warning("TensorRT Anvil builds the pieces one after another, as it could not side by side: %s", error)
+        return None
+    return [{"engine": torch.frombuffer(plan, dtype=torch.uint8)} for plan in plans]
+
+
+def processes_that_fit(device: torch.device) -> int:
+    fitting = [psutil.cpu_count() or 1, psutil.virtual_memory().available // _PROCESS_RAM]
+    if device.type == "cuda":
+        fitting.append(torch.cuda.mem_get_info(device)[0] // _PROCESS_VRAM)
+    return int(min(fitting))
+
+
+@contextlib.contextmanager
+def _started(piece: Weightless, common: Mapping[str, Any]) -> Iterator[tuple[Path, subprocess.Popen[bytes]]]:
+    with tempfile.TemporaryDirectory(prefix="anvil-", ignore_cleanup_errors=True) as temporary:
+        folder = Path(temporary)
+        job = {**common, "shapes": piece.shapes, "tuned": piece.tuned, "graph_key": piece.graph_key}
+        (folder / JOB).write_text(json.dumps(job), encoding="utf-8")
+        (folder / GRAPH).write_bytes(piece.graph)
+        (folder / STEPS).touch()
+        with (folder / "log").open("wb") as log:
+            command = [sys.executable, "-I", "-c", _START, temporary]
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        try:
+            yield folder, process
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _has_succeeded(process: subprocess.Popen[bytes], folder: Path) -> bool:
+    if code := process.poll():
+        said = (folder / "log").read_text(encoding="utf-8", errors="replace").strip()
+        raise ChildProcessError(f"a process ended with code {code}. {said[-600:]}")
+    return code == 0
