@@ -57,7 +57,7 @@ class LoadedEngine:
         )
         matrices = (tensor for tensor in bundle.section("bound").values() if tensor.ndim == 2)
         self._least_bytes = self.size_bytes - sum(matrix.nbytes for matrix in matrices)
-        self.watch = ModuleWatch(blueprint_of(network), network.named_parameters(remove_duplicate=False))
+        self.watch = ModuleWatch(blueprint_of(network), weights_of(network).items())
         self.resident: PatchedEngine | None = None
         self._rope = RopeTables()
         self._lending = contextlib.ExitStack()

@@ -13,6 +13,7 @@ from ..runtime.dtypes import dtype_name
 from ..runtime.errors import UnsupportedError
 from .obstacles import refuse
 from .paged_weights import Pages, Span
+from .tampering import WEIGHT_FUNCTIONS
 
 _BINDABLE = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 _ALIGNMENT = 256  # TensorRT's, for any input
@@ -126,7 +127,7 @@ class ResidentWeights:
 
 def _have_functions(modules: list[dict[str, Any]]) -> bool:
     """An offloaded layer is patched on the fly, so its stored weight is not the one that it computes with."""
-    return any(any(map(dict.get, modules, itertools.repeat(key))) for key in ("weight_function", "bias_function"))
+    return any(any(map(dict.get, modules, itertools.repeat(key))) for key in WEIGHT_FUNCTIONS)
 
 
 def _packed(name: str, form: str) -> UnsupportedError:

@@ -10,17 +10,18 @@ from typing import Any
 import torch
 
 from ..arch.base import Network
-from ..export.twin import Blueprint, is_setting
+from ..export.twin import Blueprint, is_setting, weights_of
 from .seam import Seam
 
 MethodsOf = Callable[[type], set[str]]
+WEIGHT_FUNCTIONS = ("weight_function", "bias_function")  # that ComfyUI's layers apply at each call
 
 
 class ModuleWatch:
     """A full comparison is slow, so it is repeated only when a quick one finds that something has changed."""
 
     def __init__(self, blueprint: Blueprint, placeholders: Iterable[tuple[str, torch.Tensor]] = ()) -> None:
-        """`placeholders` are the parameters of a network whose real weights are in the engine."""
+        """`placeholders` are the weights of a network whose real weights are in the engine."""
         self._blueprint, self._placeholders = blueprint, dict(placeholders)
         self._root: _Snapshot | None = None
         self._rest: _Snapshot | None = None
@@ -50,9 +51,15 @@ class ModuleWatch:
         for name, module in modules.items():
             changes.extend(self._changes_to(name, module, methods_of))
         if self._placeholders:
-            found = dict(network.named_parameters(remove_duplicate=False))
+            found = weights_of(network)
             changes += [
                 f"the change to '{name}'" for name, own in self._placeholders.items() if found.get(name) is not own
+            ]
+            changes += [
+                f"the {key} of '{name}'"
+                for name, module in modules.items()
+                for key in WEIGHT_FUNCTIONS
+                if vars(module).get(key)
             ]
         changes.extend(sorted(change for cls in classes for change in rewritten_methods(cls)))
         if not changes:

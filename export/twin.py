@@ -128,4 +128,7 @@ def borrowing(twin: Network, lend: Callable[[str], torch.Tensor]) -> Iterator[No
         yield
     finally:
         for attributes, table, own, _ in tables:
-            attributes[table] = own
+            # What has been put in or taken out meanwhile stays so, and can still be noticed.
+            current, attributes[table] = dict(attributes[table].items()), own
+            own.clear()
+            own.update(current)

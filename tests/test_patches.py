@@ -225,6 +225,23 @@ def test_load_stops_at_a_weight_that_was_removed_or_replaced(bias, comfyui):
     assert_same_picture(fast, load("sd15"))
 
 
+@pytest.mark.parametrize(
+    ("kind", "path", "key", "value", "change"),
+    [
+        ("sd15", "out.2", "bias", torch.nn.Parameter(torch.ones(4)), r"the change to 'out\.2\.bias'"),
+        ("sd15", "out.2", "weight_function", [torch.neg], r"the weight_function of 'out\.2'"),
+        ("sd3", "", "pos_embed", torch.ones(4), "the change to 'pos_embed'"),  # a buffer
+    ],
+)
+def test_load_stops_at_a_change_to_a_loaded_engines_layer_even_after_unloading(comfyui, kind, path, key, value, change):
+    fast = engine(kind, "onnxruntime")
+    sample(fast)
+    setattr(fast.model.diffusion_model.get_submodule(path), key, value)
+    comfy.model_management.unload_all_models()
+    with pytest.raises(UnsupportedError, match=change):
+        sample(fast)
+
+
 @pytest.mark.parametrize("case", NOT_CONTAINED)
 def test_accelerate_runs_just_those_calls_in_pytorch_and_says_so_once(case, backend, log):
     patch, name, expected_calls = NOT_CONTAINED[case]
