@@ -76,7 +76,7 @@ def build_plan(
     def attempt(form: Cut | Recipe) -> tuple[Plan, Verdict]:
         on_progress(0)
         # The estimate before the trace allowed for a cut at attention, which leaves the builder few constants.
-        if may_cut(backend) and not (isinstance(form, Cut) and form.query_elements):
+        if may_cut(backend) and (isinstance(form, Recipe) or form.program.is_even):
             whole = needs_of_build(sum(weight.nbytes for weight in recipe.constants.values()), bound_bytes=0)
             require_room(whole._replace(vram=0, disk=0), backend.device, cache.folder)
         if isinstance(form, Cut):
@@ -175,7 +175,7 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
     constants, uses = recipe.constants, _uses(cut.program)
     to_tune = pieces_to_tune(recipe, cut) if tunes else []
     # Only even pieces take long enough to repay a process each, and constants would be slow to send there.
-    program = cut.program._replace(own_kernels=not cut.query_elements and not constants)
+    program = cut.program._replace(own_kernels=cut.program.is_even and not constants)
     plan = {PROGRAM: program.to_tensor()}
     inside: dict[int, dict[str, str]] = {index: {} for index in uses}
     for step in cut.program.steps:

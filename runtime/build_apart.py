@@ -41,6 +41,7 @@ def built_apart(
 ) -> list[Plan] | None:
     """None if they do not fit, or if one fails. A build in this process then works, or reports the cause."""
     if len(pieces) > processes_that_fit(device):
+        logger.info("TensorRT Anvil builds the pieces one after another, for lack of cores, RAM or VRAM.")
         return None
     common = {
         "path": list(map(str, sys.path)),

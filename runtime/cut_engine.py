@@ -41,8 +41,9 @@ def load_plan(backend: Backend, plan: Plan, graph_key: str) -> Engine:
 def staging_bytes(plan: Plan, bound: Mapping[str, torch.Tensor]) -> int:
     """The most VRAM that a call takes for copies of streamed matrices. Each lasts for one step."""
     matrices = {name: weight.nbytes for name, weight in bound.items() if weight.ndim == 2}
-    steps = Program.from_tensor(plan[PROGRAM]).steps if PROGRAM in plan else ()
-    return max((sum(matrices.get(name, 0) for name in step.inputs) for step in steps), default=0)
+    if PROGRAM not in plan or (program := Program.from_tensor(plan[PROGRAM])).is_even:
+        return 0
+    return max(sum(matrices.get(name, 0) for name in step.inputs) for step in program.steps)
 
 
 @functools.cache
@@ -272,8 +273,8 @@ class CutEngine(Engine):
         return multiply(factors, matrix, bias[0] if bias else None, step.gelu, arena)
 
     def _staged(self, value: torch.Tensor, arena: Arena) -> torch.Tensor:
-        """A streamed matrix is copied, as a product would read it from RAM many times."""
-        if value.device == self.device:
+        """A streamed matrix is copied, as a product would read it from RAM many times. An even piece has too many."""
+        if value.device == self.device or self._program.is_even:
             return value
         return arena.take(value.shape, value.dtype).copy_(value, non_blocking=True)
 

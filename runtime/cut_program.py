@@ -83,6 +83,11 @@ class Program(NamedTuple):
     def pieces(self) -> list[int]:
         return sorted({step.piece for step in self.steps if isinstance(step, RunPiece)})
 
+    @property
+    def is_even(self) -> bool:
+        """Whether it is a few long pieces with nothing between them."""
+        return all(isinstance(step, RunPiece) for step in self.steps)
+
     def graph_key_of(self, piece: int, graph_key: str) -> str:
         return f"{graph_key}/{piece}" if self.own_kernels else graph_key
 

@@ -90,7 +90,10 @@ class Engine(ABC):
         """Every output by name. For large tensors: inputs are read in place, and no memory is held afterwards."""
 
     def run_within(self, inputs: Mapping[str, torch.Tensor], arena: Arena) -> dict[str, torch.Tensor]:
-        """As `run_all`, on the current stream, and with memory from `arena` if the backend can use it."""
+        """As `run_all`, on the current stream, and with memory from `arena` if the backend can use it.
+
+        The inputs are on its device, or in pinned RAM, where they stay.
+        """
         return self.run_all(inputs)
 
     @abstractmethod

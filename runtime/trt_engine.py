@@ -141,7 +141,8 @@ class TensorRTEngine(Engine):
             if layout_of(inputs) != self._layout:
                 self._side_stream.synchronize()  # the context's shapes must not change under a running call
             # One stream for all callers. Its fences keep torch from reusing the call's memory too early.
-            return self._run_in_place(inputs, Arena(self.device), self._launch_aside)
+            on_device = {name: value.to(self.device, self._dtypes[name]) for name, value in inputs.items()}
+            return self._run_in_place(on_device, Arena(self.device), self._launch_aside)
 
     def run_within(self, inputs: Mapping[str, torch.Tensor], arena: Arena) -> dict[str, torch.Tensor]:
         return self._run_in_place(inputs, arena, self._launch)
@@ -186,7 +187,7 @@ class TensorRTEngine(Engine):
         if layout_of(inputs) != self._layout:
             self._set_shapes(inputs)
         outputs = {name: arena.take(shape, self._dtypes[name]) for name, shape in self._output_shapes.items()}
-        given = {name: _aligned(value.to(self.device, self._dtypes[name])) for name, value in inputs.items()}
+        given = {name: _aligned(value.to(self._dtypes[name])) for name, value in inputs.items()}
         for name, tensor in {**given, **outputs}.items():
             self._set_address(name, tensor)
         self._attach_scratch(arena)

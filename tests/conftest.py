@@ -102,3 +102,13 @@ def empty_cache(tmp_path, monkeypatch):
 def log(caplog):
     caplog.set_level("INFO")
     return caplog
+
+
+@pytest.fixture
+def in_three_pieces(comfyui, monkeypatch):
+    """A narrow UNet is cut evenly and has its tokens first, as SDXL on TensorRT-RTX."""
+    pack = "comfyui_tensorrt_anvil"
+    monkeypatch.setattr(f"{pack}.export.cutting.ATTENTIONS_A_PIECE", 2)
+    monkeypatch.setattr(f"{pack}.export.planning.Recipe.profiles_beside", lambda *given: 3)
+    monkeypatch.setattr(f"{pack}.runtime.ort_backend.OnnxRuntimeBackend.favours_short_graphs", True)
+    monkeypatch.setattr(f"{pack}.runtime.ort_backend.OnnxRuntimeBackend.tokens_first_in", (torch.float32,))

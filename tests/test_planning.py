@@ -93,14 +93,6 @@ def test_a_cut_at_products_may_have_more_pieces_the_larger_its_activations_and_n
     assert pieces_to_tune(recipe, cut) == []
 
 
-@pytest.fixture
-def in_three_pieces(comfyui, monkeypatch):
-    monkeypatch.setattr(cutting, "ATTENTIONS_A_PIECE", 2)
-    monkeypatch.setattr(Recipe, "profiles_beside", lambda *given: 3)
-    monkeypatch.setattr(OnnxRuntimeBackend, "favours_short_graphs", True)
-    monkeypatch.setattr(OnnxRuntimeBackend, "tokens_first_in", (torch.float32,))
-
-
 @pytest.mark.full_on_gpu
 def test_a_long_unet_is_accelerated_in_even_pieces(in_three_pieces, backend, empty_cache, log):
     model = with_lora(load("sdxl"), lora_file(kohya("sdxl")))

@@ -13,7 +13,7 @@ from comfyui_tensorrt_anvil.runtime.errors import ShortageError
 
 from support import assert_differs, assert_same_picture, engine, load, sample, unique
 from support.adapters import kohya, lora_file, with_lora
-from support.graphs import products_of
+from support.graphs import products_of, program_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("comfyui")]
 GPU = torch.device("cuda", 0)
@@ -64,6 +64,25 @@ def test_a_streamed_engine_gives_the_same_picture_with_a_lora_and_comes_back(mon
         assert fast.loaded_size() == fast.model_size() - matrices
     assert log.text.count("are streamed from RAM") == 1
     assert torch.equal(sample(patched), expected) and fast.loaded_size() == fast.model_size()
+
+
+@pytest.mark.full
+def test_even_pieces_read_their_streamed_matrices_in_place(in_three_pieces):
+    fast = engine("sdxl", "tensorrt_rtx", filename_prefix=unique("even"))
+    assert program_of(fast).is_even
+
+    def picture_and_working_bytes():
+        watched, seen = fast.clone(), []
+        watched.set_model_sampler_post_cfg_function(
+            lambda args: seen.append(fast.engine.resident.engine.working_bytes()) or args["denoised"]
+        )
+        return sample(watched), seen[-1]
+
+    expected, working_bytes = picture_and_working_bytes()
+    with no_vram_to_spare():
+        actual, streaming_bytes = picture_and_working_bytes()
+        assert fast.engine.resident.streamed_bytes
+    assert torch.equal(actual, expected) and streaming_bytes == working_bytes
 
 
 @pytest.mark.full
