@@ -17,13 +17,16 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="run.py bench-refit", description=__doc__)
     model_options(parser, "sdxl", narrow=False)
     parser.add_argument("--rank", type=int, default=32)
+    parser.add_argument(
+        "--lora-off", action=argparse.BooleanOptionalAction, default=True, help="also time an engine with `lora` off"
+    )
     options = parser.parse_args(arguments)
     with workbench(options, samples_here=True) as bench, torch.inference_mode():
-        measure(bench, options.rank)
+        measure(bench, options.rank, options.lora_off)
     return 0
 
 
-def measure(bench: Workbench, rank: int) -> None:
+def measure(bench: Workbench, rank: int, with_lora_off: bool) -> None:
     import comfy.model_management as memory
     import comfy.sd
 
@@ -35,8 +38,13 @@ def measure(bench: Workbench, rank: int) -> None:
     from .random_weights import attention_and_feed_forward, random_lora
 
     model = comfy.sd.load_diffusion_model(str(bench.checkpoint))
-    settings = [ExportSettings("anvil", bench.pixels, bench.pixels, 2, lora=lora) for lora in (True, False)]
-    engine, fixed = (load_model(folders.engine_path(export_model(model, each)[1])) for each in settings)
+
+    def exported(lora: bool) -> Any:
+        settings = ExportSettings("anvil", bench.pixels, bench.pixels, 2, lora=lora)
+        return load_model(folders.engine_path(export_model(model, settings)[1]))
+
+    engine = exported(lora=True)
+    fixed = {"Engine with `lora` off": exported(lora=False)} if with_lora_off else {}
     manifest = engine.model.anvil_engine.bundle.manifest
     shapes = {name: torch.Size(weight["shape"]) for name, weight in manifest.weights.items()}
     names = attention_and_feed_forward(shapes)
@@ -50,7 +58,7 @@ def measure(bench: Workbench, rank: int) -> None:
         return patcher.model.diffusion_model(x, timestep, **inputs, transformer_options={})
 
     outputs = {}
-    for label, base in (("PyTorch", model), ("Engine", engine), ("Engine with `lora` off", fixed)):
+    for label, base in {"PyTorch": model, "Engine": engine, **fixed}.items():
         memory.unload_all_models()
         vram = VramMeter().read
         before = vram()
@@ -61,7 +69,7 @@ def measure(bench: Workbench, rank: int) -> None:
         print(
             f"{label}: a call {per_call * 1e3:.1f} ms; says {base.loaded_size() / 1e9:.2f} GB, took {taken / 1e9:.2f}"
         )
-        if base is fixed:
+        if label in fixed:
             continue
         patched = [comfy.sd.load_lora_for_models(base, None, lora, 1.0, 0)[0] for lora in loras]
         with polling(vram) as readings:
