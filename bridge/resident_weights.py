@@ -22,7 +22,7 @@ _ALIGNMENT = 256  # TensorRT's, for any input
 class NotResidentError(UnsupportedError):
     def __init__(self) -> None:
         super().__init__(
-            "The model's weights are not all in VRAM, and an engine reads them in place. "
+            "The model's weights are not all in VRAM, or are patched on the fly, and an engine reads them in place. "
             "Free some VRAM, or use a smaller model."
         )
 

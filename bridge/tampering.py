@@ -63,8 +63,9 @@ class ModuleWatch:
             ]
         changes.extend(sorted(change for cls in classes for change in rewritten_methods(cls)))
         if not changes:
-            self._root = _Snapshot({"": modules.pop("")}, set(), self._blueprint, methods_of)
-            self._rest = _Snapshot(modules, classes, self._blueprint, methods_of)
+            snapshot = _PlaceholderSnapshot if self._placeholders else _Snapshot
+            self._root = snapshot({"": modules.pop("")}, set(), self._blueprint, methods_of)
+            self._rest = snapshot(modules, classes, self._blueprint, methods_of)
         return changes
 
     def _changes_to(self, name: str, module: torch.nn.Module, methods_of: MethodsOf) -> Iterator[str]:
@@ -122,6 +123,30 @@ class _Snapshot:
     def _count_entries(self) -> int:
         """Without the seam, which comes and goes."""
         return sum(map(len, self._sized)) - sum(type(value) is Seam for value in self._outermost.values())
+
+
+class _PlaceholderSnapshot(_Snapshot):
+    """Also the weights and their functions, which nothing else follows when the engine has its own."""
+
+    def __init__(
+        self, modules: Mapping[str, torch.nn.Module], classes: set[type], blueprint: Blueprint, methods_of: MethodsOf
+    ) -> None:
+        super().__init__(modules, classes, blueprint, methods_of)
+        slots: list[tuple[dict[str, Any], str]] = []
+        for own in self._attributes:
+            functions = own.keys() & WEIGHT_FUNCTIONS
+            tables = [table for table in ("_parameters", "_buffers") if own[table]]  # which loading replaces
+            self._hooks += [own[key] for key in functions]
+            slots += [(own, key) for key in (*functions, *tables)]
+            slots += [(own[table], key) for table in tables for key in own[table]]
+        self._holders, self._names = [holder for holder, _ in slots], [name for _, name in slots]
+        self._held = list(self._now_held())
+
+    def still_holds(self) -> bool:
+        return super().still_holds() and all(map(operator.is_, self._now_held(), self._held))
+
+    def _now_held(self) -> Iterator[Any]:
+        return map(dict.get, self._holders, self._names)  # indexing would give the weight that is lent
 
 
 def _departs(key: str, value: Any, expected: Any) -> bool:

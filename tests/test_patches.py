@@ -1,5 +1,7 @@
 """No patch is lost: it runs around the engine, or in PyTorch with a notice, or stops with its name."""
 
+import contextlib
+
 import comfy.conds
 import comfy.ldm.modules.attention
 import comfy.model_management
@@ -8,7 +10,7 @@ import torch
 from comfy.patcher_extension import WrappersMP
 
 from comfyui_tensorrt_anvil.bridge.tampering import ModuleWatch
-from comfyui_tensorrt_anvil.export.twin import blueprint_of
+from comfyui_tensorrt_anvil.export.twin import blueprint_of, borrowing, weights_of
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
 from support import (
@@ -225,7 +227,7 @@ def test_load_stops_at_a_weight_that_was_removed_or_replaced(bias, comfyui):
     assert_same_picture(fast, load("sd15"))
 
 
-@pytest.mark.parametrize(
+each_change_to_a_layer = pytest.mark.parametrize(
     ("kind", "path", "key", "value", "change"),
     [
         ("sd15", "out.2", "bias", torch.nn.Parameter(torch.ones(4)), r"the change to 'out\.2\.bias'"),
@@ -233,6 +235,45 @@ def test_load_stops_at_a_weight_that_was_removed_or_replaced(bias, comfyui):
         ("sd3", "", "pos_embed", torch.ones(4), "the change to 'pos_embed'"),  # a buffer
     ],
 )
+
+
+@each_change_to_a_layer
+@pytest.mark.parametrize("first_call", [0, 1])
+def test_load_stops_at_a_change_that_lasts_for_one_call(comfyui, kind, path, key, value, change, first_call):
+    def wrapper(apply_model, args):
+        with pytest.MonkeyPatch.context() as patch:
+            if len(done) >= first_call:
+                patch.setattr(layer, key, value)
+            done.append(apply_model(args["input"], args["timestep"], **args["c"]))
+        return done[-1]
+
+    fast, done = engine(kind, "onnxruntime"), []
+    layer = fast.model.diffusion_model.get_submodule(path)
+    layer.weight_function = []  # as ComfyUI leaves it
+    fast.set_model_unet_function_wrapper(wrapper)
+    with pytest.raises(UnsupportedError, match=change):
+        sample(fast)
+    assert len(done) == first_call
+
+
+@pytest.mark.parametrize("change", ["appended", "reloaded and replaced", "deleted"])
+def test_placeholders_are_watched_at_each_call(change):
+    network = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    network[0].bias_function = []
+    watch, found = ModuleWatch(blueprint_of(network), weights_of(network).items()), []
+    assert not watch.changes(network)
+    with contextlib.ExitStack() as loaded, watch.checked_after(network, found.extend):
+        if change == "appended":
+            network[0].bias_function.append(torch.neg)
+        elif change == "deleted":
+            del network[0].bias
+        else:
+            loaded.enter_context(borrowing(network, lambda name: torch.ones(2)))
+            network[0].bias = torch.nn.Parameter(torch.ones(2))
+    assert found == ["the bias_function of '0'" if change == "appended" else "the change to '0.bias'"]
+
+
+@each_change_to_a_layer
 def test_load_stops_at_a_change_to_a_loaded_engines_layer_even_after_unloading(comfyui, kind, path, key, value, change):
     fast = engine(kind, "onnxruntime")
     sample(fast)
