@@ -31,6 +31,7 @@ from ..runtime.summary import reason_against
 from . import folders, obstacles
 from .feedback import announce, check_cancel
 from .patch_identity import PatchStack
+from .placeholders import Placeholder
 from .source import base_weights
 from .tampering import ModuleWatch
 
@@ -80,7 +81,8 @@ class LoadedEngine:
                 )
         except BackendError as error:
             raise BackendError(f"Could not load {self.bundle.path}. {error}") from error
-        lent = {**weights_of(network), **self.resident.outside}
+        outside = {name: Placeholder.of(name, weight) for name, weight in self.resident.outside.items()}
+        lent = {**weights_of(network), **outside}
         self._lending.enter_context(borrowing(network, lent.__getitem__))
         self._patching = WeightPatcher(device)
         if streamed := self.resident.streamed_bytes:

@@ -23,6 +23,7 @@ from .engine_patcher import EnginePatcher, ManagedEngine
 from .feedback import announce, current_node
 from .loaded_engine import LoadedEngine, backend_for_bundle
 from .obstacles import OUR_KEY
+from .placeholders import stand_in_for_pytorch
 from .seam import Seam
 
 
@@ -44,6 +45,7 @@ def model_from_bundle(bundle: Bundle, source: Any | None) -> EnginePatcher:
     with blaming(bundle.path):
         model = rebuild_model(manifest.model, bundle.section("model"), len(manifest.weights))
         _require_same_weights(bundle, weights_of(model.diffusion_model))
+        stand_in_for_pytorch(model.diffusion_model)
         engine = LoadedEngine(bundle, model, source, current_node())
     Seam(model.diffusion_model, engine.run).install()
     model.memory_required = engine.working_bytes

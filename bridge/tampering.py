@@ -11,10 +11,10 @@ import torch
 
 from ..arch.base import Network
 from ..export.twin import Blueprint, is_setting, weights_of
+from .placeholders import WEIGHT_FUNCTIONS
 from .seam import Seam
 
 MethodsOf = Callable[[type], set[str]]
-WEIGHT_FUNCTIONS = ("weight_function", "bias_function")  # that ComfyUI's layers apply at each call
 
 
 class ModuleWatch:
@@ -97,6 +97,8 @@ class _Snapshot:
     def __init__(
         self, modules: Mapping[str, torch.nn.Module], classes: set[type], blueprint: Blueprint, methods_of: MethodsOf
     ) -> None:
+        self._modules = list(modules.values())
+        self._types = list(map(type, self._modules))
         self._attributes = [vars(module) for module in modules.values()]
         self._hooks = [each[table] for each in self._attributes for table in ("_forward_hooks", "_forward_pre_hooks")]
         slots: list[tuple[Mapping[str, Any], str]] = []
@@ -118,6 +120,7 @@ class _Snapshot:
             same = all(map(operator.is_, map(operator.getitem, self._tables, self._keys), self._values))
         except KeyError:
             return False
+        same = same and list(map(type, self._modules)) == self._types
         return same and self._count_entries() == self._entries and not any(self._hooks)
 
     def _count_entries(self) -> int:

@@ -82,6 +82,12 @@ def test_loras_are_applied_switched_and_removed(parts, prompts, log):
     assert "patched weights reached the engine" in log.text and "back to its exported weights" in log.text
 
 
+def test_a_write_through_the_state_dict_is_refused(parts):
+    weights = loaded(*parts).model.diffusion_model.state_dict()
+    with pytest.raises(UnsupportedError, match=r"writes directly to the weight 'out\.2\.bias'"):
+        weights["out.2.bias"] += 1
+
+
 @pytest.mark.gpu
 @pytest.mark.full_on_gpu
 def test_loras_on_a_real_plan_built_with_plain_refit(comfyui):

@@ -5,6 +5,7 @@ import contextlib
 import comfy.conds
 import comfy.ldm.modules.attention
 import comfy.model_management
+import comfy.ops
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
@@ -112,6 +113,33 @@ def forward_replaced_from_the_second_step(model):
     return model, {}
 
 
+def class_from_the_second_step(model):
+    def wrapper(apply_model, args):
+        layer.__class__ = Negated if args["timestep"][0] < 10 else own
+        try:
+            return apply_model(args["input"], args["timestep"], **args["c"])
+        finally:
+            layer.__class__ = own
+
+    model, layer = model.clone(), model.model.diffusion_model.out[2]
+    own = type(layer)
+
+    class Negated(own):
+        def forward(self, features):
+            return -super().forward(features)
+
+    model.set_model_unet_function_wrapper(wrapper)
+    return model, {}
+
+
+def wrapper_on_the_layers_that_take_one(model):
+    model = model.clone()
+    for name, layer in model.model.named_modules():
+        if hasattr(layer, "weight_function") and name.endswith(".out.2"):
+            model.add_weight_wrapper(f"{name}.weight", torch.neg)
+    return model, {}
+
+
 def hidden_layer(model):
     def wrapper(apply_model, args):
         vars(network)["out"] = lambda features: -network._modules["out"](features)
@@ -149,6 +177,8 @@ NOT_CONTAINED = {
     "late setting": (setting_from_the_second_step, "eps = 9000.0 of 'out.0'", (1, 2)),
     "forward hook": (hook_from_the_second_step, "forward hook on 'out'", (1, 2)),
     "late method": (forward_replaced_from_the_second_step, "method 'forward' of the network", (1, 2)),
+    "late class": (class_from_the_second_step, "Negated of 'out.2'", (1, 2)),
+    "weight wrapper": (wrapper_on_the_layers_that_take_one, "weight wrapper on 'diffusion_model.out.2", (0, 3)),
     "hidden layer": (hidden_layer, "attribute that hides 'out' of the network", (0, 3)),
 }  # fmt: skip
 
@@ -249,7 +279,6 @@ def test_load_stops_at_a_change_that_lasts_for_one_call(comfyui, kind, path, key
 
     fast, done = engine(kind, "onnxruntime"), []
     layer = fast.model.diffusion_model.get_submodule(path)
-    layer.weight_function = []  # as ComfyUI leaves it
     fast.set_model_unet_function_wrapper(wrapper)
     with pytest.raises(UnsupportedError, match=change):
         sample(fast)
@@ -338,14 +367,17 @@ def test_a_method_is_noticed_after_the_modules_were_compared_anew_during_a_call(
     assert calls(fast) == (2, 1)
 
 
-def test_a_class_that_another_pack_has_rewritten_is_noticed(comfyui, monkeypatch):
+@pytest.mark.parametrize("name", ["FeedForward", "Conv2d"])
+def test_a_class_that_another_pack_has_rewritten_is_noticed(comfyui, monkeypatch, name):
     model, loaded = load("sd15"), engine("sd15", "onnxruntime")
-    monkeypatch.setattr(comfy.ldm.modules.attention.FeedForward, "forward", lambda self, x: self.net(x) * 3)
+    cls = getattr(comfy.ldm.modules.attention if name == "FeedForward" else comfy.ops.disable_weight_init, name)
+    forward = cls.forward
+    monkeypatch.setattr(cls, "forward", lambda self, x: forward(self, x) * 1.3)
     fast = accelerate(model, "onnxruntime")
     assert_same_picture(fast, model)
     assert calls(fast) == (0, 3)
     for attempt in (lambda: sample(loaded), lambda: export(model, "onnxruntime")):
-        with pytest.raises(UnsupportedError, match=r"FeedForward\.forward as rewritten by test_patches"):
+        with pytest.raises(UnsupportedError, match=rf"{name}\.forward as rewritten by test_patches"):
             attempt()
 
 

@@ -15,6 +15,7 @@ from ...export.weights import PREFIX
 from ...runtime.errors import UnsupportedError
 from ...runtime.legacy_file import LegacyFile
 from .. import folders
+from ..placeholders import Placeholder
 from .kinds import without_network
 
 Weights = dict[str, torch.Tensor]
@@ -46,7 +47,10 @@ def open_source(file: LegacyFile) -> tuple[Source, Any]:
         lengths = tuple(length for length in (shape[::-1] if transposed else shape) if length != 1)
         if weight is not None and weight.squeeze().shape != lengths:
             raise UnsupportedError(f"{path} is not its checkpoint, as '{key}' has the shape {list(weight.shape)} there")
-    layouts = {name: torch.empty(weight.shape, dtype=weight.dtype, device=META) for name, weight in weights.items()}
+    layouts: Weights = {
+        name: Placeholder.of(name, torch.empty(weight.shape, dtype=weight.dtype, device=META))
+        for name, weight in weights.items()
+    }
     if not any(PREFIX + name in file.weight_map for name in layouts):
         raise UnsupportedError(f"{path} is not its checkpoint, as they have no weight in common")
     return Source(path, layouts), model

@@ -1,0 +1,104 @@
+"""The network that nodes see behind an engine: ComfyUI's own layers, with weights that refuse to be written to."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import comfy.ops
+import torch
+
+from ..arch.base import Network
+from ..export.twin import PlainOps
+from ..runtime.errors import UnsupportedError
+from ..runtime.splitter import map_tensors, tensors_in
+
+WEIGHT_FUNCTIONS = ("weight_function", "bias_function")  # that ComfyUI's layers apply at each call
+# The other augmented assignments arrive as `add_` and the like.
+_ASSIGNMENTS = frozenset(
+    f"__{name}__" for name in ("setitem", "ifloordiv", "ior", "iand", "ixor", "ilshift", "irshift")
+)
+_KEEP_THE_VALUES = frozenset({"requires_grad_", "detach_", "share_memory_"})
+
+
+class Placeholder(torch.Tensor):
+    """Stands for a bundle's weight. A write to it would never reach the engine, or would be undone by unloading."""
+
+    weight_name: str
+
+    @classmethod
+    def of(cls, name: str, tensor: torch.Tensor) -> "Placeholder":
+        placeholder = tensor.as_subclass(cls)
+        placeholder.weight_name = name
+        return placeholder
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if value is not self:  # which a `to()` that changes nothing assigns
+            raise self._refusal("an assignment to .data")
+
+    def detach(self) -> torch.Tensor:
+        """Itself, so that a weight that is put back inside a new Parameter is still recognised."""
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if targets := _placeholders_in(_written_by(func.__name__, args, kwargs)):
+            raise targets[0]._refusal(func.__name__)
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+            if type(result) in (torch.Tensor, tuple):
+                for source in _placeholders_in(args):
+                    result = map_tensors(source._guard_view, result)
+        return result
+
+    def _guard_view(self, tensor: torch.Tensor) -> torch.Tensor:
+        is_view = type(tensor) is torch.Tensor and tensor.untyped_storage() is self.untyped_storage()
+        return self.of(self.weight_name, tensor) if is_view else tensor
+
+    def _refusal(self, write: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"A node writes directly to the weight '{self.weight_name}' ({write}), which cannot reach the engine. "
+            "Use a LoRA or merge node instead, or put that node before AnvilExport or AnvilAccelerate."
+        )
+
+
+def _written_by(function: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    in_place = function.endswith("_") and not function.endswith("__") and function not in _KEEP_THE_VALUES
+    if in_place or function in _ASSIGNMENTS or kwargs.get("inplace"):
+        return args[0] if args else kwargs  # torch.nn.init passes its tensor by name
+    return kwargs.get("out")
+
+
+def _placeholders_in(value: Any) -> list[Placeholder]:
+    return [tensor for _, tensor in tensors_in(value, "") if isinstance(tensor, Placeholder)]
+
+
+def stand_in_for_pytorch(network: Network) -> None:
+    """For a network made of `PlainOps`. Nodes pick layers by ComfyUI's classes, and would silently find none.
+
+    It cannot be built from those, as under dynamic VRAM they start without weights.
+    """
+    comfys = {
+        plain: getattr(comfy.ops.disable_weight_init, name)
+        for name, plain in vars(PlainOps).items()
+        if isinstance(plain, type)
+    }
+    for path, module in network.named_modules():
+        if type(module) in comfys:
+            module.__class__ = comfys[type(module)]
+            module.reset_parameters()  # in ComfyUI's classes, this only marks an absent bias
+            vars(module).update({key: [] for key in WEIGHT_FUNCTIONS})  # the class's lists are shared by all models
+        prefix = f"{path}." if path else ""
+        for key, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, key, torch.nn.Parameter(Placeholder.of(prefix + key, weight.data), requires_grad=False))
+        for key, weight in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, key, Placeholder.of(prefix + key, weight))
