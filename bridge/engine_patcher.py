@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Protocol
 
 import comfy.model_patcher
+import comfy.utils
 import torch
 from comfy.patcher_extension import CallbacksMP
 
 from ..arch.base import Architecture, Network
-from ..export.weights import PREFIX
+from ..export.weights import PREFIX, WeightPatcher
 from ..runtime.errors import UnsupportedError
 from . import obstacles
 from .feedback import announce
@@ -117,21 +118,50 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
         self.current_hooks = hooks
 
     def model_state_dict(self, filter_prefix: str | None = None) -> dict[str, torch.Tensor]:
-        """With real values, for the merge nodes and difference ControlNets that read them."""
-        state: dict[str, torch.Tensor] = super().model_state_dict(filter_prefix)
-        weights = self.engine.base_weights(key.removeprefix(PREFIX) for key in state if key.startswith(PREFIX))
-        return {**state, **{PREFIX + name: weight for name, weight in weights.items()}}
+        """With real values, for LoraSave and difference ControlNets.
+
+        As under dynamic VRAM, loading patches only the layers that cannot patch themselves at each call.
+        """
+        state = self._base_state(filter_prefix)
+        if self.model.current_weight_patches_uuid == self.patches_uuid:
+            for key in state.keys() & self.patches.keys():
+                layer = comfy.utils.get_attr(self.model, key.rpartition(".")[0]) if key.startswith(PREFIX) else None
+                if layer is not None and not hasattr(layer, "comfy_cast_weights"):
+                    state[key] = self._patched(key, state[key], self.load_device)
+        return state
 
     def get_key_patches(self, filter_prefix: str | None = None) -> dict[str, list[Any]]:
         return {
             key: [(weight, _as_it_is), *self.patches.get(key, ())]
-            for key, weight in self.model_state_dict(filter_prefix).items()
+            for key, weight in self._base_state(filter_prefix).items()
         }
+
+    def patch_weight_to_device(
+        self,
+        key: str,
+        device_to: torch.device | None = None,
+        inplace_update: bool = False,
+        return_weight: bool = False,
+        **others: Any,
+    ) -> Any:
+        if not (return_weight and key.startswith(PREFIX)):
+            return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, **others)
+        (base,) = self.engine.base_weights([key.removeprefix(PREFIX)]).values()
+        return self._patched(key, base, device_to or self.offload_device)
 
     def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedError(
             "An engine cannot be saved as a checkpoint. Connect the original model to the save node."
         )
+
+    def _base_state(self, filter_prefix: str | None) -> dict[str, torch.Tensor]:
+        state: dict[str, torch.Tensor] = super().model_state_dict(filter_prefix)
+        weights = self.engine.base_weights(key.removeprefix(PREFIX) for key in state if key.startswith(PREFIX))
+        return {**state, **{PREFIX + name: weight for name, weight in weights.items()}}
+
+    def _patched(self, key: str, base: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """A copy, as `base` may be the bundle's or the source model's own memory."""
+        return WeightPatcher(device).patched(key.removeprefix(PREFIX), base.clone(), self.patches.get(key, ()))
 
     def _apply_patches(self) -> None:
         if self.model.current_weight_patches_uuid != self.patches_uuid:

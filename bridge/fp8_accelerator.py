@@ -25,10 +25,11 @@ from ..runtime.engine import Backend
 from ..runtime.errors import BackendError, ShortageError, UnsupportedError
 from ..runtime.profile import Profile, Size
 from . import folders, obstacles
+from .borrowing_controls import refuse_control_loras
 from .engine_patcher import EnginePatcher
 from .feedback import Status, log, progress_bar
 from .live_engines import ANY, EXACT, profile_for
-from .loading import model_from_bundle, refuse_control_loras
+from .loading import model_from_bundle
 from .settings import FP8_PRECISION, engine_dtype
 from .tampering import ModuleWatch, replaced_methods
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import comfy.controlnet
 import comfy.model_management
 import torch
 from comfy.patcher_extension import WrappersMP
@@ -19,6 +18,7 @@ from ..runtime.container import blaming, damaged
 from ..runtime.dtypes import FP8, scale_name
 from ..runtime.errors import BundleError, UnsupportedError
 from ..runtime.legacy_file import refuse_legacy_file
+from .borrowing_controls import lend_embedders, refuse_control_loras
 from .engine_patcher import EnginePatcher, ManagedEngine
 from .feedback import announce, current_node
 from .loaded_engine import LoadedEngine, backend_for_bundle
@@ -30,6 +30,8 @@ from .seam import Seam
 def load_model(path: Path, source: Any | None = None) -> EnginePatcher:
     """`source` is the MODEL that the engine was exported from, for when its checkpoint cannot be found."""
     refuse_legacy_file(path)
+    if isinstance(source, EnginePatcher):
+        raise UnsupportedError("The connected `model` is an engine, not a checkpoint. Connect the checkpoint's loader.")
     patcher = model_from_bundle(open_bundle(path), source)
     if source is not None:
         _check_source(patcher.model.anvil_engine, source)
@@ -48,6 +50,7 @@ def model_from_bundle(bundle: Bundle, source: Any | None) -> EnginePatcher:
         stand_in_for_pytorch(model.diffusion_model)
         engine = LoadedEngine(bundle, model, source, current_node())
     Seam(model.diffusion_model, engine.run).install()
+    lend_embedders(model)
     model.memory_required = engine.working_bytes
     return patcher_for(model, engine, lambda: model_from_bundle(bundle, source))
 
@@ -101,14 +104,3 @@ def _check_source(engine: LoadedEngine, source: Any) -> None:
 def _before_sampling(executor: Any, patcher: Any, noise_shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
     refuse_control_loras(conds, "Use a full ControlNet, or AnvilAccelerate.")
     return executor(patcher, noise_shape, conds, *args, **kwargs)
-
-
-def refuse_control_loras(conds: Any, advice: str) -> None:
-    for cond in (cond for group in conds.values() for cond in group):
-        control = cond.get("control")
-        while control is not None:
-            if isinstance(control, comfy.controlnet.ControlLora):
-                raise UnsupportedError(
-                    f"A Control-LoRA runs on the model's own PyTorch weights, which an engine does not have. {advice}"
-                )
-            control = control.previous_controlnet

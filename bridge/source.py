@@ -41,7 +41,8 @@ def _load_checkpoint(bundle: Bundle, dtype: torch.dtype) -> Any:
     )
     if not candidates:
         raise AnvilError(
-            f"Patching {bundle.path.name} needs the weights of {source['name'] or 'the model it was exported from'}, "
+            f"To be patched or read, {bundle.path.name} needs the weights of "
+            f"{source['name'] or 'the model it was exported from'}, "
             "and no file in the checkpoints or diffusion_models folders matches it. "
             "Put that file back under any name, or connect the model to AnvilLoad's `model` input."
         )

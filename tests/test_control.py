@@ -2,12 +2,14 @@
 
 import comfy.controlnet
 import pytest
+import torch
 
 from comfyui_tensorrt_anvil.bridge import live_engines
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
-from support import RANGED, accelerate, assert_differs, assert_same_picture, calls, engine, load, sample
-from support.controls import Residuals, controlled, controlnet_for, t2i_adapter_for
+from support import RANGED, accelerate, assert_differs, assert_matches, assert_same_picture, calls, engine, load, sample
+from support.adapters import lora_file, with_lora
+from support.controls import Residuals, controlled, controlnet_for, sd35_controlnet_for, t2i_adapter_for
 
 
 @pytest.fixture(params=["load", "accelerate"])
@@ -27,6 +29,21 @@ def test_a_controlnet_for_all_or_some_of_the_steps(kind, speed_up):
     late = assert_same_picture(fast, model, **controlled(model, control, start=0.2))
     assert_differs(always, late)
     assert_differs(late, plain)
+
+
+@pytest.mark.parametrize("layer", ["x_embedder.proj", "y_embedder.mlp.2"])
+@pytest.mark.full_on_gpu
+def test_an_sd35_controlnet_gets_the_embedder_that_it_copies(layer, backend):
+    model, fast = load("sd35_medium"), engine("sd35_medium", backend, controlnet=True)
+    lora = lora_file({f"diffusion_model.{layer}.diff_b": torch.linspace(-2, 2, 128)})
+    pictures = []
+    for ours, theirs in ((fast, model), (with_lora(fast, lora), with_lora(model, lora))):
+        # One each, so that neither finds the other's copy.
+        controls = [controlled(model, sd35_controlnet_for(model, layer.startswith("y"))) for _ in range(2)]
+        pictures.append(sample(ours, **controls[0]))
+        assert_matches(pictures[-1], sample(theirs, **controls[1]), model)
+    assert_differs(*pictures)
+    assert_differs(pictures[0], sample(model))
 
 
 def test_a_t2i_adapter(speed_up):

@@ -1,9 +1,13 @@
 import re
+from pathlib import Path
 
 import comfy.model_management
+import folder_paths
 import nodes
 import pytest
+import safetensors.torch
 import torch
+from comfy_extras.nodes_lora_extract import LoraSave
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.refit import patched_engine
@@ -166,6 +170,24 @@ def test_an_engine_merges_on_either_side(backend):
     expected = sample(run_node("ModelMergeSimple", model1=model, model2=other, ratio=0.5))
     for first, second in ((fast, other), (other, fast)):
         assert_matches(sample(run_node("ModelMergeSimple", model1=first, model2=second, ratio=0.5)), expected, model)
+
+
+@pytest.mark.parametrize("kind", ["sd15", "sd35_medium"])  # whose norms are not ComfyUI's layers
+def test_a_lora_extracted_from_an_engine_is_the_one_from_its_checkpoint(kind, comfyui):
+    def extracted(model):
+        name, difference = unique("lora"), run_node("ModelMergeSubtract", model1=model, model2=other, multiplier=1.0)
+        settings = {"filename_prefix": name, "rank": 4, "lora_type": "full_diff", "bias_diff": True}
+        LoraSave.execute(model_diff=difference, **settings)
+        (path,) = Path(folder_paths.get_output_directory()).glob(f"{name}*")
+        return safetensors.torch.load_file(path)
+
+    other = load(kind, seed=1)
+    torch.testing.assert_close(extracted(engine(kind, "onnxruntime")), extracted(load(kind)), rtol=0, atol=0)
+
+
+def test_an_engine_is_refused_as_the_source_of_another(comfyui):
+    with pytest.raises(UnsupportedError, match="The connected `model` is an engine"):
+        run_node("AnvilLoad", engine_name=export(load("sd15"), "onnxruntime"), model=engine("sd15", "onnxruntime"))
 
 
 def test_weights_that_a_lora_misses_are_counted(backend, log):

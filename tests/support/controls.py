@@ -1,6 +1,7 @@
 """ComfyUI's real ControlNets, narrow and random."""
 
 import comfy.cldm.cldm
+import comfy.cldm.dit_embedder
 import comfy.controlnet
 import comfy.ldm.flux.controlnet
 import comfy.ops
@@ -20,6 +21,27 @@ def controlnet_for(model):
         del config["out_channels"]
         network, extra = comfy.cldm.cldm.ControlNet(**config, hint_channels=3), ["y"]
     return comfy.controlnet.ControlNet(_randomized(network), load_device=model.load_device, extra_conds=extra)
+
+
+def sd35_controlnet_for(model, double_y_emb):
+    """Stability's kind, which copies the model's y_embedder, or else its x_embedder."""
+    network = comfy.cldm.dit_embedder.ControlNetEmbedder(
+        img_size=None,
+        patch_size=2,
+        in_chans=16,
+        attention_head_dim=64,
+        num_attention_heads=model.model.diffusion_model.hidden_size // 64,
+        adm_in_channels=2048,
+        num_layers=1,
+        main_model_double=len(model.model.diffusion_model.joint_blocks),
+        double_y_emb=double_y_emb,
+        device="cpu",
+        dtype=model.model.get_dtype_inference(),
+        operations=comfy.ops.manual_cast,
+    )
+    control = comfy.controlnet.ControlNetSD35(_randomized(network), compression_ratio=1, load_device=model.load_device)
+    control.preprocess_image = lambda image: image.repeat(1, 6, 1, 1)[:, :16]  # in the place of a VAE
+    return control
 
 
 def t2i_adapter_for(model):
