@@ -1,7 +1,7 @@
-"""The network that nodes see behind an engine: ComfyUI's own layers, with weights that refuse to be written to."""
+"""The network that nodes see behind an engine: ComfyUI's own layers, with placeholders for their weights."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import comfy.ops
 import torch
@@ -44,24 +44,32 @@ class Placeholder(torch.Tensor):
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self
+        """Without values, a copy is no better than the original."""
+        if self.is_meta:
+            return self
+        return torch.nn.Parameter(self.clone(), False) if isinstance(self, torch.nn.Parameter) else self.clone()
+
+    def set_(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise self._refusal("set_")  # which PyTorch does not send through __torch_function__
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if targets := _placeholders_in(_written_by(func.__name__, args, kwargs)):
-            raise targets[0]._refusal(func.__name__)
+        function = func.__name__.partition(".")[0]  # without an operator's overload
+        if targets := _placeholders_in(_written_by(function, args, kwargs)):
+            raise targets[0]._refusal(function)
         with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs)
+            result = _compute(func, args, kwargs)
             if type(result) in (torch.Tensor, tuple):
                 for source in _placeholders_in(args):
                     result = map_tensors(source._guard_view, result)
         return result
 
     def _guard_view(self, tensor: torch.Tensor) -> torch.Tensor:
-        is_view = type(tensor) is torch.Tensor and tensor.untyped_storage() is self.untyped_storage()
+        is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+        is_view = is_plain and tensor.untyped_storage() is self.untyped_storage()
         return self.of(self.weight_name, tensor) if is_view else tensor
 
     def _refusal(self, write: str) -> UnsupportedError:
@@ -69,6 +77,29 @@ class Placeholder(torch.Tensor):
             f"A node writes directly to the weight '{self.weight_name}' ({write}), which cannot reach the engine. "
             "Use a LoRA or merge node instead, or put that node before AnvilExport or AnvilAccelerate."
         )
+
+
+def _compute(func: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    tensors = [tensor for _, tensor in tensors_in((args, kwargs), "")]
+    absent = next((tensor for tensor in tensors if isinstance(tensor, Placeholder) and tensor.is_meta), None)
+    if absent is None:
+        return func(*args, **kwargs)
+    # Some of PyTorch's operators take such a mix, and return whatever was in memory.
+    if any(tensor.ndim and not tensor.is_meta for tensor in tensors):
+        raise _lacking_values(absent)
+    try:
+        return func(*args, **kwargs)
+    except (RuntimeError, TypeError) as error:
+        if "meta" in str(error):
+            raise _lacking_values(absent) from error
+        raise
+
+
+def _lacking_values(weight: Placeholder) -> UnsupportedError:
+    return UnsupportedError(
+        f"A node or ControlNet computes with the weight '{weight.weight_name}', whose values only the engine has. "
+        "Remove it, or use AnvilAccelerate on a 16-bit model."
+    )
 
 
 def _written_by(function: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

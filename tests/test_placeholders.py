@@ -1,4 +1,4 @@
-"""Behind AnvilLoad, nodes find the layers that they would in PyTorch, and no write to a weight is lost."""
+"""Behind AnvilLoad, nodes find the layers that they would in PyTorch, and no use of a weight goes wrong silently."""
 
 import copy
 import operator
@@ -28,6 +28,8 @@ WRITES = {
     "out": lambda weight: torch.neg(weight, out=weight),
     "inplace": lambda weight: torch.nn.functional.relu(weight, inplace=True),
     "init": torch.nn.init.uniform_,
+    "storage": lambda weight: weight.set_(torch.ones_like(weight)),
+    "operator": lambda weight: torch.ops.aten.add_.Scalar(weight, 5),
     "foreach": lambda weight: torch._foreach_mul_([weight], 2),
 }
 
@@ -52,7 +54,24 @@ def test_a_placeholder_can_be_read_and_a_copy_of_it_written_to():
     weight = Placeholder.of("table", torch.tensor([1.0, 2.0]))
     assert weight.clone().mul_(2).add_(weight).tolist() == [3.0, 6.0]
     assert weight.max(0).values == 2 and weight.shape.numel() == 2
-    assert copy.deepcopy(weight).tolist() == [1.0, 2.0]
+    assert copy.deepcopy(weight).neg_().tolist() == [-1.0, -2.0]
+    assert weight.to_sparse().values().tolist() == [1.0, 2.0]
+
+
+READS = {
+    "product": lambda weight: torch.nn.functional.linear(torch.ones(2, 4), weight),
+    "by name": lambda weight: torch.nn.functional.linear(torch.ones(2, 4), weight=weight.T),
+    "copy": lambda weight: torch.empty(4, 4).copy_(weight),
+    "move": lambda weight: weight.to("cpu"),
+    "number": lambda weight: weight[0, 0].item(),
+    "array": lambda weight: weight.numpy(),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_values_that_only_the_engine_has_are_refused_by_name(read):
+    with pytest.raises(UnsupportedError, match=r"computes with the weight 'out\.weight', whose values only"):
+        READS[read](Placeholder.of("out.weight", torch.empty(4, 4, device="meta")))
 
 
 @pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
