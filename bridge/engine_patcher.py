@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Protocol
 
 import comfy.model_patcher
-import comfy.utils
 import torch
 from comfy.patcher_extension import CallbacksMP
 
@@ -124,8 +123,9 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
         """
         state = self._base_state(filter_prefix)
         if self.model.current_weight_patches_uuid == self.patches_uuid:
+            layers = dict(self.model.diffusion_model.named_modules(prefix=PREFIX[:-1], remove_duplicate=False))
             for key in state.keys() & self.patches.keys():
-                layer = comfy.utils.get_attr(self.model, key.rpartition(".")[0]) if key.startswith(PREFIX) else None
+                layer = layers.get(key.rpartition(".")[0])
                 if layer is not None and not hasattr(layer, "comfy_cast_weights"):
                     state[key] = self._patched(key, state[key], self.load_device)
         return state

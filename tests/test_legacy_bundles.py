@@ -7,6 +7,7 @@ import comfy.model_management
 import pytest
 import safetensors.torch
 import torch
+from comfy_extras.nodes_attention_multiply import attention_multiply
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import save
 from comfyui_tensorrt_anvil.refit.mapped_engine import MappedEngine
@@ -80,6 +81,14 @@ def check_switching(fast, prompts):
 def test_loras_are_applied_switched_and_removed(parts, prompts, log):
     check_switching(loaded(*parts), prompts)
     assert "patched weights reached the engine" in log.text and "back to its exported weights" in log.text
+
+
+def test_a_node_reads_the_state_dict_of_a_model_that_has_been_sampled_with_a_lora(parts, prompts):
+    lora = lora_file(kohya(KIND))
+    fast, model = with_lora(loaded(*parts), lora), with_lora(load(KIND), lora)
+    before = sample(fast, **prompts)
+    fast, model = (attention_multiply("attn1", each, 1, 1, 1, 0) for each in (fast, model))
+    assert_differs(assert_same_picture(fast, model, **prompts), before)
 
 
 def test_a_write_through_the_state_dict_is_refused(parts):
