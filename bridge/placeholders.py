@@ -17,6 +17,7 @@ _ASSIGNMENTS = frozenset(
     f"__{name}__" for name in ("setitem", "ifloordiv", "ior", "iand", "ixor", "ilshift", "irshift")
 )
 _KEEP_THE_VALUES = frozenset({"requires_grad_", "detach_", "share_memory_"})
+_READ_ONLY_THE_SHAPE = frozenset({"view_as", "expand_as", "reshape_as", "is_same_size"})
 
 
 class Placeholder(torch.Tensor):
@@ -63,14 +64,16 @@ class Placeholder(torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             result = _compute(func, args, kwargs)
             if type(result) in (torch.Tensor, tuple):
-                for source in _placeholders_in(args):
-                    result = map_tensors(source._guard_view, result)
+                for source in _placeholders_in((args, kwargs)):
+                    result = map_tensors(source._guard, result)
         return result
 
-    def _guard_view(self, tensor: torch.Tensor) -> torch.Tensor:
-        is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
-        is_view = is_plain and tensor.untyped_storage() is self.untyped_storage()
-        return self.of(self.weight_name, tensor) if is_view else tensor
+    def _guard(self, result: torch.Tensor) -> torch.Tensor:
+        """A view shares this weight's memory, and whatever is computed from no values has none either."""
+        if type(result) is not torch.Tensor or result.layout != torch.strided:
+            return result
+        is_guarded = result.is_meta or result.untyped_storage() is self.untyped_storage()
+        return self.of(self.weight_name, result) if is_guarded else result
 
     def _refusal(self, write: str) -> UnsupportedError:
         return UnsupportedError(
@@ -82,7 +85,7 @@ class Placeholder(torch.Tensor):
 def _compute(func: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     tensors = [tensor for _, tensor in tensors_in((args, kwargs), "")]
     absent = next((tensor for tensor in tensors if isinstance(tensor, Placeholder) and tensor.is_meta), None)
-    if absent is None:
+    if absent is None or func.__name__ in _READ_ONLY_THE_SHAPE:
         return func(*args, **kwargs)
     # Some of PyTorch's operators take such a mix, and return whatever was in memory.
     if any(tensor.ndim and not tensor.is_meta for tensor in tensors):

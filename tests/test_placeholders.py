@@ -61,6 +61,8 @@ def test_a_placeholder_can_be_read_and_a_copy_of_it_written_to():
 READS = {
     "product": lambda weight: torch.nn.functional.linear(torch.ones(2, 4), weight),
     "by name": lambda weight: torch.nn.functional.linear(torch.ones(2, 4), weight=weight.T),
+    "cast": lambda weight: torch.nn.functional.linear(torch.ones(2, 4).half(), weight.half()),
+    "scaled": lambda weight: torch.ones(2, 4) @ (weight * 2),
     "copy": lambda weight: torch.empty(4, 4).copy_(weight),
     "move": lambda weight: weight.to("cpu"),
     "number": lambda weight: weight[0, 0].item(),
@@ -72,6 +74,13 @@ READS = {
 def test_values_that_only_the_engine_has_are_refused_by_name(read):
     with pytest.raises(UnsupportedError, match=r"computes with the weight 'out\.weight', whose values only"):
         READS[read](Placeholder.of("out.weight", torch.empty(4, 4, device="meta")))
+
+
+def test_the_shape_of_a_weight_without_values_can_be_used():
+    assert torch.ones(4).view_as(Placeholder.of("out.weight", torch.empty(2, 2, device="meta"))).sum(0).tolist() == [
+        2,
+        2,
+    ]
 
 
 @pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
