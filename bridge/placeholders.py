@@ -1,5 +1,6 @@
 """The network that nodes see behind an engine: ComfyUI's own layers, with placeholders for their weights."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -10,8 +11,8 @@ from ..arch.base import Network
 from ..export.twin import PlainOps
 from ..runtime.errors import UnsupportedError
 from ..runtime.splitter import map_tensors, tensors_in
+from .tampering import WEIGHT_FUNCTIONS
 
-WEIGHT_FUNCTIONS = ("weight_function", "bias_function")  # that ComfyUI's layers apply at each call
 # The other augmented assignments arrive as `add_` and the like.
 _ASSIGNMENTS = frozenset(
     f"__{name}__" for name in ("setitem", "ifloordiv", "ior", "iand", "ixor", "ilshift", "irshift")
@@ -61,12 +62,29 @@ class Placeholder(torch.Tensor):
         function = func.__name__.partition(".")[0]  # without an operator's overload
         if targets := _placeholders_in(_written_by(function, args, kwargs)):
             raise targets[0]._refusal(function)
+        tensors = [tensor for _, tensor in tensors_in((args, kwargs), "")]
+        sources = [tensor for tensor in tensors if isinstance(tensor, Placeholder)]
         with torch._C.DisableTorchFunctionSubclass():
-            result = _compute(func, args, kwargs)
+            absent = next((source for source in sources if source.is_meta), None)
+            if absent is None or function in _READ_ONLY_THE_SHAPE:
+                result = func(*args, **kwargs)
+            else:
+                result = absent._compute_without_values(functools.partial(func, *args, **kwargs), tensors)
             if type(result) in (torch.Tensor, tuple):
-                for source in _placeholders_in((args, kwargs)):
+                for source in sources:
                     result = map_tensors(source._guard, result)
         return result
+
+    def _compute_without_values(self, compute: Callable[[], Any], operands: list[torch.Tensor]) -> Any:
+        # Some of PyTorch's operators take such a mix, and return whatever was in memory.
+        if any(tensor.ndim and not tensor.is_meta for tensor in operands):
+            raise _lacking_values(self)
+        try:
+            return compute()
+        except (RuntimeError, TypeError) as error:
+            if "meta" in str(error):
+                raise _lacking_values(self) from error
+            raise
 
     def _guard(self, result: torch.Tensor) -> torch.Tensor:
         """A view shares this weight's memory, and whatever is computed from no values has none either."""
@@ -80,22 +98,6 @@ class Placeholder(torch.Tensor):
             f"A node writes directly to the weight '{self.weight_name}' ({write}), which cannot reach the engine. "
             "Use a LoRA or merge node instead, or put that node before AnvilExport or AnvilAccelerate."
         )
-
-
-def _compute(func: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    tensors = [tensor for _, tensor in tensors_in((args, kwargs), "")]
-    absent = next((tensor for tensor in tensors if isinstance(tensor, Placeholder) and tensor.is_meta), None)
-    if absent is None or func.__name__ in _READ_ONLY_THE_SHAPE:
-        return func(*args, **kwargs)
-    # Some of PyTorch's operators take such a mix, and return whatever was in memory.
-    if any(tensor.ndim and not tensor.is_meta for tensor in tensors):
-        raise _lacking_values(absent)
-    try:
-        return func(*args, **kwargs)
-    except (RuntimeError, TypeError) as error:
-        if "meta" in str(error):
-            raise _lacking_values(absent) from error
-        raise
 
 
 def _lacking_values(weight: Placeholder) -> UnsupportedError:

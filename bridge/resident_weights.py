@@ -13,7 +13,7 @@ from ..runtime.dtypes import dtype_name
 from ..runtime.errors import UnsupportedError
 from .obstacles import refuse
 from .paged_weights import Pages, Span
-from .placeholders import WEIGHT_FUNCTIONS
+from .tampering import WEIGHT_FUNCTIONS
 
 _BINDABLE = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 _ALIGNMENT = 256  # TensorRT's, for any input

@@ -11,10 +11,10 @@ import torch
 
 from ..arch.base import Network
 from ..export.twin import Blueprint, is_setting, weights_of
-from .placeholders import WEIGHT_FUNCTIONS
 from .seam import Seam
 
 MethodsOf = Callable[[type], set[str]]
+WEIGHT_FUNCTIONS = ("weight_function", "bias_function")  # that ComfyUI's layers apply at each call
 
 
 class ModuleWatch:
