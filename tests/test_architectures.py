@@ -27,13 +27,12 @@ from support import (
 )
 from support.adapters import lora_file, with_lora
 from support.controls import Residuals, controlled
-from support.table import CASES, noise, still, svd_clip, wan_clip
+from support.table import BY_ID, CASES, noise, still, svd_clip, wan_clip
 
 EACH_CASE = pytest.mark.parametrize(
     "case", [pytest.param(case, id=case.id, marks=() if case.quick else pytest.mark.full) for case in CASES]
 )
 PIXART_SIZE = {"width": 320, "height": 256}  # it takes nothing much smaller
-BY_ID = {case.id: case for case in CASES}
 
 
 def lora_on(kind, in_adapter=False):

@@ -32,7 +32,7 @@ from support import (
 from support.adapters import convolutions, kohya, lora_file, norm_diffs, with_lora
 from support.controls import controlled, controlnet_for
 from support.graphs import program_of
-from support.table import CASES
+from support.table import BY_ID, CASES
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +83,7 @@ def test_a_range_with_and_without_a_controlnet(backend):
 @pytest.mark.full
 @pytest.mark.parametrize(("kind", "lora"), [("flux", True), ("flux", False), ("anima", True)])
 def test_fp8(backend, kind, lora):
-    (case,) = (case for case in CASES if case.id == kind)
+    case = BY_ID[kind]
     model, fast = load(kind), engine(kind, backend, precision="fp8", lora=lora, **case.export)
     assert ("program" in fast.engine.bundle.section("plan")) == lora
     assert relative_error(sample(fast, **case.inputs(model)), sample(model, **case.inputs(model))) < 0.1

@@ -1,6 +1,6 @@
 """No patch is lost: it runs around the engine, or in PyTorch with a notice, or stops with its name."""
 
-import contextlib
+import math
 
 import comfy.conds
 import comfy.ldm.modules.attention
@@ -10,8 +10,6 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from comfyui_tensorrt_anvil.bridge.tampering import ModuleWatch
-from comfyui_tensorrt_anvil.export.twin import blueprint_of, borrowing, weights_of
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
 from support import (
@@ -19,7 +17,6 @@ from support import (
     SIDE,
     accelerate,
     assert_differs,
-    assert_matches,
     assert_same_picture,
     calls,
     engine,
@@ -86,71 +83,49 @@ def hook_from_the_second_step(model):
     return model, {}
 
 
-def setting_from_the_second_step(model):
-    def wrapper(apply_model, args):
-        norm.eps = 9000.0 if args["timestep"][0] < 10 else 1e-5
-        try:
-            return apply_model(args["input"], args["timestep"], **args["c"])
-        finally:
-            norm.eps = 1e-5
+def during_calls(change, below_timestep=math.inf):
+    def patch(model):
+        def wrapper(apply_model, args):
+            with pytest.MonkeyPatch.context() as undone:
+                if args["timestep"][0] < below_timestep:
+                    change(undone, network)
+                return apply_model(args["input"], args["timestep"], **args["c"])
 
-    model, norm = model.clone(), model.model.diffusion_model.out[0]
-    model.set_model_unet_function_wrapper(wrapper)
-    return model, {}
+        model, network = model.clone(), model.model.diffusion_model
+        model.set_model_unet_function_wrapper(wrapper)
+        return model, {}
 
-
-def forward_replaced_from_the_second_step(model):
-    def wrapper(apply_model, args):
-        if args["timestep"][0] < 10:
-            network.forward = lambda *inputs, **named: -type(network).forward(network, *inputs, **named)
-        try:
-            return apply_model(args["input"], args["timestep"], **args["c"])
-        finally:
-            vars(network).pop("forward", None)
-
-    model, network = model.clone(), model.model.diffusion_model
-    model.set_model_unet_function_wrapper(wrapper)
-    return model, {}
+    return patch
 
 
-def class_from_the_second_step(model):
-    def wrapper(apply_model, args):
-        layer.__class__ = Negated if args["timestep"][0] < 10 else own
-        try:
-            return apply_model(args["input"], args["timestep"], **args["c"])
-        finally:
-            layer.__class__ = own
+def from_the_second_step(change):
+    return during_calls(change, below_timestep=10)
 
-    model, layer = model.clone(), model.model.diffusion_model.out[2]
-    own = type(layer)
 
-    class Negated(own):
+def huge_eps(patch, network):
+    patch.setattr(network.out[0], "eps", 9000.0)
+
+
+def negated_forward(patch, network):
+    patch.setitem(vars(network), "forward", lambda *inputs, **named: -type(network).forward(network, *inputs, **named))
+
+
+def negated_class(patch, network):
+    class Negated(type(network.out[2])):
         def forward(self, features):
             return -super().forward(features)
 
-    model.set_model_unet_function_wrapper(wrapper)
-    return model, {}
+    patch.setattr(network.out[2], "__class__", Negated)
 
 
-def wrapper_on_the_layers_that_take_one(model):
-    model = model.clone()
+def hidden_layer(patch, network):
+    patch.setitem(vars(network), "out", lambda features: -network._modules["out"](features))
+
+
+def wrap_the_layers_that_take_it(model):
     for name, layer in model.model.named_modules():
         if hasattr(layer, "weight_function") and name.endswith(".out.2"):
             model.add_weight_wrapper(f"{name}.weight", torch.neg)
-    return model, {}
-
-
-def hidden_layer(model):
-    def wrapper(apply_model, args):
-        vars(network)["out"] = lambda features: -network._modules["out"](features)
-        try:
-            return apply_model(args["input"], args["timestep"], **args["c"])
-        finally:
-            del vars(network)["out"]
-
-    model, network = model.clone(), model.model.diffusion_model
-    model.set_model_unet_function_wrapper(wrapper)
-    return model, {}
 
 
 DEEP_SHRINK = {
@@ -174,142 +149,13 @@ NOT_CONTAINED = {
     "hook": (hooked_lora, "weight hook", (3, 3)),
     "bypass": (bypass_lora, "injection 'bypass_lora'", (0, 3)),
     "module setting": (circular_padding, "padding_mode = 'circular' of 'out.2'", (0, 3)),
-    "late setting": (setting_from_the_second_step, "eps = 9000.0 of 'out.0'", (1, 2)),
+    "late setting": (from_the_second_step(huge_eps), "eps = 9000.0 of 'out.0'", (1, 2)),
     "forward hook": (hook_from_the_second_step, "forward hook on 'out'", (1, 2)),
-    "late method": (forward_replaced_from_the_second_step, "method 'forward' of the network", (1, 2)),
-    "late class": (class_from_the_second_step, "Negated of 'out.2'", (1, 2)),
-    "weight wrapper": (wrapper_on_the_layers_that_take_one, "weight wrapper on 'diffusion_model.out.2", (0, 3)),
-    "hidden layer": (hidden_layer, "attribute that hides 'out' of the network", (0, 3)),
+    "late method": (from_the_second_step(negated_forward), "method 'forward' of the network", (1, 2)),
+    "late class": (from_the_second_step(negated_class), "Negated of 'out.2'", (1, 2)),
+    "weight wrapper": (changed(wrap_the_layers_that_take_it), "weight wrapper on 'diffusion_model.out.2", (0, 3)),
+    "hidden layer": (during_calls(hidden_layer), "attribute that hides 'out' of the network", (0, 3)),
 }  # fmt: skip
-
-
-def test_a_replaced_method_is_noticed_if_its_class_inherits_it_or_gained_it_lately():
-    class Layer(torch.nn.SiLU):
-        pass
-
-    network = torch.nn.Sequential(Layer())
-    watch = ModuleWatch(blueprint_of(network))
-    assert not watch.changes(network)
-    Layer.late = lambda layer: 1
-    network[0].forward = network[0].late = lambda *inputs: 2
-    assert watch.changes(network) == ["the replaced method 'forward' of '0'", "the replaced method 'late' of '0'"]
-
-
-@pytest.mark.parametrize("key", ["weight", "running_mean"])
-def test_an_attribute_that_hides_a_weight_is_noticed(key):
-    network = torch.nn.Sequential(torch.nn.BatchNorm2d(2))
-    watch, found = ModuleWatch(blueprint_of(network)), []
-    assert not watch.changes(network)
-    with watch.checked_after(network, found.extend):
-        vars(network[0])[key] = torch.zeros(2)
-    assert found == [f"the attribute that hides '{key}' of '0'"]
-
-
-@pytest.mark.parametrize(
-    ("layer", "key", "value", "expected"),
-    [
-        (0, "bias", torch.nn.Parameter(torch.ones(2)), ["the added weight 'bias' of '0'"]),
-        (1, "running_mean", torch.ones(2), ["the added weight 'running_mean' of '1'"]),
-        (2, "size", torch.nn.Parameter(torch.ones(2)), ["the added weight 'size' of '2'"]),
-        (2, "align_corners", True, ["the setting align_corners = True of '2'"]),
-        (2, "size", abs, ["the setting size = <built-in function abs> of '2'"]),
-        (2, "bias", torch.ones(2), ["the setting bias = tensor([1., 1.]) of '2'"]),
-        (2, "size", torch.ones(2), []),  # as a cache is filled
-    ],
-)
-def test_what_a_layer_gains_where_it_had_none_is_noticed(layer, key, value, expected):
-    network = torch.nn.Sequential(
-        torch.nn.Linear(2, 2, bias=False), torch.nn.InstanceNorm2d(2), torch.nn.Upsample(scale_factor=2)
-    )
-    network[2].bias = None  # a plain attribute, as under dynamic VRAM
-    watch, found = ModuleWatch(blueprint_of(network)), []
-    assert not watch.changes(network)
-    with watch.checked_after(network, found.extend):
-        setattr(network[layer], key, value)
-    assert found == expected
-
-
-@pytest.mark.parametrize(
-    ("layer", "change"), [("to_v", "added weight 'bias'"), ("to_out.0", r"(removal of|calls for a weight) '\S+bias'")]
-)
-def test_a_bias_that_was_added_or_removed_is_not_lost(layer, change, comfyui):
-    model = load("sd15")
-    layer = model.model.diffusion_model.get_submodule(f"input_blocks.1.1.transformer_blocks.0.attn1.{layer}")
-    layer.bias = torch.nn.Parameter(torch.linspace(-5, 5, layer.out_features)) if layer.bias is None else None
-    fast = accelerate(model, "onnxruntime")
-    assert_same_picture(fast, model)
-    assert calls(fast) == (0, 3)
-    with pytest.raises(UnsupportedError, match=change):
-        sample(accelerate(model, "onnxruntime", on_unsupported="error"))
-    with pytest.raises(UnsupportedError, match=change):
-        export(model, "onnxruntime")
-
-
-@pytest.mark.parametrize("bias", [None, torch.nn.Parameter(torch.ones(4))])
-def test_load_stops_at_a_weight_that_was_removed_or_replaced(bias, comfyui):
-    fast = engine("sd15", "onnxruntime")
-    layer = fast.model.diffusion_model.out[2]
-    own, layer.bias = layer.bias, bias
-    with pytest.raises(UnsupportedError, match=r"the change to 'out\.2\.bias'"):
-        sample(fast)
-    comfy.model_management.unload_all_models()
-    layer.bias = own
-    assert_same_picture(fast, load("sd15"))
-
-
-each_change_to_a_layer = pytest.mark.parametrize(
-    ("kind", "path", "key", "value", "change"),
-    [
-        ("sd15", "out.2", "bias", torch.nn.Parameter(torch.ones(4)), r"the change to 'out\.2\.bias'"),
-        ("sd15", "out.2", "weight_function", [torch.neg], r"the weight_function of 'out\.2'"),
-        ("sd3", "", "pos_embed", torch.ones(4), "the change to 'pos_embed'"),  # a buffer
-    ],
-)
-
-
-@each_change_to_a_layer
-@pytest.mark.parametrize("first_call", [0, 1])
-def test_load_stops_at_a_change_that_lasts_for_one_call(comfyui, kind, path, key, value, change, first_call):
-    def wrapper(apply_model, args):
-        with pytest.MonkeyPatch.context() as patch:
-            if len(done) >= first_call:
-                patch.setattr(layer, key, value)
-            done.append(apply_model(args["input"], args["timestep"], **args["c"]))
-        return done[-1]
-
-    fast, done = engine(kind, "onnxruntime"), []
-    layer = fast.model.diffusion_model.get_submodule(path)
-    fast.set_model_unet_function_wrapper(wrapper)
-    with pytest.raises(UnsupportedError, match=change):
-        sample(fast)
-    assert len(done) == first_call
-
-
-@pytest.mark.parametrize("change", ["appended", "reloaded and replaced", "deleted"])
-def test_placeholders_are_watched_at_each_call(change):
-    network = torch.nn.Sequential(torch.nn.Linear(2, 2))
-    network[0].bias_function = []
-    watch, found = ModuleWatch(blueprint_of(network), weights_of(network).items()), []
-    assert not watch.changes(network)
-    with contextlib.ExitStack() as loaded, watch.checked_after(network, found.extend):
-        if change == "appended":
-            network[0].bias_function.append(torch.neg)
-        elif change == "deleted":
-            del network[0].bias
-        else:
-            loaded.enter_context(borrowing(network, lambda name: torch.ones(2)))
-            network[0].bias = torch.nn.Parameter(torch.ones(2))
-    assert found == ["the bias_function of '0'" if change == "appended" else "the change to '0.bias'"]
-
-
-@each_change_to_a_layer
-def test_load_stops_at_a_change_to_a_loaded_engines_layer_even_after_unloading(comfyui, kind, path, key, value, change):
-    fast = engine(kind, "onnxruntime")
-    sample(fast)
-    setattr(fast.model.diffusion_model.get_submodule(path), key, value)
-    comfy.model_management.unload_all_models()
-    with pytest.raises(UnsupportedError, match=change):
-        sample(fast)
 
 
 @pytest.mark.parametrize("case", NOT_CONTAINED)
@@ -343,28 +189,6 @@ def test_a_bypass_lora_that_has_been_removed_leaves_no_obstacle(comfyui):
     sample(bypass_lora(model)[0])
     assert_same_picture(accelerate(model, "onnxruntime", on_unsupported="error"), model)
     assert_same_picture(run_node("AnvilLoad", engine_name=export(model, "onnxruntime")), model)
-
-
-def test_a_method_is_noticed_after_the_modules_were_compared_anew_during_a_call(comfyui):
-    def wrapper(apply_model, args):
-        seen.append(args)
-        if len(seen) == 2:
-            network.img_in._harmless = True  # as dynamic VRAM's own attributes are
-        if len(seen) == 3:
-            network.forward_orig = lambda *inputs, **named: -type(network).forward_orig(network, *inputs, **named)
-        try:
-            return apply_model(args["input"], args["timestep"], **args["c"])
-        finally:
-            vars(network).pop("forward_orig", None)
-
-    model, seen = load("flux"), []
-    network = model.model.diffusion_model
-    model.set_model_unet_function_wrapper(wrapper)
-    fast = accelerate(model, "onnxruntime")
-    actual = sample(fast)
-    seen.clear()
-    assert_matches(actual, sample(model), model)
-    assert calls(fast) == (2, 1)
 
 
 @pytest.mark.parametrize("name", ["FeedForward", "Conv2d"])

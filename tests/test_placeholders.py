@@ -15,7 +15,7 @@ from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
 from support import assert_differs, assert_same_picture, engine, load, sample
 from support.adapters import kohya, lora_file, with_lora
-from support.table import CASES
+from support.table import BY_ID
 
 WRITES = {
     "method": lambda weight: weight.mul_(2),
@@ -97,7 +97,7 @@ def test_comfyuis_and_pytorchs_own_writes_stop_and_leave_the_model_usable(comfyu
 
 
 def test_a_write_to_a_weight_that_runs_outside_the_engine_is_refused_as_unloading_would_undo_it(backend):
-    case = next(case for case in CASES if case.id == "anima")
+    case = BY_ID["anima"]
     fast, inputs = engine("anima", backend, **case.export), case.inputs(load("anima"))
     plain = sample(fast, **inputs)
     weight = fast.model.diffusion_model.llm_adapter.out_proj.weight

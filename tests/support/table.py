@@ -129,3 +129,4 @@ CASES = [
     Case("Qwen-Image-Edit 2511", "qwen_edit_2511", still(reference_latents=STILL_REFERENCES), quick=True),
     Case("Z-Image", "z_image", quick=True),
 ]
+BY_ID = {case.id: case for case in CASES}
