@@ -2,10 +2,7 @@
 
 import contextlib
 
-import comfy.conds
-import comfy.ldm.modules.attention
 import comfy.model_management
-import comfy.ops
 import pytest
 import torch
 
