@@ -1,6 +1,7 @@
 """Builds a graph whole, or in pieces where that runs faster or builds sooner."""
 
 import functools
+import itertools
 import logging
 import sys
 from collections import Counter
@@ -14,7 +15,7 @@ from ..arch.unet import UNet
 from ..runtime.cache import DiskCache
 from ..runtime.cut_program import PROGRAM, WEIGHT, Program, RunPiece, input_name, piece_prefix
 from ..runtime.dtypes import FP8
-from ..runtime.engine import Backend, Plan, Shape, ShapeRange, Weightless
+from ..runtime.engine import Backend, PieceJob, Plan, Shape, ShapeRange
 from ..runtime.errors import BackendError
 from ..runtime.progress import OnProgress, part_of
 from .cut_choice import ATTENTION, PRODUCTS, PYTORCH, Work, may_cut, pytorch_is_faster
@@ -58,7 +59,11 @@ class Recipe:
         return self.profiles_beside(_UNET_SCRATCH_BYTES if _is_unet(self.spec) else 0)
 
     def profiles_beside(self, scratch_bytes: int) -> int:
-        return int((_PROFILES_SHARE * (self.spec.total_bytes + _BESIDE_WEIGHTS) - scratch_bytes) / _PROFILE_BYTES)
+        return affordable_profiles(self.spec.total_bytes, scratch_bytes)
+
+
+def affordable_profiles(weight_bytes: int, scratch_bytes: int = 0) -> int:
+    return int((_PROFILES_SHARE * (weight_bytes + _BESIDE_WEIGHTS) - scratch_bytes) / _PROFILE_BYTES)
 
 
 def is_tuned(spec: GraphSpec, backend: Backend) -> bool:
@@ -174,8 +179,8 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
     """A piece that several steps share takes their constants as inputs. So does PyTorch."""
     constants, uses = recipe.constants, _uses(cut.program)
     to_tune = pieces_to_tune(recipe, cut) if tunes else []
-    # Only even pieces take long enough to repay a process each, and constants would be slow to send there.
-    program = cut.program._replace(own_kernels=cut.program.is_even and not constants)
+    # Only even pieces take long enough to repay a process each.
+    program = cut.program._replace(own_kernels=cut.program.is_even)
     plan = {PROGRAM: program.to_tensor()}
     inside: dict[int, dict[str, str]] = {index: {} for index in uses}
     for step in cut.program.steps:
@@ -185,22 +190,23 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
         else:
             plan |= {WEIGHT + name: constants[name] for name in read.values()}
 
-    tuned = [[_tuned(piece.shapes)] if index in to_tune else [] for index, piece in enumerate(cut.pieces)]
-    count = len(cut.pieces)
+    jobs = [
+        PieceJob(
+            *piece,
+            constants={own: constants[name] for own, name in inside[index].items()},
+            refittable=[own for own, name in inside[index].items() if name in recipe.refittable],
+            tuned=[_tuned(piece.shapes)] if index in to_tune else [],
+            graph_key=program.graph_key_of(index, recipe.graph_key),
+        )
+        for index, piece in enumerate(cut.pieces)
+    ]
 
-    def build(index: int) -> Plan:
-        piece, names = cut.pieces[index], inside[index]
-        own_constants = {own: constants[name] for own, name in names.items()}
-        refittable = [own for own, name in names.items() if name in recipe.refittable]
-        progress = part_of(on_progress, index / count, (index + 1) / count)
-        return backend.build(piece.onnx, piece.shapes, own_constants, refittable, progress, tuned[index])
+    def build(index: int, job: PieceJob) -> Plan:
+        progress = part_of(on_progress, index / len(jobs), (index + 1) / len(jobs))
+        return backend.build(job.graph, job.shapes, job.constants, job.refittable, progress, job.tuned)
 
-    side_by_side = None
-    if program.own_kernels:
-        keys = [program.graph_key_of(index, recipe.graph_key) for index in range(count)]
-        jobs = [Weightless(*piece, points, key) for piece, points, key in zip(cut.pieces, tuned, keys, strict=True)]
-        side_by_side = backend.build_pieces(jobs, on_progress)
-    for index, built in enumerate(side_by_side or map(build, range(count))):
+    side_by_side = backend.build_pieces(jobs, on_progress) if program.own_kernels else None
+    for index, built in enumerate(side_by_side or itertools.starmap(build, enumerate(jobs))):
         plan |= {piece_prefix(index) + name: tensor for name, tensor in built.items()}
     return plan
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,18 +12,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy
 import psutil
+import safetensors.torch
 import torch
 
 from .cache import DiskCache
-from .engine import Plan, Weightless
+from .engine import PieceJob, Plan
 from .progress import OnProgress
 
 logger = logging.getLogger(__name__)
 
-JOB, GRAPH, PLAN, STEPS = "job.json", "graph.onnx", "plan", "steps"  # the files in a process's folder
+# The files in a process's folder.
+JOB, GRAPH, CONSTANTS, PLAN, STEPS = "job.json", "graph.onnx", "constants.safetensors", "plan", "steps"
 ALL_STEPS = 100  # it adds a byte for each
 _PROCESS_RAM, _PROCESS_VRAM = 3 * 10**9, 10**9
+_COPIES_IN_RAM = 3  # of a piece's constants: the file, the builder's and the plan
 _POLL_SECONDS = 0.1
 # Only this folder is imported, and not the pack, which needs ComfyUI.
 _START = f"""
@@ -37,45 +42,53 @@ importlib.import_module("anvil_runtime.build_worker").work(job, folder)
 
 
 def built_apart(
-    pieces: Sequence[Weightless], flavour: str, device: torch.device, cache: DiskCache, on_progress: OnProgress
+    pieces: Sequence[PieceJob], flavour: str, device: torch.device, cache: DiskCache, on_progress: OnProgress
 ) -> list[Plan] | None:
     """None if they do not fit, or if one fails. A build in this process then works, or reports the cause."""
-    if len(pieces) > processes_that_fit(device):
+    constant_bytes = max(sum(weight.nbytes for weight in piece.constants.values()) for piece in pieces)
+    if len(pieces) > processes_that_fit(device, constant_bytes):
         logger.info("TensorRT Anvil builds the pieces one after another, for lack of cores, RAM or VRAM.")
         return None
-    common = {
-        "path": list(map(str, sys.path)),
-        "package": str(Path(__file__).parent),
-        "flavour": flavour,
-        "device": str(device),
-        "cache": [str(cache.folder), cache.max_bytes],
-    }
+    common = _common_settings(flavour, device, cache)
     try:
         with contextlib.ExitStack() as running:
             processes = dict(running.enter_context(_started(piece, common)) for piece in pieces)
             while sum(_has_succeeded(process, folder) for folder, process in processes.items()) < len(pieces):
                 on_progress(sum((folder / STEPS).stat().st_size for folder in processes) / ALL_STEPS / len(pieces))
                 time.sleep(_POLL_SECONDS)
-            plans = [bytearray((folder / PLAN).read_bytes()) for folder in processes]
-    except OSError as error:
+            plans = [numpy.fromfile(folder / PLAN, numpy.uint8) for folder in processes]
+    except (OSError, safetensors.SafetensorError) as error:
         logger.warning("TensorRT Anvil builds the pieces one after another, as it could not side by side: %s", error)
         return None
-    return [{"engine": torch.frombuffer(plan, dtype=torch.uint8)} for plan in plans]
+    return [{"engine": torch.from_numpy(plan)} for plan in plans]
 
 
-def processes_that_fit(device: torch.device) -> int:
-    fitting = [psutil.cpu_count() or 1, psutil.virtual_memory().available // _PROCESS_RAM]
+def processes_that_fit(device: torch.device, constant_bytes: int) -> int:
+    ram = _PROCESS_RAM + _COPIES_IN_RAM * constant_bytes
+    fitting = [psutil.cpu_count() or 1, psutil.virtual_memory().available // ram]
     if device.type == "cuda":
-        fitting.append(torch.cuda.mem_get_info(device)[0] // _PROCESS_VRAM)
+        fitting.append(torch.cuda.mem_get_info(device)[0] // (_PROCESS_VRAM + constant_bytes))
     return int(min(fitting))
 
 
+def _common_settings(flavour: str, device: torch.device, cache: DiskCache) -> dict[str, Any]:
+    return {
+        "path": list(map(str, sys.path)),
+        "package": str(Path(__file__).parent),
+        "parent": os.getpid(),
+        "flavour": flavour,
+        "device": str(device),
+        "cache": [str(cache.folder), cache.max_bytes],
+    }
+
+
 @contextlib.contextmanager
-def _started(piece: Weightless, common: Mapping[str, Any]) -> Iterator[tuple[Path, subprocess.Popen[bytes]]]:
+def _started(piece: PieceJob, common: Mapping[str, Any]) -> Iterator[tuple[Path, subprocess.Popen[bytes]]]:
     with tempfile.TemporaryDirectory(prefix="anvil-", ignore_cleanup_errors=True) as temporary:
         folder = Path(temporary)
         job = {**common, "shapes": piece.shapes, "tuned": piece.tuned, "graph_key": piece.graph_key}
-        (folder / JOB).write_text(json.dumps(job), encoding="utf-8")
+        (folder / JOB).write_text(json.dumps({**job, "refittable": list(piece.refittable)}), encoding="utf-8")
+        _write_constants(piece.constants, folder / CONSTANTS)
         (folder / GRAPH).write_bytes(piece.graph)
         (folder / STEPS).touch()
         with (folder / "log").open("wb") as log:
@@ -86,6 +99,13 @@ def _started(piece: Weightless, common: Mapping[str, Any]) -> Iterator[tuple[Pat
         finally:
             process.kill()
             process.wait()
+
+
+def _write_constants(constants: Mapping[str, torch.Tensor], file: Path) -> None:
+    """As copies, because safetensors refuses tensors that share memory."""
+    safetensors.torch.save_file(
+        {name: each.to("cpu", copy=True).contiguous() for name, each in constants.items()}, file
+    )
 
 
 def _has_succeeded(process: subprocess.Popen[bytes], folder: Path) -> bool:

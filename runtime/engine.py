@@ -52,17 +52,24 @@ class BuiltWith(NamedTuple):
         return f"{TITLES.get(self.backend, self.backend)} {self.version} on {self.gpu} ({self.platform})"
 
 
-class Weightless(NamedTuple):
-    """A graph to build with all of its weights as inputs."""
+class PieceJob(NamedTuple):
+    """What `Backend.build` takes, for one piece of a graph."""
 
     graph: bytes
     shapes: Mapping[str, ShapeRange]
+    constants: Mapping[str, torch.Tensor]
+    refittable: Collection[str]
     tuned: Sequence[Mapping[str, Shape]]
     graph_key: str  # that it will be loaded with
 
 
 class Engine(ABC):
     device: torch.device
+
+    @property
+    def profile_count(self) -> int:
+        """Of those that hold VRAM for as long as it is loaded."""
+        return 0
 
     @property
     def is_capturable(self) -> bool:
@@ -145,7 +152,7 @@ class Backend(ABC):
         Each of `tuned` is a point within `shapes` that deserves kernels of its own.
         """
 
-    def build_pieces(self, pieces: Sequence[Weightless], on_progress: OnProgress) -> list[Plan] | None:
+    def build_pieces(self, pieces: Sequence[PieceJob], on_progress: OnProgress) -> list[Plan] | None:
         """Side by side, if this backend and this machine can do that sooner than one `build` after another."""
         return None
 

@@ -10,7 +10,7 @@ import torch
 
 from .build_apart import built_apart
 from .cache import DiskCache, key_of
-from .engine import Backend, BuiltWith, Plan, Shape, ShapeRange, Weightless
+from .engine import Backend, BuiltWith, PieceJob, Plan, Shape, ShapeRange
 from .errors import BackendError
 from .progress import OnProgress
 from .trt_engine import TensorRTEngine
@@ -83,7 +83,7 @@ class TensorRTBackend(Backend):
                 self.cache.write(self._timings_name, memoryview(check(timings.serialize(), "save its timing cache")))
         return {"engine": torch.frombuffer(plan, dtype=torch.uint8)}
 
-    def build_pieces(self, pieces: Sequence[Weightless], on_progress: OnProgress) -> list[Plan] | None:
+    def build_pieces(self, pieces: Sequence[PieceJob], on_progress: OnProgress) -> list[Plan] | None:
         return built_apart(pieces, self.library.flavour, self.device, self.cache, on_progress)
 
     def load(self, plan: Plan, graph_key: str) -> TensorRTEngine:

@@ -66,6 +66,10 @@ class TensorRTEngine(Engine):
         return self._workspace is not None and self._workspace.graph is not None
 
     @property
+    def profile_count(self) -> int:
+        return len(self._profiles)
+
+    @property
     def is_capturable(self) -> bool:
         return self._library.can_capture(self._context, self._side_stream)
 

@@ -107,15 +107,16 @@ def test_a_long_unet_is_accelerated_in_even_pieces(in_three_pieces, backend, emp
 
 
 @pytest.mark.full_on_gpu
-def test_a_long_unet_is_exported_in_even_pieces_that_take_a_lora_and_a_controlnet(in_three_pieces, backend):
+def test_a_long_unet_is_exported_in_even_pieces_that_take_a_lora_and_a_controlnet(in_three_pieces, backend, log):
     model, fast = load("sdxl"), engine("sdxl", backend, filename_prefix=unique("even"), controlnet=True)
-    assert [step.piece for step in program_of(fast).steps] == [0, 1, 2] and not program_of(fast).own_kernels
+    assert [step.piece for step in program_of(fast).steps] == [0, 1, 2] and program_of(fast).own_kernels
     base, control = assert_same_picture(fast, model), controlled(model, controlnet_for(model))
     for adapter in (kohya, convolutions):  # inputs of the pieces, and constants in them
         lora = lora_file(adapter("sdxl"))
         assert_differs(assert_same_picture(with_lora(fast, lora), with_lora(model, lora)), base)
     assert_differs(assert_same_picture(fast, model, **control), base)
     assert torch.equal(sample(fast), base)
+    assert "one after another" not in log.text
 
 
 def test_even_pieces_pass_their_images_with_the_channels_last(in_three_pieces):

@@ -2,6 +2,8 @@
 
 import gc
 import re
+import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +21,7 @@ from comfyui_tensorrt_anvil.export.tracing import obtain_graph
 from comfyui_tensorrt_anvil.runtime import build_apart
 from comfyui_tensorrt_anvil.runtime.backends import install_command, open_backend
 from comfyui_tensorrt_anvil.runtime.cache import DiskCache
-from comfyui_tensorrt_anvil.runtime.engine import ShapeRange, Weightless, Zeros
+from comfyui_tensorrt_anvil.runtime.engine import PieceJob, ShapeRange, Zeros
 from comfyui_tensorrt_anvil.runtime.errors import BackendError
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 from comfyui_tensorrt_anvil.runtime.summary import summarize
@@ -104,14 +106,15 @@ def test_a_failed_parse_and_a_failed_build_show_tensorrts_own_words(rtx):
 
 @pytest.fixture
 def with_room(monkeypatch):
-    monkeypatch.setattr(build_apart, "processes_that_fit", lambda device: 2)
+    monkeypatch.setattr(build_apart, "processes_that_fit", lambda *given: 2)
     children = set(psutil.Process().children())
     yield
     assert set(psutil.Process().children()) == children
 
 
-def pieces_of(*operators):
-    return [Weightless(small_graph(each), SHAPES, [dict.fromkeys(SHAPES, (4, 256))], each) for each in operators]
+def pieces_of(*operators, constants=None):
+    tuned = [dict.fromkeys(SHAPES, (4, 256))]
+    return [PieceJob(small_graph(each), SHAPES, constants or {}, (), tuned, each) for each in operators]
 
 
 def test_pieces_are_built_in_a_process_each_and_come_back_in_order(rtx, with_room):
@@ -121,6 +124,21 @@ def test_pieces_are_built_in_a_process_each_and_come_back_in_order(rtx, with_roo
     assert found == [[True, False], [False, True]]
     assert seen == sorted(seen) and 0 < seen[-1] <= 1
     assert rtx.build_pieces(pieces_of("Relu", "Tanh", "Relu"), seen.append) is None
+
+
+def test_a_pieces_constants_reach_its_process(rtx, with_room):
+    (weightless,) = rtx.build_pieces(pieces_of("Relu"), ignore_progress)
+    constants = {"weight": torch.cat([WEIGHT, WEIGHT])[256:].T}
+    for plan in rtx.build_pieces(pieces_of("Relu", "Tanh", constants=constants), ignore_progress):
+        assert plan["engine"].nbytes > weightless["engine"].nbytes + WEIGHT.nbytes / 2
+
+
+def test_a_process_ends_and_deletes_its_folder_when_comfyui_is_killed(rtx):
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stand_in:
+        common = {**build_apart._common_settings("tensorrt_rtx", rtx.device, rtx.cache), "parent": stand_in.pid}
+        with build_apart._started(*pieces_of("Relu"), common) as (folder, process):
+            stand_in.kill()
+            assert process.wait() == 1 and not (folder / build_apart.GRAPH).exists()
 
 
 def test_a_piece_that_fails_in_its_process_is_left_to_this_one_with_the_cause(rtx, with_room, log):
