@@ -72,12 +72,16 @@ def measure(bench: Workbench, rank: int, with_lora_off: bool) -> None:
         if label in fixed:
             continue
         patched = [comfy.sd.load_lora_for_models(base, None, lora, 1.0, 0)[0] for lora in loras]
-        with polling(vram) as readings:
-            times = [timed(functools.partial(memory.load_models_gpu, [patched[n % 2]])) for n in range(_SWITCHES + 1)]
+        switches = [functools.partial(memory.load_models_gpu, [each]) for each in patched]
+        before = vram()
+        times = [timed(switches[n % 2]) for n in range(_SWITCHES + 1)]
+        with polling(vram) as readings:  # apart, as reading the VRAM would disturb a timed switch
+            for n in (1, 2):
+                switches[(_SWITCHES + n) % 2]()
         outputs[label, "lora"] = call(patched[_SWITCHES % 2])
         print(
             f"{label}: first LoRA {times[0]:.2f} s; a switch {statistics.median(times[1:]):.2f} s (median of "
-            f"{_SWITCHES}, slowest {max(times[1:]):.2f}); extra VRAM {(max(readings) - readings[0]) / 1e9:.2f} GB",
+            f"{_SWITCHES}, slowest {max(times[1:]):.2f}); extra VRAM {(max(readings) - before) / 1e9:.2f} GB",
             flush=True,
         )
     effect, error = (
