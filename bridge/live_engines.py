@@ -12,6 +12,7 @@ from ..arch.base import Architecture, Network
 from ..export.build import LIVE, build_checked
 from ..export.cut_choice import cut_settings
 from ..export.graph import GraphSpec, network_key
+from ..export.planning import affordable_profiles
 from ..export.resources import needs_of_build, require_room
 from ..export.twin import META
 from ..runtime.bundle import Bundle, Manifest, open_bundle, write_bundle
@@ -33,7 +34,9 @@ class LiveEngine:
     path: Path
     manifest: Manifest
     engine: Engine
+    twin: Network
     bound_to: Mapping[str, torch.Tensor] | None = None  # models take turns on one engine
+    serves_a_sampler: bool = False  # whose calls may alternate between engines, as with area conditioning
 
     def bind(self, weights: Mapping[str, torch.Tensor] | None) -> None:
         self.bound_to = None
@@ -145,12 +148,27 @@ class EngineFamily:
                 continue
 
     def _load(self, bundle: Bundle) -> LiveEngine:
+        self._make_room()
         engine = load_plan(self._backend, bundle.section("plan"), bundle.manifest.graph["key"])
         self._cache.mark_used(bundle.path)
-        live = _loaded[bundle.path, self._backend.device] = LiveEngine(bundle.path, bundle.manifest, engine)
+        live = _loaded[bundle.path, self._backend.device] = LiveEngine(bundle.path, bundle.manifest, engine, self._twin)
         while len(_loaded) > _KEPT_LOADED:
             _loaded.popitem(last=False)[1].close()
         return live
+
+    def _make_room(self) -> None:
+        """For one more engine like this network's others. Beforehand, as the driver keeps the VRAM of the peak."""
+        counts = {
+            key: live.engine.profile_count
+            for key, live in _loaded.items()
+            if live.twin is self._twin and key[1] == self._backend.device
+        }
+        allowed = affordable_profiles(sum(weight.nbytes for weight in self._layout.values()))
+        excess = sum(counts.values()) + max(counts.values(), default=0) - allowed
+        for key, count in counts.items():  # the longest unused first
+            if excess > 0 and _loaded[key].bound_to is None and not _loaded[key].serves_a_sampler:
+                _loaded.pop(key).close()
+                excess -= count
 
     def _build(
         self, size: Size, control: bool, weights: Mapping[str, torch.Tensor], announce: Callable[[str], None]
@@ -159,6 +177,7 @@ class EngineFamily:
         profile = profile_for(architecture, size, self._shapes)
         network = type(self._twin).__name__
         announce(f"Building an engine, once, for {network} at {profile.label()} with {self._backend.built_with}.")
+        self._make_room()
         in_place = needs_of_build(plan_bytes=0, bound_bytes=0)
         require_room(in_place, self._backend.device, self._cache.folder)
         spec = GraphSpec(architecture, self._twin, self._dtype, profile, self._layout)

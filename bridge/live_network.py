@@ -41,6 +41,7 @@ class LiveNetwork:
         self._family: EngineFamily | None = None
         self._weights: ResidentWeights | None = None
         self._live: LiveEngine | None = None
+        self._used: list[LiveEngine] = []  # in this run
         self._rope = RopeTables()
         self._failures: dict[str, str] = {}
         self._shortages: dict[str, str] = {}  # these are tried again in the next run
@@ -75,6 +76,8 @@ class LiveNetwork:
         if live is None or not self._family.suits(live.manifest, size, control):
             self._let_go_of_engine()
             live = self._live = self._obtain(self._family, size, control, self._weights)
+            self._used.append(live)
+            live.serves_a_sampler = True
             live.bind(self._weights.tensors)
         architecture = dataclasses.replace(architecture, control=live.manifest.control)
         with self._rope.lent_to(call) as call, self.watch.checked_after(self.network, obstacles.refuse):
@@ -85,6 +88,8 @@ class LiveNetwork:
         return output.to(call["x"].dtype)
 
     def end_run(self) -> None:
+        while self._used:
+            self._used.pop().serves_a_sampler = False
         self.release()
         self.watch.reset()
         self._shortages.clear()
