@@ -23,6 +23,7 @@ from .seam import Seam
 from .settings import FP8_PRECISION, backend_for, engine_dtype
 
 PYTORCH, ERROR = "pytorch", "error"
+_APPLY_MODEL_ARGUMENTS = ("x", "t", "c_concat", "c_crossattn", "control", "transformer_options")
 
 
 def accelerate(
@@ -76,6 +77,10 @@ class Accelerator:
         self.engine_calls = self.pytorch_calls = 0  # in the latest run
         self.reasons: list[str] = []
 
+    def __deepcopy__(self, memo: Any) -> "Accelerator":
+        """Some packs copy a sampler's options, which hold this one's methods."""
+        return self
+
     def start_run(self, executor: Any, patcher: Any, noise_shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
         self.engine_calls = self.pytorch_calls = 0
         self.reasons = []
@@ -105,11 +110,12 @@ class Accelerator:
 
     def apply_model(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         model = executor.class_obj
+        given = {**dict(zip(_APPLY_MODEL_ARGUMENTS, args, strict=False)), **kwargs}  # an earlier wrapper may name them
         try:
-            live = self._checked_network(model, options=args[5])
+            live = self._checked_network(model, given.get("transformer_options", {}))
             seam = Seam(live.network, lambda network, call: self._run(model, live, call))
         except UnsupportedError as error:
-            self._hand_to_pytorch(str(error), model, args[0])
+            self._hand_to_pytorch(str(error), model, given["x"])
             return executor(*args, **kwargs)
         seam.install()
         try:
@@ -126,7 +132,12 @@ class Accelerator:
         live = self._live
         if live is None or (live.network, live.dtype, live.backend) != (model.diffusion_model, dtype, self._backend):
             self._reset_network()
-            live = self._live = LiveNetwork(model, dtype, self._backend, self._shapes, self._status.announce)
+            try:
+                live = self._live = LiveNetwork(model, dtype, self._backend, self._shapes, self._status.announce)
+            except UnsupportedError:
+                # One such as TorchCompileModel's has swapped the network, and is the better thing to name.
+                obstacles.refuse(obstacles.in_wrappers(options.get("wrappers", {})))
+                raise
         obstacles.refuse(obstacles.in_options(options, live.architecture))
         obstacles.refuse(live.watch.changes_before_launch(live.network))
         return live

@@ -48,6 +48,10 @@ class Fp8Accelerator:
         self._notice = ""  # of the latest run
         self._failures: dict[str, str] = {}
 
+    def __deepcopy__(self, memo: Any) -> "Fp8Accelerator":
+        """Some packs copy a sampler's options, which hold this one's methods."""
+        return self
+
     def sample(self, executor: Any, noise: Any, *args: Any, **kwargs: Any) -> Any:
         guider = executor.class_obj
         own = guider.model_patcher, guider.conds, guider.model_options

@@ -126,14 +126,22 @@ class EngineFamily:
             return self._find(size, control) or self._load(self._build(size, control, weights, announce))
 
     def _find(self, size: Size, control: bool) -> LiveEngine | None:
+        """An engine for a huge picture takes one row, so it is the last choice for the usual sizes."""
+        usual_rows = profile_for(self.architecture, size, self._shapes).max.rows
+        return self._find_with_rows(size, control, usual_rows) or self._find_with_rows(size, control, 1)
+
+    def _find_with_rows(self, size: Size, control: bool, least_rows: int) -> LiveEngine | None:
+        def serves(manifest: Manifest) -> bool:
+            return manifest.profile.max.rows >= least_rows and self.suits(manifest, size, control)
+
         for (path, device), live in reversed(_loaded.items()):
             is_ours = path.parent == self._cache.folder and path.name.startswith(self._key)
-            if is_ours and device == self._backend.device and self.suits(live.manifest, size, control):
+            if is_ours and device == self._backend.device and serves(live.manifest):
                 _loaded.move_to_end((path, device))
                 self._cache.mark_used(live.path)
                 return live
         for bundle in sorted(self._on_disk(), key=lambda bundle: bundle.manifest.control):
-            if self.suits(bundle.manifest, size, control):
+            if serves(bundle.manifest):
                 try:
                     return self._load(bundle)
                 except (BundleError, BackendError):

@@ -43,8 +43,8 @@ class LiveNetwork:
         self._live: LiveEngine | None = None
         self._used: list[LiveEngine] = []  # in this run
         self._rope = RopeTables()
-        self._failures: dict[str, str] = {}
-        self._shortages: dict[str, str] = {}  # these are tried again in the next run
+        self._failures: dict[tuple[str, Any], str] = {}
+        self._shortages: dict[tuple[str, Any], str] = {}  # these are tried again in the next run
 
     def run(self, model: Any, call: Call, expects_control: bool) -> torch.Tensor:
         try:
@@ -114,8 +114,8 @@ class LiveNetwork:
             live.bind(None)
 
     def _obtain(self, family: EngineFamily, size: Size, control: bool, weights: ResidentWeights) -> LiveEngine:
-        # A build takes minutes, so one that failed is not tried again at every step and size.
-        build = family.build_key(size, control)
+        # A build takes minutes, so one that failed is not tried again at every step and size. A LoRA may be to blame.
+        build = (family.build_key(size, control), weights.patches)
         if build not in self._failures and build not in self._shortages:
             try:
                 return family.obtain(size, control, weights.tensors, self._announce)

@@ -41,15 +41,19 @@ def in_options(options: Mapping[str, Any], architecture: Architecture) -> Iterat
             for name, by_block in value.items():
                 yield from (f"the replacement for '{name}'{_origin(patch)}" for patch in by_block.values())
         elif key == "wrappers":
-            for kind, owner, wrapper in registered(value):
-                if kind not in _HARMLESS_WRAPPER_TYPES and owner not in _HARMLESS_NETWORK_WRAPPERS:
-                    yield f"the '{kind}' wrapper{f' {owner!r}' if owner else ''}{_origin(wrapper)}"
+            yield from in_wrappers(value)
         elif key == "callbacks":
             for kind, owner, callback in registered(value):
                 if owner != OUR_KEY:
                     yield f"the '{kind}' callback{_origin(callback)}"
         elif key not in _HARMLESS_OPTIONS and key not in architecture.options:
             yield f"the transformer option '{key}'"
+
+
+def in_wrappers(table: Mapping[str, Mapping[Any, list[Any]]]) -> Iterator[str]:
+    for kind, owner, wrapper in registered(table):
+        if kind not in _HARMLESS_WRAPPER_TYPES and owner not in _HARMLESS_NETWORK_WRAPPERS:
+            yield f"the '{kind}' wrapper{f' {owner!r}' if owner else ''}{_origin(wrapper)}"
 
 
 def in_patcher(patcher: Any) -> Iterator[str]:

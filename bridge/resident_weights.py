@@ -2,13 +2,14 @@
 
 import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import comfy.ops
 import torch
 
 from ..arch.base import Network
+from ..export.weights import reshaped
 from ..runtime.dtypes import dtype_name
 from ..runtime.errors import UnsupportedError
 from .obstacles import refuse
@@ -28,18 +29,21 @@ class NotResidentError(UnsupportedError):
 
 
 class ResidentWeights:
-    def __init__(self, model: Any, network: Network, names: Iterable[str], device: torch.device) -> None:
+    def __init__(self, model: Any, network: Network, layout: Mapping[str, torch.Tensor], device: torch.device) -> None:
+        """`layout` has the names and shapes that the model's configuration calls for."""
         self.tensors: dict[str, torch.Tensor] = {}
         self._device, self._dtype = device, model.get_dtype_inference()
-        self._patches = model.current_weight_patches_uuid
+        self.patches = model.current_weight_patches_uuid
         self._pinned: dict[torch.nn.Module, Span] = {}
         self._tables: list[dict[str, Any]] = []
         self._keys: list[str] = []
         self._owners: list[dict[str, Any]] = []
         self._pages = Pages(())
         try:
-            for name in names:
-                self.tensors[name] = self._hold(network, name)
+            for name, expected in layout.items():
+                weight = self.tensors[name] = self._hold(network, name)
+                if weight.shape != expected.shape:
+                    raise reshaped(name, expected.shape, weight.shape)
             self._addresses = self._current_addresses()
             self._pages = Pages(self._pinned.values())
             if not self._pages.pin():
@@ -58,7 +62,7 @@ class ResidentWeights:
             addresses = self._current_addresses()
         except (KeyError, TypeError):  # one has been deleted, or set to None
             return False
-        return model.current_weight_patches_uuid == self._patches and addresses == self._addresses and self._pages.pin()
+        return model.current_weight_patches_uuid == self.patches and addresses == self._addresses and self._pages.pin()
 
     def are_patched_on_the_fly(self) -> bool:
         """That leaves their memory valid, so it may be asked while the GPU works."""

@@ -1,6 +1,11 @@
+import copy
+import re
+
 import comfy.model_management
+import comfy.samplers
 import pytest
 import torch
+from comfy.patcher_extension import WrappersMP
 
 from comfyui_tensorrt_anvil.bridge import folders, live_engines
 from comfyui_tensorrt_anvil.bridge.live_engines import EngineFamily, unload_live_engines
@@ -95,9 +100,12 @@ def test_new_sizes_batches_and_prompts_need_no_build(kind, backend, log):
 
 
 @pytest.mark.full_on_gpu
-def test_a_size_beyond_the_usual_range_gets_a_wider_engine(backend):
+def test_a_size_beyond_the_usual_range_gets_a_wider_engine_that_the_usual_sizes_leave_alone(backend):
     model = load("flux")
-    on_the_engine(accelerate(model, backend), model, width=2560, height=32, steps=2)
+    fast = accelerate(model, backend)
+    for width, rows in ((SIDE, 2), (2560, 1), (SIDE, 2)):
+        on_the_engine(fast, model, width=width, height=SIDE, steps=2)
+        assert next(reversed(live_engines._loaded.values())).manifest.profile.max.rows == rows
 
 
 @pytest.mark.full_on_gpu
@@ -153,7 +161,9 @@ def test_a_weight_that_is_a_plain_attribute_is_watched_like_the_others(comfyui):
     model, network = load("sd15").model, torch.nn.Sequential(torch.nn.Linear(2, 2))
     del network[0].weight
     network[0].weight = torch.ones(2, 2)
-    weights = ResidentWeights(model, network, ["0.weight", "0.bias"], torch.device("cpu"))
+    weights = ResidentWeights(
+        model, network, {"0.weight": torch.empty(2, 2), "0.bias": torch.empty(2)}, torch.device("cpu")
+    )
     assert weights.start_call(model)
     network[0].weight = torch.zeros(2, 2)
     assert not weights.start_call(model)
@@ -295,14 +305,72 @@ def test_unloading_models_unloads_their_engines(backend):
     assert not live_engines._loaded
 
 
-def test_a_failed_build_is_not_repeated_at_other_steps_and_sizes(comfyui, log, empty_cache):
-    model = load("sd15").clone()
-    model.add_patches({"diffusion_model.out.2.bias": (torch.full((4,), torch.inf),)})
+def test_a_failed_build_is_repeated_with_other_patches_but_not_at_other_steps_and_sizes(comfyui, log, empty_cache):
+    model = load("sd15")
     fast = accelerate(model, "onnxruntime")
+    spoiled = fast.clone()
+    spoiled.add_patches({"diffusion_model.out.2.bias": (torch.full((4,), torch.inf),)})
     for width in (SIDE, 72):
-        sample(fast, width)
-        assert calls(fast) == (0, 3)
+        sample(spoiled, width)
+        assert calls(spoiled) == (0, 3)
     assert "non-finite" in log.text and builds(log) == 1
+    on_the_engine(fast, model)
+
+
+def test_a_lora_that_widens_a_layer_is_named_on_both_routes(backend, log):
+    """As Flux's Canny and Depth LoRAs do."""
+    model = load("flux")
+    network, generator = model.model.diffusion_model, torch.Generator().manual_seed(0)
+    rows, columns = network.img_in.weight.shape
+    (norm,) = network.single_blocks[0].norm.key_norm.state_dict().values()
+    lora = {
+        "img_in.lora_A.weight": 0.1 * torch.randn(4, 2 * columns, generator=generator),
+        "img_in.lora_B.weight": torch.randn(rows, 4, generator=generator),
+        "single_blocks.0.norm.key_norm.scale": norm.detach().cpu().clone(),
+    }
+    name, image = lora_file(lora), torch.randn(1, 16, SIDE // 8, SIDE // 8, generator=generator)
+    prompts = {key: prompt(model, seed, concat_latent_image=image) for key, seed in (("positive", 1), ("negative", 2))}
+    reason = f"changes the shape of 'img_in.weight' from [{rows}, {columns}] to [{rows}, {2 * columns}]"
+    fast = with_lora(accelerate(model, backend), name)
+    assert_same_picture(fast, with_lora(model, name), **prompts)
+    assert calls(fast) == (0, 3) and log.text.count(reason) == 1
+    with pytest.raises(UnsupportedError, match=re.escape(reason)):
+        sample(with_lora(engine("flux", backend), name), **prompts)
+
+
+def test_a_pack_may_copy_the_samplers_options_whole(backend):
+    def with_a_pass_of_its_own(model):
+        def after_cfg(args):
+            options = copy.deepcopy(args["model_options"])
+            return comfy.samplers.calc_cond_batch(args["model"], [args["cond"]], args["input"], args["sigma"], options)[
+                0
+            ]
+
+        model = model.clone()
+        model.set_model_sampler_post_cfg_function(after_cfg)
+        return model
+
+    model = load("sd15")
+    fast = with_a_pass_of_its_own(accelerate(model, backend))
+    assert_same_picture(fast, with_a_pass_of_its_own(model))
+    assert calls(fast) == (6, 0)
+
+
+def test_an_earlier_wrapper_that_names_its_arguments_goes_to_pytorch(backend, log):
+    def by_name(executor, x, t, c_concat, c_crossattn, control, transformer_options, **others):
+        return executor(x=x, t=t, c_crossattn=c_crossattn, transformer_options=transformer_options, **others)
+
+    model = load("sd15").clone()
+    model.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "mine", by_name)
+    fast = accelerate(model, backend)
+    assert_same_picture(fast, model)
+    assert calls(fast) == (0, 3) and "wrapper 'mine'" in log.text
+
+
+def test_an_earlier_torch_compile_node_is_named(comfyui):
+    compiled = run_node("TorchCompileModel", model=load("sd15"), backend="inductor")
+    with pytest.raises(UnsupportedError, match=r"does not contain the 'apply_model' wrapper 'torch\.compile'"):
+        sample(accelerate(compiled, "onnxruntime", on_unsupported="error"))
 
 
 def test_paged_weights_are_pinned_in_few_spans_that_take_no_other_page():

@@ -1,5 +1,6 @@
 """`precision` fp8, on both routes. FP8 rounds coarsely, so each result is held to what PyTorch's own FP8 gives."""
 
+import copy
 import gc
 import weakref
 
@@ -245,8 +246,9 @@ def test_accelerate_notices_a_changed_model_object_and_calls_outside_its_sampler
     assert torch.equal(sample(fast), sample(model)) and "the model's replaced method '_apply_model'" in log.text
 
     strict = accelerate(model, backend, precision="fp8", on_unsupported="error")
+    options = copy.deepcopy({"wrappers": strict.wrappers})  # as some packs do
     with pytest.raises(UnsupportedError, match="only for a sampler's main model"):
-        strict.model.apply_model(None, None, transformer_options={"wrappers": strict.wrappers})
+        strict.model.apply_model(None, None, transformer_options=options)
 
 
 def test_a_16_bit_file_that_dynamic_vram_rounds_later_counts_as_fp8(comfyui, monkeypatch):
