@@ -25,6 +25,7 @@ from .resources import needs_of_build, require_room
 from .tokens_first import with_tokens_first
 from .twin import block_matrices
 from .verify import Verdict
+from .weight_axes import with_weight_axes
 
 logger = logging.getLogger(__name__)
 
@@ -166,7 +167,11 @@ def _form_of_unet(backend: Backend, recipe: Recipe, tunes: bool) -> Cut | Recipe
     if recipe.spec.dtype in backend.tokens_first_in:
         rearranged = replace(recipe, graph=with_tokens_first(recipe.graph, shapes))
     most = recipe.profiles_beside(0) // (2 if tunes else 1) if backend.favours_short_graphs else 1
-    return cut_evenly((rearranged or recipe).graph, shapes, most) or rearranged
+    cut = cut_evenly((rearranged or recipe).graph, shapes, most)
+    if cut or not rearranged:  # SDXL's wide layers gain nothing from their weights' axes
+        return cut
+    inputs = recipe.spec.weights.keys() - recipe.constants.keys()
+    return replace(recipe, graph=with_weight_axes(rearranged.graph, shapes, inputs))
 
 
 def _build_whole(backend: Backend, recipe: Recipe, on_progress: OnProgress, tunes: bool) -> Plan:

@@ -42,6 +42,12 @@ def layout_of(inputs: Mapping[str, torch.Tensor | Zeros]) -> Layout:
     return tuple((name, tuple(value.shape), isinstance(value, Zeros)) for name, value in inputs.items())
 
 
+def as_declared(weight: torch.Tensor, shape: Shape) -> torch.Tensor:
+    """A view with the graph's shape for it, if the two differ only in axes of length 1."""
+    own, declared = ([length for length in each if length != 1] for each in (weight.shape, shape))
+    return weight.view(shape) if weight.shape != shape and own == declared else weight
+
+
 class BuiltWith(NamedTuple):
     backend: str
     version: str

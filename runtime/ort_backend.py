@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .engine import Backend, BuiltWith, Engine, Inputs, Plan, Shape, ShapeRange, Zeros
+from .engine import Backend, BuiltWith, Engine, Inputs, Plan, Shape, ShapeRange, Zeros, as_declared
 from .errors import AnvilError, BackendError, ShortageError
 from .progress import OnProgress
 
@@ -113,7 +113,8 @@ class OnnxRuntimeEngine(Engine):
         self._bound: dict[str, torch.Tensor] = {}
 
     def bind(self, weights: Mapping[str, torch.Tensor]) -> None:
-        self._bound = dict(weights)
+        shapes = {name: shape.opt for name, shape in self.input_shapes().items()} if weights else {}
+        self._bound = {name: as_declared(each, shapes.get(name, each.shape)) for name, each in weights.items()}
 
     def refit(self, weights: Mapping[str, torch.Tensor]) -> None:
         for name, weight in weights.items():

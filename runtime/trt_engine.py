@@ -10,7 +10,7 @@ import torch
 
 from .arena import Arena
 from .cuda_graphs import captured
-from .engine import Engine, Inputs, Layout, Shape, ShapeRange, Zeros, layout_of
+from .engine import Engine, Inputs, Layout, Shape, ShapeRange, Zeros, as_declared, layout_of
 from .errors import REEXPORT, BackendError
 from .placement import free_pinned_memory, is_readable
 from .trt_kernels import Kernels
@@ -77,9 +77,10 @@ class TensorRTEngine(Engine):
         self.rest()
         self._bound, self._layout = {}, None
         for name, weight in weights.items():
-            expected = (self._dtypes.get(name), tuple(self._engine.get_tensor_shape(name)), self.device, True)
+            shape = tuple(self._engine.get_tensor_shape(name))
+            expected = (self._dtypes.get(name), shape, self.device, True)
             device = self.device if is_readable(weight, self.device) else weight.device
-            found = (weight.dtype, tuple(weight.shape), device, weight.is_contiguous())
+            found = (weight.dtype, tuple(as_declared(weight, shape).shape), device, weight.is_contiguous())
             if found != expected:
                 raise BackendError(
                     f"The engine needs '{name}' as {expected} (dtype, shape, device, contiguous), not {found}. "

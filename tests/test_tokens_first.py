@@ -10,7 +10,9 @@ from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export import cutting, planning
 from comfyui_tensorrt_anvil.export.tokens_first import with_tokens_first
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
+from comfyui_tensorrt_anvil.export.weight_axes import with_weight_axes
 from comfyui_tensorrt_anvil.runtime.cache import DiskCache
+from comfyui_tensorrt_anvil.runtime.engine import ShapeRange
 from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
@@ -44,6 +46,8 @@ def test_the_picture_is_the_same_at_any_size_and_number_of_rows(built, empty_cac
     assert_same_picture(fast, model, width=104, height=136, batch=3)
     (graph,) = built
     assert "Softmax" in operators(graph) and "Attention" not in operators(graph)
+    axes = {each.name: len(each.type.tensor_type.shape.dim) for each in onnx.load_from_string(graph).graph.input}
+    assert axes["out.0.weight"] == 4 and {axes[name] for name in axes if ".norm2." in name} == {3}
 
 
 def test_a_wrong_result_with_tokens_first_gives_way_to_the_traced_graph(built, monkeypatch, log):
@@ -60,8 +64,9 @@ def test_a_wrong_result_with_tokens_first_gives_way_to_the_traced_graph(built, m
     assert_same_picture(fast, load("sd15"))
 
 
-@pytest.mark.parametrize("target", ["SM75", "SM86", "SM89", "SM120"])
-def test_tensorrt_rtx_fuses_every_attention_and_copies_no_heads(comfyui, tmp_path, monkeypatch, target):
+@pytest.fixture
+def builder_log(target, comfyui, tmp_path, monkeypatch):
+    """Builds graphs, each with its shapes, for one series of RTX cards."""
     pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
     library, said = load_library("tensorrt_rtx"), []
 
@@ -69,20 +74,44 @@ def test_tensorrt_rtx_fuses_every_attention_and_copies_no_heads(comfyui, tmp_pat
         config.num_compute_capabilities, config.profiling_verbosity = 1, library.trt.ProfilingVerbosity.DETAILED
         config.set_compute_capability(getattr(library.trt.ComputeCapability, target), 0)
 
-    def attentions_and_copies(*graphs):
+    def build(*graphs):
         said.clear()
         for graph, shapes in graphs:
             rtx.build(graph, shapes, {}, (), ignore_progress)
-        kernels = re.findall(r"TacticName: (_gemm_mha|__myl_TranReshMove_)", "".join(said))
-        return kernels.count("_gemm_mha"), kernels.count("__myl_TranReshMove_")
+        return "".join(said)
 
     monkeypatch.setattr(library, "set_target", aim_and_list_kernels)
     monkeypatch.setattr(type(library.logger), "log", lambda own, severity, message: said.append(message))
-    monkeypatch.setattr(cutting, "ATTENTIONS_A_PIECE", 2)
     rtx = TensorRTBackend(library, torch.device("cpu"), DiskCache(tmp_path, 10**9))
+    return build
+
+
+def attentions_and_copies(log):
+    kernels = re.findall(r"TacticName: (_gemm_mha|__myl_TranReshMove_)", log)
+    return kernels.count("_gemm_mha"), kernels.count("__myl_TranReshMove_")
+
+
+@pytest.mark.parametrize("target", ["SM75", "SM86", "SM89", "SM120"])
+def test_tensorrt_rtx_fuses_every_attention_and_copies_no_heads(builder_log, monkeypatch):
+    monkeypatch.setattr(cutting, "ATTENTIONS_A_PIECE", 2)
     spec = spec_for(load("sdxl"), torch.float16, min_batch_size=1)
     graph, shapes = obtain_graph(spec, 23, folders.cache(), ignore_progress).onnx, spec.shape_ranges()
     count = operators(graph).count("Attention")
-    assert attentions_and_copies((graph, shapes)) == (count, 3 * count)
+    assert attentions_and_copies(builder_log((graph, shapes))) == (count, 3 * count)
     # In pieces, whose inputs' rows TensorRT cannot know to be equal.
-    assert attentions_and_copies(*cutting.cut_evenly(with_tokens_first(graph, shapes), shapes, 2).pieces) == (count, 0)
+    pieces = cutting.cut_evenly(with_tokens_first(graph, shapes), shapes, 2).pieces
+    assert attentions_and_copies(builder_log(*pieces)) == (count, 0)
+
+
+@pytest.mark.parametrize("target", ["SM89"])
+def test_with_their_axes_tensorrt_rtx_adds_biases_in_the_products_and_copies_no_pointwise_filter(builder_log):
+    def fused_and_copied(log):
+        return log.count("Name: __myl_FcAdd"), len(re.findall(r"Name: __myl_Move_[^\]]*proj_(?:in|out)\.weight", log))
+
+    spec = spec_for(load("sd15"), torch.float16, min_batch_size=1)
+    shapes = {name: ShapeRange(*[ends.opt] * 3) for name, ends in spec.shape_ranges().items()}  # the tuned kernels
+    graph = with_tokens_first(obtain_graph(spec, 23, folders.cache(), ignore_progress).onnx, shapes)
+    before, after = (builder_log((each, shapes)) for each in (graph, with_weight_axes(graph, shapes, spec.weights)))
+    blocks = operators(graph).count("Gelu")
+    assert fused_and_copied(before) == (0, 2 * blocks) and fused_and_copied(after) == (4 * blocks, 0)
+    assert attentions_and_copies(after) == (2 * blocks, 0)
