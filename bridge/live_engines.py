@@ -21,7 +21,7 @@ from ..runtime.cut_engine import load_plan
 from ..runtime.engine import Backend, Engine
 from ..runtime.errors import BackendError, BundleError
 from ..runtime.profile import Profile, Size
-from .feedback import check_cancel, progress_bar
+from .feedback import check_cancel, log, progress_bar
 
 ANY, EXACT = "any", "exact"
 USUAL_TOKENS = 1024
@@ -175,6 +175,7 @@ class EngineFamily:
         excess = sum(counts.values()) + max(counts.values(), default=0) - allowed
         for key, count in counts.items():  # the longest unused first
             if excess > 0 and _loaded[key].bound_to is None and not _loaded[key].serves_a_sampler:
+                log(f"Unloading the idle engine for {_loaded[key].manifest.profile.label()}, to save its VRAM.")
                 _loaded.pop(key).close()
                 excess -= count
 

@@ -15,7 +15,7 @@ from ..arch.rope import RopeTables
 from ..export.twin import blueprint_of, make_twin, weights_of
 from ..export.weights import refuse_packed_weights
 from ..runtime.engine import Backend
-from ..runtime.errors import AnvilError, ShortageError, UnsupportedError
+from ..runtime.errors import AnvilError, NonFiniteError, ShortageError, UnsupportedError
 from ..runtime.profile import Size
 from ..runtime.splitter import Call
 from . import folders, obstacles
@@ -43,8 +43,8 @@ class LiveNetwork:
         self._live: LiveEngine | None = None
         self._used: list[LiveEngine] = []  # in this run
         self._rope = RopeTables()
-        self._failures: dict[tuple[str, Any], str] = {}
-        self._shortages: dict[tuple[str, Any], str] = {}  # these are tried again in the next run
+        self._failures: dict[str, str] = {}
+        self._shortages: dict[str, str] = {}  # these are tried again in the next run
 
     def run(self, model: Any, call: Call, expects_control: bool) -> torch.Tensor:
         try:
@@ -114,16 +114,19 @@ class LiveNetwork:
             live.bind(None)
 
     def _obtain(self, family: EngineFamily, size: Size, control: bool, weights: ResidentWeights) -> LiveEngine:
-        # A build takes minutes, so one that failed is not tried again at every step and size. A LoRA may be to blame.
-        build = (family.build_key(size, control), weights.patches)
-        if build not in self._failures and build not in self._shortages:
+        # A build takes minutes, so one that failed is not tried again at every step and size.
+        build = family.build_key(size, control)
+        with_these_patches = f"{build} {weights.patches}"
+        reason = self._failures.get(build) or self._failures.get(with_these_patches) or self._shortages.get(build)
+        if not reason:
             try:
                 return family.obtain(size, control, weights.tensors, self._announce)
             except Exception as error:
                 # Not only our own errors: a network with no declaration can fail in any way.
-                is_shortage = isinstance(error, ShortageError) or comfy.model_management.is_oom(error)
                 logger.debug("Building an engine failed.", exc_info=True)
                 reason = str(error) if isinstance(error, AnvilError) else f"{type(error).__name__}: {error}"
-                (self._shortages if is_shortage else self._failures)[build] = reason
-        reason = self._failures.get(build) or self._shortages[build]
+                if isinstance(error, ShortageError) or comfy.model_management.is_oom(error):
+                    self._shortages[build] = reason
+                else:
+                    self._failures[with_these_patches if isinstance(error, NonFiniteError) else build] = reason
         raise UnsupportedError(f"No engine could be built for {type(self.network).__name__}. {reason}")

@@ -6,7 +6,6 @@ import logging
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ import torch
 
 from .cache import DiskCache
 from .engine import PieceJob, Plan
+from .files import workshop_in
 from .progress import OnProgress
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def built_apart(
     common = _common_settings(flavour, device, cache)
     try:
         with contextlib.ExitStack() as running:
-            processes = dict(running.enter_context(_started(piece, common)) for piece in pieces)
+            processes = dict(running.enter_context(_started(piece, common, cache.folder)) for piece in pieces)
             while sum(_has_succeeded(process, folder) for folder, process in processes.items()) < len(pieces):
                 on_progress(sum((folder / STEPS).stat().st_size for folder in processes) / ALL_STEPS / len(pieces))
                 time.sleep(_POLL_SECONDS)
@@ -83,16 +83,17 @@ def _common_settings(flavour: str, device: torch.device, cache: DiskCache) -> di
 
 
 @contextlib.contextmanager
-def _started(piece: PieceJob, common: Mapping[str, Any]) -> Iterator[tuple[Path, subprocess.Popen[bytes]]]:
-    with tempfile.TemporaryDirectory(prefix="anvil-", ignore_cleanup_errors=True) as temporary:
-        folder = Path(temporary)
+def _started(
+    piece: PieceJob, common: Mapping[str, Any], within: Path
+) -> Iterator[tuple[Path, subprocess.Popen[bytes]]]:
+    with workshop_in(within) as folder:
         job = {**common, "shapes": piece.shapes, "tuned": piece.tuned, "graph_key": piece.graph_key}
         (folder / JOB).write_text(json.dumps({**job, "refittable": list(piece.refittable)}), encoding="utf-8")
         _write_constants(piece.constants, folder / CONSTANTS)
         (folder / GRAPH).write_bytes(piece.graph)
         (folder / STEPS).touch()
         with (folder / "log").open("wb") as log:
-            command = [sys.executable, "-I", "-c", _START, temporary]
+            command = [sys.executable, "-I", "-c", _START, str(folder)]
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             yield folder, process

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import threading
 import time
 from collections.abc import Mapping
@@ -24,7 +23,7 @@ _POLL_SECONDS = 0.5
 
 
 def work(job: Mapping[str, Any], folder: Path) -> None:
-    threading.Thread(target=_end_with, args=(job["parent"], folder), daemon=True).start()
+    threading.Thread(target=_end_with, args=(job["parent"],), daemon=True).start()
     device, (cache_folder, cache_bytes) = torch.device(job["device"]), job["cache"]
     backend = TensorRTBackend(load_library(job["flavour"]), device, DiskCache(Path(cache_folder), cache_bytes))
     shapes = {name: ShapeRange(*map(tuple, ends)) for name, ends in job["shapes"].items()}
@@ -42,11 +41,10 @@ def work(job: Mapping[str, Any], folder: Path) -> None:
     (folder / PLAN).write_bytes(plan["engine"].numpy().data)
 
 
-def _end_with(parent_id: int, folder: Path) -> None:
-    """A ComfyUI that is killed cannot stop this process, nor delete its folder."""
+def _end_with(parent_id: int) -> None:
+    """A ComfyUI that is killed cannot stop this process."""
     with contextlib.suppress(psutil.NoSuchProcess):
         parent = psutil.Process(parent_id)
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(_POLL_SECONDS)
-    shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

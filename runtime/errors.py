@@ -11,6 +11,10 @@ class BackendError(AnvilError):
     """TensorRT or ONNX Runtime is missing, or reported a failure."""
 
 
+class NonFiniteError(BackendError):
+    """PyTorch's own result has NaN or infinity, so the weights are to blame."""
+
+
 class BundleError(AnvilError):
     """A file is not a bundle that can be used here."""
 

@@ -16,7 +16,7 @@ _WORKSHOPS = "[0-9a-f]" * 12 + ".partial"
 @contextlib.contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
     """Yield a temporary name, which becomes `path` only if the block succeeds."""
-    with _workshop(path.parent) as workshop:
+    with workshop_in(path.parent) as workshop:
         partial = workshop / "file"
         partial.touch()
         mode = partial.stat().st_mode
@@ -32,7 +32,7 @@ def written_whole(path: Path) -> Iterator[Path]:
 
 def try_writing(path: Path) -> None:
     """Raise the OSError that the folder's permissions or the length of the path would cause later."""
-    with _workshop(path.parent) as workshop:
+    with workshop_in(path.parent) as workshop:
         (workshop / "file").touch()
         as_long = path.with_name(f"{path.name[:-7]}~{workshop.name[:6]}")
         as_long.touch()
@@ -49,8 +49,11 @@ def remove_abandoned(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _workshop(folder: Path) -> Iterator[Path]:
-    """A folder rather than a file, as safetensors writes under yet another name beside the one that it is given."""
+def workshop_in(folder: Path) -> Iterator[Path]:
+    """A temporary folder, which `remove_abandoned` deletes if this process is killed.
+
+    Even one file needs a folder, as safetensors writes under yet another name beside the one that it is given.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     remove_abandoned(folder)
     workshop = folder / f"{uuid.uuid4().hex[:12]}.partial"

@@ -4,7 +4,6 @@ import gc
 import re
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import comfy.model_management
@@ -133,12 +132,12 @@ def test_a_pieces_constants_reach_its_process(rtx, with_room):
         assert plan["engine"].nbytes > weightless["engine"].nbytes + WEIGHT.nbytes / 2
 
 
-def test_a_process_ends_and_deletes_its_folder_when_comfyui_is_killed(rtx):
+def test_a_process_ends_when_comfyui_is_killed(rtx):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stand_in:
         common = {**build_apart._common_settings("tensorrt_rtx", rtx.device, rtx.cache), "parent": stand_in.pid}
-        with build_apart._started(*pieces_of("Relu"), common) as (folder, process):
+        with build_apart._started(*pieces_of("Relu"), common, rtx.cache.folder) as (folder, process):
             stand_in.kill()
-            assert process.wait() == 1 and not (folder / build_apart.GRAPH).exists()
+            assert process.wait() == 1 and not (folder / build_apart.PLAN).exists()
 
 
 def test_a_piece_that_fails_in_its_process_is_left_to_this_one_with_the_cause(rtx, with_room, log):
@@ -146,12 +145,11 @@ def test_a_piece_that_fails_in_its_process_is_left_to_this_one_with_the_cause(rt
     assert re.search(r"(?s)one after another.*ended with code 1.*NoSuchOperator", log.text)
 
 
-def test_cancel_ends_the_processes_and_leaves_no_file(rtx, with_room, tmp_path, monkeypatch):
+def test_cancel_ends_the_processes_and_leaves_no_file(rtx, with_room, tmp_path):
     def cancel(fraction):
-        assert len(list(tmp_path.iterdir())) == 2
+        assert len(list(tmp_path.glob("*.partial"))) == 2
         raise comfy.model_management.InterruptProcessingException
 
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with pytest.raises(comfy.model_management.InterruptProcessingException):
         rtx.build_pieces(pieces_of("Relu", "Tanh"), cancel)
     assert not list(tmp_path.iterdir())
