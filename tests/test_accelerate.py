@@ -109,7 +109,7 @@ def test_a_size_beyond_the_usual_range_gets_a_wider_engine_that_the_usual_sizes_
 
 
 @pytest.mark.full_on_gpu
-def test_exact_shapes_build_once_for_each_size(backend, log):
+def test_exact_shapes_build_once_for_each_size(backend, log, empty_cache):
     model = load("sdxl")
     fast = accelerate(model, backend, shapes="exact")
     for width, expected_builds in ((SIDE, 1), (72, 1), (SIDE, 0)):
