@@ -15,7 +15,7 @@ from ..arch.rope import RopeTables
 from ..export.twin import blueprint_of, make_twin, weights_of
 from ..export.weights import refuse_packed_weights
 from ..runtime.engine import Backend
-from ..runtime.errors import AnvilError, NonFiniteError, ShortageError, UnsupportedError
+from ..runtime.errors import AnvilError, CheckError, ShortageError, UnsupportedError
 from ..runtime.profile import Size
 from ..runtime.splitter import Call
 from . import folders, obstacles
@@ -128,5 +128,5 @@ class LiveNetwork:
                 if isinstance(error, ShortageError) or comfy.model_management.is_oom(error):
                     self._shortages[build] = reason
                 else:
-                    self._failures[with_these_patches if isinstance(error, NonFiniteError) else build] = reason
+                    self._failures[with_these_patches if isinstance(error, CheckError) else build] = reason
         raise UnsupportedError(f"No engine could be built for {type(self.network).__name__}. {reason}")

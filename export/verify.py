@@ -11,7 +11,7 @@ import torch
 from ..arch.base import Draw, seam_method, standing_in
 from ..arch.dispatch import run_on_engine
 from ..runtime.engine import Engine
-from ..runtime.errors import BackendError, NonFiniteError
+from ..runtime.errors import CheckError
 from ..runtime.profile import Profile, Size
 from ..runtime.progress import OnProgress, part_of
 from ..runtime.splitter import Call, map_tensors
@@ -87,7 +87,7 @@ def expectations(
             rounded = _in_pytorch(spec.twin, weights, call, part_of(progress, 0.5, 1), packed)
             rounding = relative_error(rounded, exact)
         if not math.isfinite(rounding) or not exact.isfinite().all():
-            raise NonFiniteError(
+            raise CheckError(
                 f"PyTorch itself gives non-finite values for this model in {spec.dtype}, so no engine can be checked. "
                 "Choose a wider `precision`, and check the model's LoRAs and merges."
             )
@@ -117,7 +117,7 @@ def verify(
         ]
         error = math.nan if any(map(math.isnan, errors)) else max(errors)
         if not error <= case.limit:
-            raise BackendError(
+            raise CheckError(
                 f"The new engine does not match PyTorch at {case.size.width}x{case.size.height}: its relative error "
                 f"is {error:.4f}, and the limit is {case.limit:.4f}. It was not kept. "
                 "Try a wider `precision`, another `backend`, or another version of TensorRT."

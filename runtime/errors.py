@@ -11,8 +11,8 @@ class BackendError(AnvilError):
     """TensorRT or ONNX Runtime is missing, or reported a failure."""
 
 
-class NonFiniteError(BackendError):
-    """PyTorch's own result has NaN or infinity, so the weights are to blame."""
+class CheckError(BackendError):
+    """The check against PyTorch failed. Other weights may pass it."""
 
 
 class BundleError(AnvilError):

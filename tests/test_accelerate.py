@@ -11,9 +11,10 @@ from comfyui_tensorrt_anvil.bridge import folders, live_engines
 from comfyui_tensorrt_anvil.bridge.live_engines import EngineFamily, unload_live_engines
 from comfyui_tensorrt_anvil.bridge.paged_weights import joined
 from comfyui_tensorrt_anvil.bridge.resident_weights import ResidentWeights
+from comfyui_tensorrt_anvil.export import verify
 from comfyui_tensorrt_anvil.export.twin import weights_of
 from comfyui_tensorrt_anvil.runtime.backends import open_backend
-from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
+from comfyui_tensorrt_anvil.runtime.errors import BackendError, UnsupportedError
 from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeEngine
 from comfyui_tensorrt_anvil.runtime.profile import Size
 
@@ -315,6 +316,24 @@ def test_a_failed_build_is_repeated_with_other_patches_but_not_at_other_steps_an
         assert calls(spoiled) == (0, 3)
     assert "non-finite" in log.text and builds(log) == 1
     on_the_engine(fast, model)
+
+
+@pytest.mark.parametrize(("failure", "is_repeated"), [("does not match PyTorch", True), ("no kernel", False)])
+def test_only_a_failed_check_is_repeated_without_the_lora(comfyui, log, empty_cache, monkeypatch, failure, is_repeated):
+    def fail_to_build(*given):
+        raise BackendError(failure)
+
+    model = load("sd15")
+    fast = accelerate(model, "onnxruntime")
+    with monkeypatch.context() as patch:
+        if is_repeated:
+            patch.setattr(verify, "error_limit", lambda *given: -1)
+        else:
+            patch.setattr(live_engines, "build_checked", fail_to_build)
+        sample(with_lora(fast, lora_file(kohya("sd15", 1))))
+    assert failure in log.text and builds(log) == 1
+    assert_same_picture(fast, model)
+    assert (calls(fast), builds(log)) == (((3, 0), 1) if is_repeated else ((0, 3), 0))
 
 
 def test_a_lora_that_widens_a_layer_is_named_on_both_routes(backend, log):

@@ -138,6 +138,7 @@ def test_a_process_ends_when_comfyui_is_killed(rtx):
         with build_apart._started(*pieces_of("Relu"), common, rtx.cache.folder) as (folder, process):
             stand_in.kill()
             assert process.wait() == 1 and not (folder / build_apart.PLAN).exists()
+            assert b"Traceback" not in (folder / "log").read_bytes()  # a crash has that exit code too
 
 
 def test_a_piece_that_fails_in_its_process_is_left_to_this_one_with_the_cause(rtx, with_room, log):
