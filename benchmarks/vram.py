@@ -8,22 +8,22 @@ import torch
 
 
 class VramMeter:
-    """One process's VRAM. Where the driver does not list processes, as on Windows, it is the whole GPU's growth."""
+    """Some processes' VRAM, or this one's. Where the driver lists none, as on Windows, it is the whole GPU's growth."""
 
     def __init__(self) -> None:
         self._others = _in_use()
 
-    def read(self, pid: int | None = None) -> int:
-        own = listed_vram(pid or os.getpid())
+    def read(self, *pids: int) -> int:
+        own = listed_vram(*pids or [os.getpid()])
         return _in_use() - self._others if own is None else own
 
 
-def listed_vram(pid: int) -> int | None:
+def listed_vram(*pids: int) -> int | None:
     if (nvml := _nvml()) is None:
         return None
     gpus = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
     processes = [each for gpu in gpus for each in nvml.nvmlDeviceGetComputeRunningProcesses(gpu)]
-    return sum(each.usedGpuMemory or 0 for each in processes if each.pid == pid) or None
+    return sum(each.usedGpuMemory or 0 for each in processes if each.pid in pids) or None
 
 
 @functools.cache

@@ -15,6 +15,7 @@ import torch
 
 from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
 from comfyui_tensorrt_anvil.benchmarks.contest.entries import CONTENDERS, ENGINES, PARTS, SUBJECTS, Settings
+from comfyui_tensorrt_anvil.benchmarks.contest.heat import ram_of
 from comfyui_tensorrt_anvil.benchmarks.contest.results import Results
 from comfyui_tensorrt_anvil.benchmarks.contest.turns import alone
 from comfyui_tensorrt_anvil.benchmarks.random_weights import weight_shapes
@@ -246,6 +247,16 @@ def test_a_timed_process_runs_alone_and_the_others_go_on_afterwards():
             assert settles(stopped=True) and timed.status() != psutil.STATUS_STOPPED
             raise KeyError
         assert settles(stopped=False)
+
+
+def test_a_servers_ram_includes_its_workers():
+    worker = "held = b'x' * 2 * 10**8; print(flush=True); input()"
+    command = [sys.executable, "-c", f"import subprocess, sys; subprocess.call([sys.executable, '-c', {worker!r}])"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        server.stdout.readline()
+        ram = ram_of(server.pid)
+        server.communicate(b"\n")
+    assert ram > 2 * 10**8
 
 
 @pytest.mark.full

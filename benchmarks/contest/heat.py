@@ -19,7 +19,7 @@ from ..vram import VramMeter, listed_vram
 from ..workbench import polling
 from . import graphs
 from .entries import COMPILE_GRAPH, EXPORTED, Settings, Subject
-from .turns import alone
+from .turns import alone, family_of
 
 Figures = dict[str, Any]
 _CACHES = ("ANVIL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
@@ -113,12 +113,10 @@ class Heat(contextlib.ExitStack):
         return figures
 
     def _export(self) -> Figures:
-        process = psutil.Process(self._server.process.pid)
-        # On Windows, a virtual environment's python.exe only starts the real one.
-        processes = [process, *process.children()]
+        pid = self._server.process.pid
         prompt = graphs.export(self._contender, self._checkpoint.name, self._subject, self._settings)
         figures: Figures = {}
-        with polling(lambda: _ram(processes)) as ram, polling(self._vram) as vram, _timed(figures, "seconds"):
+        with polling(lambda: ram_of(pid)) as ram, polling(self._vram) as vram, _timed(figures, "seconds"):
             (self._engine_name,) = self._server.run(prompt).outputs["export"]["text"]
         file = self._base / "models" / "tensorrt" / self._engine_name
         manifest = open_bundle(file).manifest
@@ -149,7 +147,7 @@ class Heat(contextlib.ExitStack):
         return alone(self._server.process.pid) if self._venue.jobs > 1 else contextlib.nullcontext()
 
     def _vram(self) -> int:
-        return self._meter.read(self._server.process.pid) if self._meter else 0
+        return self._meter.read(*(each.pid for each in family_of(self._server.process.pid))) if self._meter else 0
 
     @contextlib.contextmanager
     def _started(self) -> Iterator[Server]:
@@ -178,9 +176,9 @@ def _spread(name: str, seconds: list[float]) -> Figures:
     return {f"{name}_seconds": statistics.median(seconds), f"{name}_range": [min(seconds), max(seconds)]}
 
 
-def _ram(processes: list[psutil.Process]) -> int:
+def ram_of(pid: int) -> int:
     total = 0
-    for process in processes:
+    for process in family_of(pid):
         with contextlib.suppress(psutil.NoSuchProcess):
             total += process.memory_info().rss
     return total

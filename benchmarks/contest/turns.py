@@ -13,7 +13,7 @@ _turn = threading.Lock()
 def alone(pid: int) -> Iterator[None]:
     """Suspends every process that this one has started, except for `pid` and its own."""
     with _turn, contextlib.ExitStack() as resuming:
-        spared = _family(pid)
+        spared = family_of(pid)
         for process in psutil.Process().children(recursive=True):
             if process not in spared:
                 with contextlib.suppress(psutil.NoSuchProcess):
@@ -22,7 +22,8 @@ def alone(pid: int) -> Iterator[None]:
         yield
 
 
-def _family(pid: int) -> list[psutil.Process]:
+def family_of(pid: int) -> list[psutil.Process]:
+    """A server and its build workers. On Windows, a virtual environment's python.exe only starts the real server."""
     try:
         process = psutil.Process(pid)
         return [process, *process.children(recursive=True)]
