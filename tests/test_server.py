@@ -11,12 +11,12 @@ import pytest
 from comfyui_tensorrt_anvil.benchmarks import prompts
 from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
 from comfyui_tensorrt_anvil.benchmarks.prompts import node
-from comfyui_tensorrt_anvil.benchmarks.random_weights import save
+from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.benchmarks.server import running_server
 from comfyui_tensorrt_anvil.export.verify import relative_error
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
 
-from support import SIDE, TOLERANCE, assert_differs, checkpoint, load
+from support import SIDE, TOLERANCE, assert_differs, checkpoint, load, meddling_node
 from support.adapters import convolutions, kohya, norm_diffs
 
 
@@ -123,6 +123,32 @@ def test_accelerate_behind_a_lora_in_two_servers_that_share_a_cache(comfyui, tmp
         actual, outcome = picture(server, with_pag("model"), "pag")
         assert relative_error(actual, picture(server, with_pag("lora"), "pag")[0]) < tolerance
         assert "and 4 in PyTorch" in outcome.texts["model"][-1] and "PerturbedAttention" in outcome.texts["model"][-1]
+
+
+@pytest.mark.parametrize("flags", [("--cpu",), pytest.param((), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+@pytest.mark.full
+def test_accelerate_follows_pytorch_when_weights_and_layers_are_changed_directly(comfyui, tmp_path, flags):
+    name, tolerance = install(tmp_path, "sd15")
+    weights = random_checkpoint("sd15")
+    weights["out.0.bias"] += 2  # so that its removal shows
+    save(weights, tmp_path / "models" / "diffusion_models" / name)
+    (tmp_path / "custom_nodes").mkdir()
+    shutil.copy(meddling_node.__file__, tmp_path / "custom_nodes")
+    graph = {"loader": prompts.unet_loader(name), "fast": node("AnvilAccelerate", model=("loader", 0))}
+
+    def meddled(source, change):
+        return picture(server, {**graph, "model": node("Meddle", model=(source, 0), change=change)})[0]
+
+    with running_server(tmp_path, flags) as server:
+        untouched, _ = picture(server, graph, "loader")
+        for change in meddling_node.CHANGES:
+            expected = meddled("loader", change)
+            assert relative_error(meddled("fast", change), expected) < tolerance, change
+            # Under dynamic VRAM, PyTorch itself does not see a change to a weight that is in the pages.
+            if flags or change not in ("added bias", "replaced large weight"):
+                assert_differs(expected, untouched)
+        actual, outcome = picture(server, graph, "fast")
+        assert relative_error(actual, untouched) < tolerance and "and 0 in PyTorch" in outcome.texts["fast"][-1]
 
 
 def test_the_cancel_button_stops_an_export_and_a_deleted_engine_is_made_again(comfyui, tmp_path, empty_cache):
