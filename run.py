@@ -24,6 +24,7 @@ SCRIPTS = {
     "demo": "demo",
     "bench-refit": "refit",
     "bench-routes": "routes",
+    "bench-sizes": "sizes",
     "bench-startup": "startup",
     "bench-vae": "vae",
 }

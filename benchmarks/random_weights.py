@@ -1,10 +1,11 @@
-"""Checkpoints and LoRAs with seeded random weights, for ComfyUI's real networks."""
+"""Checkpoints, ControlNets and LoRAs with seeded random weights, for ComfyUI's real networks."""
 
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import comfy.cldm.cldm
 import comfy.supported_models
 import safetensors.torch
 import torch
@@ -33,12 +34,25 @@ def random_weight(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
 
 
 def random_checkpoint(kind: str, seed: int = 0, full_size: bool = False) -> Weights:
+    return _drawn(kind, weight_shapes(kind, full_size), seed, full_size)
+
+
+def random_controlnet(kind: str, seed: int = 3, full_size: bool = False) -> Weights:
+    model = MODELS[kind]
+    config = getattr(comfy.supported_models, model.config_class)(model.full if full_size else model.narrow).unet_config
+    if "num_res_blocks" not in config:
+        raise SystemExit(f"A random ControlNet is only for the UNets, and not for {kind}.")
+    config = {name: value for name, value in config.items() if name != "out_channels"}
+    network = comfy.cldm.cldm.ControlNet(**config, hint_channels=3, operations=PlainOps, device=META)
+    return _drawn(kind, {name: weight.shape for name, weight in network.state_dict().items()}, seed, full_size)
+
+
+def _drawn(kind: str, shapes: dict[str, torch.Size], seed: int, full_size: bool) -> Weights:
     supported = getattr(comfy.supported_models, MODELS[kind].config_class).supported_inference_dtypes
 
     def draw(name: str, shape: torch.Size) -> torch.Tensor:
         return random_weight(name, shape, seed).to(supported[0])
 
-    shapes = weight_shapes(kind, full_size)
     with ThreadPoolExecutor() as pool:
         weights = dict(zip(shapes, pool.map(draw, shapes, shapes.values()), strict=True))
     markers = {**MODELS[kind].markers, **({} if full_size else {f"narrow_{kind}": 0})}

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from .contest.turns import family_of
+
 
 class VramMeter:
     """Some processes' VRAM, or this one's. Where the driver lists none, as on Windows, it is the whole GPU's growth."""
@@ -16,6 +18,9 @@ class VramMeter:
     def read(self, *pids: int) -> int:
         own = listed_vram(*pids or [os.getpid()])
         return _in_use() - self._others if own is None else own
+
+    def read_with_workers(self, pid: int) -> int:
+        return self.read(*(process.pid for process in family_of(pid)))
 
 
 def listed_vram(*pids: int) -> int | None:

@@ -19,12 +19,14 @@ from .comfyui import import_comfyui
 from .server import Prompt, Server, running_server
 
 
-def model_options(parser: argparse.ArgumentParser, kind: str, narrow: bool) -> None:
+def model_options(parser: argparse.ArgumentParser, kind: str, narrow: bool, sized: bool = True) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--checkpoint", type=Path, help="a checkpoint or diffusion model file")
     source.add_argument("--random", default=kind, metavar="KIND", help=f"a model with random weights (default: {kind})")
     parser.add_argument("--narrow", action=argparse.BooleanOptionalAction, default=narrow, help="make that model small")
-    parser.add_argument("--size", type=int, help="width and height in pixels")
+    parser.set_defaults(size=None)
+    if sized:
+        parser.add_argument("--size", type=int, help="width and height in pixels")
     parser.add_argument("--folder", type=Path, help="keep models and engines here, for the next run")
 
 

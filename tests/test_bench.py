@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import comfy.model_detection
 import psutil
 import pytest
+import safetensors.torch
 import torch
 
 from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
@@ -22,7 +23,7 @@ from comfyui_tensorrt_anvil.benchmarks.random_weights import weight_shapes
 from comfyui_tensorrt_anvil.benchmarks.stand_ins.models import MODELS
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError
 
-from support import SIDE, TOLERANCE, accelerate, checkpoint, engine, load, prompt, run_node
+from support import SIDE, TOLERANCE, accelerate, assert_differs, checkpoint, engine, load, prompt, run_node
 from support.command import trt_anvil
 
 BRIEF = ("--steps", 2, "--runs", 1, "--calls", 2)
@@ -257,6 +258,16 @@ def test_a_servers_ram_includes_its_workers():
         ram = ram_of(server.pid)
         server.communicate(b"\n")
     assert ram > 2 * 10**8
+
+
+@pytest.mark.full
+def test_the_benchmark_of_sizes_compares_each_picture_and_its_controlnet_counts(tmp_path):
+    command = [sys.executable, PACK / "run.py", "--no-setup", "bench-sizes", "--narrow", "--folder", tmp_path]
+    output = subprocess.run([*command, "64", "64+control"], capture_output=True, text=True, check=True).stdout
+    errors = {line.split()[0]: float(line.split()[-1]) for line in output.splitlines() if " GB" in line}
+    assert list(errors) == ["64", "64+control"] and max(errors.values()) < TOLERANCE[torch.float16]
+    _, plain, _, controlled = sorted((tmp_path / "output").rglob("*.latent"))[-4:]
+    assert_differs(*(safetensors.torch.load_file(file)["latent_tensor"] for file in (plain, controlled)))
 
 
 @pytest.mark.full
