@@ -11,6 +11,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ..runtime.dtypes import scale_name
+from ..runtime.onnx_nodes import replace_nodes
 from .fp8 import LARGEST
 
 # Exact in every dtype. It brings both factors below 2, so that their product cannot overflow fp16.
@@ -27,9 +28,7 @@ def with_fp8(graph: bytes, matrices: Collection[str], as_bytes: bool) -> bytes:
     rewriter = _Rewriter(onnx, model.graph, matrices, as_bytes)
     for node in model.graph.node:
         rewriter.add(node)
-    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in rewriter.nodes]
-    del model.graph.node[:]
-    model.graph.node.extend(nodes)
+    replace_nodes(model.graph, rewriter.nodes)
     return bytes(model.SerializeToString())
 
 

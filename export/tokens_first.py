@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..runtime.engine import ShapeRange
+from ..runtime.onnx_nodes import replace_nodes
 from .outside_steps import SWAP_HEADS_AND_TOKENS, setting_of, tokens_if_plain
 from .value_shapes import Value, values_at_ends
 
@@ -23,16 +24,15 @@ def with_tokens_first(graph: bytes, shapes: Mapping[str, ShapeRange]) -> bytes:
     writer = _Writer(model.graph, values_at_ends(model, shapes))
     for node in model.graph.node:
         writer.write(node)
-    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in _needed(writer.nodes, model.graph.output)]
-    read = {name for node in nodes for name in node.input}
+    replace_nodes(model.graph, _needed(writer.nodes, model.graph.output))
+    read = {name for node in model.graph.node for name in node.input}
     constants = [
         onnx.TensorProto.FromString(tensor.SerializeToString())
         for tensor in (*model.graph.initializer, *writer.constants.values())
         if tensor.name in read
     ]
-    for field in ("node", "initializer", "value_info"):
+    for field in ("initializer", "value_info"):
         model.graph.ClearField(field)
-    model.graph.node.extend(nodes)
     model.graph.initializer.extend(constants)
     return bytes(model.SerializeToString())
 

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..runtime.engine import Shape, ShapeRange
+from ..runtime.onnx_nodes import replace_nodes
 from .value_shapes import ShapeFinder, Value
 
 
@@ -19,11 +20,8 @@ def with_weight_axes(graph: bytes, shapes: Mapping[str, ShapeRange], input_weigh
     values = ShapeFinder(model).values({name: shape.opt for name, shape in shapes.items()})
     reads = Counter(name for node in model.graph.node for name in node.input)
     writer = _Writer(model.graph, values, {name for name in input_weights if reads[name] == 1})
-    written = [each for node in model.graph.node for each in writer.nodes_for(node)]
-    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in written]
-    for field in ("node", "value_info"):
-        model.graph.ClearField(field)
-    model.graph.node.extend(nodes)
+    replace_nodes(model.graph, [each for node in model.graph.node for each in writer.nodes_for(node)])
+    model.graph.ClearField("value_info")
     return bytes(model.SerializeToString())
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from .onnx_nodes import replace_nodes
+
 _FIRST_AXIS = "anvil/first_axis"
 
 
@@ -23,9 +25,7 @@ def for_tensorrt(graph: bytes, constants: Mapping[str, torch.Tensor]) -> bytes:
             model.graph.input.append(value)
     nodes = [each for node in model.graph.node for each in _without_gemm(node)]
     nodes = _without_transposed_inputs(nodes, {value.name for value in model.graph.input})
-    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
-    del model.graph.node[:]
-    model.graph.node.extend(nodes)
+    replace_nodes(model.graph, nodes)
     model.graph.initializer.append(onnx.helper.make_tensor(_FIRST_AXIS, onnx.TensorProto.INT64, [1], [0]))
     for node in model.graph.node:
         if node.op_type == "Attention":
