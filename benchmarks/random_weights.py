@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import comfy.cldm.cldm
 import comfy.supported_models
@@ -18,8 +19,7 @@ Weights = dict[str, torch.Tensor]
 
 
 def weight_shapes(kind: str, full_size: bool = False) -> dict[str, torch.Size]:
-    model = MODELS[kind]
-    config = getattr(comfy.supported_models, model.config_class)(model.full if full_size else model.narrow)
+    config = _config(kind, full_size)
     config.custom_operations = PlainOps
     network = config.get_model({}, device=META).diffusion_model
     return {name: weight.shape for name, weight in network.state_dict().items()}
@@ -38,13 +38,17 @@ def random_checkpoint(kind: str, seed: int = 0, full_size: bool = False) -> Weig
 
 
 def random_controlnet(kind: str, seed: int = 3, full_size: bool = False) -> Weights:
-    model = MODELS[kind]
-    config = getattr(comfy.supported_models, model.config_class)(model.full if full_size else model.narrow).unet_config
+    config = _config(kind, full_size).unet_config
     if "num_res_blocks" not in config:
         raise SystemExit(f"A random ControlNet is only for the UNets, and not for {kind}.")
     config = {name: value for name, value in config.items() if name != "out_channels"}
     network = comfy.cldm.cldm.ControlNet(**config, hint_channels=3, operations=PlainOps, device=META)
     return _drawn(kind, {name: weight.shape for name, weight in network.state_dict().items()}, seed, full_size)
+
+
+def _config(kind: str, full_size: bool) -> Any:
+    model = MODELS[kind]
+    return getattr(comfy.supported_models, model.config_class)(model.full if full_size else model.narrow)
 
 
 def _drawn(kind: str, shapes: dict[str, torch.Size], seed: int, full_size: bool) -> Weights:

@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> int:
         with bench.server() as server:
             print(f"{_STEPS} steps with CFG at {bench.pixels}x{bench.pixels}; median of {_RUNS} runs")
             print("Route       first run  sampler  speed   error  peak VRAM  in the first run", flush=True)
-            results, vram = {}, functools.partial(meter.read_with_workers, server.process.pid)
+            results, vram = {}, functools.partial(meter.read, server.process.pid)
             for route in ("pytorch", *options.routes):
                 graph = _graph(server, bench, route, options.shapes)
                 with polling(vram) as first_readings:

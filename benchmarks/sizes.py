@@ -70,7 +70,7 @@ def _readings(bench: Workbench, contender: str, pictures: Sequence[Picture]) -> 
         for picture in pictures:
             peaks = []
             for seed in (0, 1):
-                with polling(lambda: meter.read_with_workers(server.process.pid)) as readings:
+                with polling(lambda: meter.read(server.process.pid)) as readings:
                     outcome = server.run({**model, **_sampling(picture, seed)})
                 peaks.append(max(readings))
             yield Reading(peaks[0], peaks[1], server.latent(outcome))

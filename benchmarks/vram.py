@@ -10,17 +10,15 @@ from .contest.turns import family_of
 
 
 class VramMeter:
-    """Some processes' VRAM, or this one's. Where the driver lists none, as on Windows, it is the whole GPU's growth."""
+    """Where the driver does not list processes, as on Windows, a reading is the whole GPU's growth."""
 
     def __init__(self) -> None:
         self._others = _in_use()
 
-    def read(self, *pids: int) -> int:
-        own = listed_vram(*pids or [os.getpid()])
+    def read(self, server: int | None = None) -> int:
+        """Of this process, or of a server's with its workers."""
+        own = listed_vram(*(each.pid for each in family_of(server))) if server else listed_vram(os.getpid())
         return _in_use() - self._others if own is None else own
-
-    def read_with_workers(self, pid: int) -> int:
-        return self.read(*(process.pid for process in family_of(pid)))
 
 
 def listed_vram(*pids: int) -> int | None:

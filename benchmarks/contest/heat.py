@@ -147,7 +147,7 @@ class Heat(contextlib.ExitStack):
         return alone(self._server.process.pid) if self._venue.jobs > 1 else contextlib.nullcontext()
 
     def _vram(self) -> int:
-        return self._meter.read_with_workers(self._server.process.pid) if self._meter else 0
+        return self._meter.read(self._server.process.pid) if self._meter else 0
 
     @contextlib.contextmanager
     def _started(self) -> Iterator[Server]:
