@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +25,7 @@ from .cut_program import (
     piece_prefix,
 )
 from .dtypes import named_dtype
-from .engine import Backend, Engine, Inputs, Layout, Plan, Shape, ShapeRange, layout_of
+from .engine import Backend, Engine, Inputs, Layout, Plan, Shape, ShapeRange, Zeros, layout_of, tensors_of, zeros_for
 from .errors import REEXPORT, BackendError
 from .placement import free_pinned_memory, is_readable
 from .pytorch_steps import attend, multiply
@@ -70,6 +69,7 @@ class CutEngine(Engine):
         self._bound: dict[str, torch.Tensor] = {}
         self._workspace: _Workspace | None = None
         self._stream = self._last_stream = _side_stream(self.device) if self.device.type == "cuda" else None
+        self._layout: Layout | None = None  # of the latest call, which may still be running
         self._has_said_uncaptured = False
         self._seating: dict[tuple[Layout, frozenset[str]], Seating | None] = {}  # the latest, for the next sampler
         self._program = Program.from_tensor(plan[PROGRAM])
@@ -131,9 +131,7 @@ class CutEngine(Engine):
             self._pieces[index].refit(constants)
 
     def run(self, inputs: Inputs) -> torch.Tensor:
-        on_device = torch.cuda.device(self.device) if self._stream else contextlib.nullcontext()
-        with on_device, torch.autocast(self.device.type, enabled=False):
-            self._follow_current_stream()
+        with self._in_a_call():
             layout, space = layout_of(inputs), self._workspace
             if space is None or space.layout != layout:
                 space = None  # so that the old memory can serve the new shapes
@@ -152,15 +150,20 @@ class CutEngine(Engine):
                 with self._aside():
                     self._start_round(space)
                     self._run_steps(space)
-                self._seating = {self._seating_key(layout): space.arena.seating}
             assert space.output is not None
             return space.output.clone()
 
-    def run_all(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        try:
-            return {self._program.steps[-1].outputs[0]: self.run(dict(inputs))}
-        finally:
-            self.rest()
+    def run_all(self, inputs: Mapping[str, torch.Tensor | Zeros]) -> dict[str, torch.Tensor]:
+        """Not aside, so that its memory comes from the caller's stream, and serves that stream next."""
+        with self._in_a_call():
+            layout = layout_of(inputs)
+            if self._workspace is not None or layout != self._layout:
+                self._drop_workspace()
+            space = self._prepare(inputs, layout, in_place=True)
+            self._start_round(space)
+            self._run_steps(space)
+            assert space.output is not None
+            return {self._program.steps[-1].outputs[0]: space.output.clone()}
 
     def input_shapes(self) -> dict[str, ShapeRange]:
         shapes = {index: piece.input_shapes() for index, piece in self._pieces.items()}
@@ -212,29 +215,28 @@ class CutEngine(Engine):
 
     def _drop_workspace(self) -> None:
         had_graph = self.replays_cuda_graph
-        if self._workspace is not None and self._last_stream is not None:
+        if self._layout is not None and self._last_stream is not None:
             self._last_stream.synchronize()  # a piece's shapes must not change under a running call either
-        self._workspace = None
+        self._workspace = self._layout = None
         if had_graph:
             free_graph_memory(self.device)
             free_pinned_memory()
 
-    def _prepare(self, inputs: Inputs, layout: Layout) -> _Workspace:
+    def _prepare(
+        self, inputs: Mapping[str, torch.Tensor | Zeros], layout: Layout, in_place: bool = False
+    ) -> _Workspace:
         given = {*inputs, *self._bound, *self._own}
         if unset := (self._dtypes.keys() - given) | given.difference(self._program.inputs):
             raise BackendError(f"The engine and the call disagree on the inputs {sorted(unset)[:5]}. {REEXPORT}")
-        read = [(name, shape, self._dtypes[name], is_zero) for name, shape, is_zero in layout if name in self._dtypes]
-        sizes = {name: math.prod(shape) * dtype.itemsize for name, shape, dtype, is_zero in read if is_zero}
-        # Outside inference mode, so that callers in either mode can write to the buffers.
-        with torch.inference_mode(False):
-            space = _Workspace(layout, {}, {}, Arena(self.device, self._seating.get(self._seating_key(layout))))
-            zeros = torch.zeros(max(sizes.values(), default=0), dtype=torch.uint8, device=self.device)
-            for name, shape, dtype, is_zero in read:
-                if is_zero:
-                    space.zeros[name] = zeros[: sizes[name]].view(dtype).view(shape)
-                else:
-                    space.inputs[name] = torch.empty(shape, dtype=dtype, device=self.device)
-        return space
+        self._layout = layout
+        read = [(name, value, self._dtypes[name]) for name, value in tensors_of(inputs).items() if name in self._dtypes]
+        if in_place:
+            own = {name: value.to(self.device, dtype) for name, value, dtype in read}
+        else:
+            with torch.inference_mode(False):  # so that callers in either mode can write to them
+                own = {name: torch.empty(value.shape, dtype=dtype, device=self.device) for name, value, dtype in read}
+        arena = Arena(self.device, self._seating.get(self._seating_key(layout)))
+        return _Workspace(layout, own, zeros_for(inputs, self._dtypes, self.device), arena)
 
     def _seating_key(self, layout: Layout) -> tuple[Layout, frozenset[str]]:
         return layout, frozenset(name for name, weight in self._bound.items() if weight.device != self.device)
@@ -253,6 +255,7 @@ class CutEngine(Engine):
             values = [alive.get(name, given.get(name)) for name in step.inputs]
             alive.update(zip(step.outputs, self._run_step(step, values, space), strict=True))
         space.arena.end_round()
+        self._seating = {self._seating_key(space.layout): space.arena.seating}
         space.output = alive[self._program.steps[-1].outputs[0]]
 
     def _run_step(self, step: Step, values: list[Any], space: _Workspace) -> list[torch.Tensor]:
@@ -282,10 +285,14 @@ class CutEngine(Engine):
             return value
         return arena.take(value.shape, value.dtype).copy_(value, non_blocking=True)
 
-    def _follow_current_stream(self) -> None:
-        if self._last_stream is not None and (stream := torch.cuda.current_stream()) != self._last_stream:
-            stream.wait_stream(self._last_stream)
-            self._last_stream = stream
+    @contextlib.contextmanager
+    def _in_a_call(self) -> Iterator[None]:
+        on_device = torch.cuda.device(self.device) if self._stream else contextlib.nullcontext()
+        with on_device, torch.autocast(self.device.type, enabled=False):
+            if self._last_stream is not None and (stream := torch.cuda.current_stream()) != self._last_stream:
+                stream.wait_stream(self._last_stream)
+                self._last_stream = stream
+            yield
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:

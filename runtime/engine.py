@@ -1,5 +1,6 @@
 """What every backend offers: building a plan from a graph, and running it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,20 @@ Layout = tuple[tuple[str, Shape, bool], ...]
 
 def layout_of(inputs: Mapping[str, torch.Tensor | Zeros]) -> Layout:
     return tuple((name, tuple(value.shape), isinstance(value, Zeros)) for name, value in inputs.items())
+
+
+def zeros_for(
+    inputs: Mapping[str, torch.Tensor | Zeros], dtypes: Mapping[str, torch.dtype], device: torch.device
+) -> dict[str, torch.Tensor]:
+    """The unused inputs among `dtypes`, as views of one buffer."""
+    shapes = {name: value.shape for name, value in inputs.items() if isinstance(value, Zeros) and name in dtypes}
+    sizes = {name: math.prod(shape) * dtypes[name].itemsize for name, shape in shapes.items()}
+    zeros = torch.zeros(max(sizes.values(), default=0), dtype=torch.uint8, device=device)
+    return {name: zeros[: sizes[name]].view(dtypes[name]).view(shape) for name, shape in shapes.items()}
+
+
+def tensors_of(inputs: Mapping[str, torch.Tensor | Zeros]) -> dict[str, torch.Tensor]:
+    return {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
 
 
 def as_declared(weight: torch.Tensor, shape: Shape) -> torch.Tensor:
@@ -99,7 +114,7 @@ class Engine(ABC):
         """The graph's output, in memory that later calls leave alone."""
 
     @abstractmethod
-    def run_all(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def run_all(self, inputs: Mapping[str, torch.Tensor | Zeros]) -> dict[str, torch.Tensor]:
         """Every output by name. For large tensors: inputs are read in place, and no memory is held afterwards."""
 
     def run_within(self, inputs: Mapping[str, torch.Tensor], arena: Arena) -> dict[str, torch.Tensor]:

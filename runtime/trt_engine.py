@@ -1,7 +1,6 @@
 """Runs a TensorRT plan on torch's stream, with torch's memory, inside a CUDA graph."""
 
 import logging
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 
 from .arena import Arena
 from .cuda_graphs import captured
-from .engine import Engine, Inputs, Layout, Shape, ShapeRange, Zeros, as_declared, layout_of
+from .engine import Engine, Inputs, Layout, Shape, ShapeRange, Zeros, as_declared, layout_of, tensors_of, zeros_for
 from .errors import REEXPORT, BackendError
 from .placement import free_pinned_memory, is_readable
 from .trt_kernels import Kernels
@@ -28,7 +27,7 @@ class _Workspace:
     layout: Layout
     stream: torch.cuda.Stream
     inputs: dict[str, torch.Tensor]
-    zeros: torch.Tensor
+    zeros: dict[str, torch.Tensor]  # views of one buffer
     output: torch.Tensor
     scratch: torch.Tensor
     has_run: bool = False
@@ -139,14 +138,15 @@ class TensorRTEngine(Engine):
                 space.has_run = True
             return space.output.clone()
 
-    def run_all(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def run_all(self, inputs: Mapping[str, torch.Tensor | Zeros]) -> dict[str, torch.Tensor]:
         with torch.cuda.device(self.device):
             if self._workspace is not None:
                 self.rest()
-            if layout_of(inputs) != self._layout:
+            on_device = {name: value.to(self.device) for name, value in tensors_of(inputs).items()}
+            on_device |= zeros_for(inputs, self._dtypes, self.device)
+            if layout_of(on_device) != self._layout:
                 self._side_stream.synchronize()  # the context's shapes must not change under a running call
             # One stream for all callers. Its fences keep torch from reusing the call's memory too early.
-            on_device = {name: value.to(self.device, self._dtypes[name]) for name, value in inputs.items()}
             return self._run_in_place(on_device, Arena(self.device), self._launch_aside)
 
     def run_within(self, inputs: Mapping[str, torch.Tensor], arena: Arena) -> dict[str, torch.Tensor]:
@@ -163,7 +163,8 @@ class TensorRTEngine(Engine):
         space = self._workspace
         if space is None:
             return 0
-        return sum(tensor.nbytes for tensor in (*space.inputs.values(), space.zeros, space.output, space.scratch))
+        zeros = max((each.nbytes for each in space.zeros.values()), default=0)
+        return zeros + sum(tensor.nbytes for tensor in (*space.inputs.values(), space.output, space.scratch))
 
     def rest(self) -> None:
         if self._workspace is not None:
@@ -215,21 +216,18 @@ class TensorRTEngine(Engine):
             raise BackendError(f"The engine has the outputs {self._output_names[:5]}, not a model's one. {REEXPORT}")
         self._set_shapes(inputs)
         ((output_name, output_shape),) = self._output_shapes.items()
-        unused = {name: value for name, value in inputs.items() if isinstance(value, Zeros)}
-        zero_bytes = max((math.prod(unused[name].shape) * self._dtypes[name].itemsize for name in unused), default=0)
         # Outside inference mode, so that callers in either mode can write to the buffers.
         with torch.inference_mode(False):
             space = _Workspace(
                 layout,
                 stream,
                 {name: self._allocate(name, shape) for name, shape, is_zero in layout if not is_zero},
-                torch.zeros(zero_bytes, dtype=torch.uint8, device=self.device),
+                zeros_for(inputs, self._dtypes, self.device),
                 self._allocate(output_name, output_shape),
                 self._attach_scratch(Arena(self.device)),
             )
-        for name in inputs:
-            self._set_address(name, space.inputs.get(name, space.zeros))
-        self._set_address(output_name, space.output)
+        for name, tensor in {**space.inputs, **space.zeros, output_name: space.output}.items():
+            self._set_address(name, tensor)
         return space
 
     def _set_shapes(self, inputs: Mapping[str, torch.Tensor | Zeros]) -> None:
