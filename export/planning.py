@@ -185,9 +185,13 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
     constants, uses = recipe.constants, _uses(cut.program)
     to_tune = pieces_to_tune(recipe, cut) if tunes else []
     # Only even pieces take long enough to repay a process each.
-    program = cut.program._replace(own_kernels=cut.program.is_even)
+    program, pieces = cut.program._replace(own_kernels=cut.program.is_even), cut.pieces
+    # A twin builds beside its piece, where a second profile would follow the first. It would double any constants.
+    if program.own_kernels and to_tune and not constants:
+        program = program._replace(tuned=list(range(len(pieces), 2 * len(pieces))))
+        pieces, to_tune = [*pieces, *(piece.at_tuned_size() for piece in pieces)], []
     plan = {PROGRAM: program.to_tensor()}
-    inside: dict[int, dict[str, str]] = {index: {} for index in uses}
+    inside: dict[int, dict[str, str]] = {index: {} for index in range(len(pieces))}
     for step in cut.program.steps:
         read = {input_name(at): name for at, name in enumerate(step.inputs) if name in constants}
         if isinstance(step, RunPiece) and uses[step.piece] == 1:
@@ -203,7 +207,7 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
             tuned=[_tuned(piece.shapes)] if index in to_tune else [],
             graph_key=program.graph_key_of(index, recipe.graph_key),
         )
-        for index, piece in enumerate(cut.pieces)
+        for index, piece in enumerate(pieces)
     ]
 
     def build(index: int, job: PieceJob) -> Plan:

@@ -44,16 +44,19 @@ importlib.import_module("anvil_runtime.build_worker").work(job, folder)
 def built_apart(
     pieces: Sequence[PieceJob], flavour: str, device: torch.device, cache: DiskCache, on_progress: OnProgress
 ) -> list[Plan] | None:
-    """None if they do not fit, or if one fails. A build in this process then works, or reports the cause."""
+    """As many at a time as fit. None if two do not, or if one fails. A build here then works, or says why not."""
     constant_bytes = max(sum(weight.nbytes for weight in piece.constants.values()) for piece in pieces)
-    if len(pieces) > processes_that_fit(device, constant_bytes):
+    at_once = processes_that_fit(device, constant_bytes)
+    if at_once < min(len(pieces), 2):
         logger.info("TensorRT Anvil builds the pieces one after another, for lack of cores, RAM or VRAM.")
         return None
     common = _common_settings(flavour, device, cache)
     try:
         with contextlib.ExitStack() as running:
-            processes = dict(running.enter_context(_started(piece, common, cache.folder)) for piece in pieces)
-            while sum(_has_succeeded(process, folder) for folder, process in processes.items()) < len(pieces):
+            processes: dict[Path, subprocess.Popen[bytes]] = {}
+            while (done := sum(map(_has_succeeded, processes.values(), processes))) < len(pieces):
+                due = pieces[len(processes) : done + at_once]
+                processes.update(running.enter_context(_started(piece, common, cache.folder)) for piece in due)
                 on_progress(sum((folder / STEPS).stat().st_size for folder in processes) / ALL_STEPS / len(pieces))
                 time.sleep(_POLL_SECONDS)
             plans = [numpy.fromfile(folder / PLAN, numpy.uint8) for folder in processes]

@@ -78,8 +78,9 @@ class CutEngine(Engine):
             self._own = {name: each.to(self.device, copy=True) for name, each in part_of_plan(plan, WEIGHT).items()}
         try:
             for index in self._program.pieces:
-                piece = part_of_plan(plan, piece_prefix(index))
-                self._pieces[index] = backend.load(piece, self._program.graph_key_of(index, graph_key))
+                piece, key = part_of_plan(plan, piece_prefix(index)), self._program.graph_key_of(index, graph_key)
+                self._pieces[index] = backend.load(piece, key, idle=index < len(self._program.tuned))
+            self._tuned_shapes = {twin: self._pieces[twin].input_shapes() for twin in self._program.tuned}
         except BaseException:
             self.close()
             raise
@@ -266,10 +267,17 @@ class CutEngine(Engine):
             return [self._multiply(step, values, space.arena)]
         named = {input_name(at): value for at, value in enumerate(values) if input_name(at) in self._taken[step.piece]}
         staged = {name: self._staged(value, space.arena) for name, value in named.items()}
-        results = self._pieces[step.piece].run_within(staged, space.arena)
+        results = self._piece_for(step, staged).run_within(staged, space.arena)
         if results.keys() != set(map(output_name, range(len(step.outputs)))):
             raise BackendError(f"A piece of the engine gives {list(results)!r:.200}, which is not its plan. {REEXPORT}")
         return [results[output_name(at)] for at in range(len(step.outputs))]
+
+    def _piece_for(self, step: RunPiece, inputs: Mapping[str, torch.Tensor]) -> Engine:
+        if self._program.tuned:
+            twin = self._program.tuned[step.piece]
+            if all(inputs[name].shape == shape.opt for name, shape in self._tuned_shapes[twin].items()):
+                return self._pieces[twin]
+        return self._pieces[step.piece]
 
     def _multiply(self, step: Multiply, values: list[Any], arena: Arena) -> torch.Tensor:
         shapes = [None if value is None else tuple(value.shape) for value in values]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -78,10 +79,11 @@ class Program(NamedTuple):
     inputs: list[str]  # weights too
     steps: list[Step]
     own_kernels: bool = False  # whether each piece keeps its kernels apart, as it may compile them in its own process
+    tuned: Sequence[int] = ()  # by a piece's number: that of its twin for the tuned size, if the pieces have twins
 
     @property
     def pieces(self) -> list[int]:
-        return sorted({step.piece for step in self.steps if isinstance(step, RunPiece)})
+        return sorted({*self.tuned, *(step.piece for step in self.steps if isinstance(step, RunPiece))})
 
     @property
     def is_even(self) -> bool:
@@ -108,9 +110,12 @@ class Program(NamedTuple):
                 known.update(_names(step.outputs))
             if len(steps[-1].outputs) != 1:
                 raise ValueError("its last step does not have one output")
+            tuned, run = data.get("tuned", []), {step.piece for step in steps if isinstance(step, RunPiece)}
+            if tuned != [] and (run != set(range(len(tuned))) or any(type(twin) is not int for twin in tuned)):
+                raise ValueError(f"{tuned!r:.200} is not a twin for each piece")
         except (TypeError, LookupError, RecursionError) as error:
             raise ValueError(f"its steps cannot be read ({error!r:.200})") from error
-        return cls(data["inputs"], steps, data.get("own_kernels") is True)
+        return cls(data["inputs"], steps, data.get("own_kernels") is True, tuned)
 
 
 def _step(data: Any) -> Step:

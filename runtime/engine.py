@@ -178,5 +178,5 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    def load(self, plan: Plan, graph_key: str) -> Engine:
-        """Engines with one `graph_key` share their compiled kernels."""
+    def load(self, plan: Plan, graph_key: str, idle: bool = False) -> Engine:
+        """Engines with one `graph_key` share their compiled kernels. An `idle` one takes VRAM only once it runs."""

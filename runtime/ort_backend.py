@@ -64,7 +64,7 @@ class OnnxRuntimeBackend(Backend):
         plan = {_CONSTANT + name: weight for name, weight in constants.items()}
         return {"graph": torch.frombuffer(bytearray(graph), dtype=torch.uint8), **plan}
 
-    def load(self, plan: Plan, graph_key: str) -> Engine:
+    def load(self, plan: Plan, graph_key: str, idle: bool = False) -> Engine:
         providers: list[Any] = ["CPUExecutionProvider"]
         if self.device.type == "cuda":
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": self.device.index or 0}))

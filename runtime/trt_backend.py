@@ -86,10 +86,10 @@ class TensorRTBackend(Backend):
     def build_pieces(self, pieces: Sequence[PieceJob], on_progress: OnProgress) -> list[Plan] | None:
         return built_apart(pieces, self.library.flavour, self.device, self.cache, on_progress)
 
-    def load(self, plan: Plan, graph_key: str) -> TensorRTEngine:
+    def load(self, plan: Plan, graph_key: str, idle: bool = False) -> TensorRTEngine:
         name = f"{key_of(self.built_with, graph_key)}.kernels"
         kernels = self._kernels.setdefault(name, Kernels(self.library, self.cache, name))
-        return TensorRTEngine(self.library, plan["engine"], self.device, kernels)
+        return TensorRTEngine(self.library, plan["engine"], self.device, kernels, idle)
 
     def _parse(self, parser: Any, graph: bytes, constants: Mapping[str, torch.Tensor]) -> None:
         loaded = parser.load_model_proto(for_tensorrt(graph, constants)) and all(

@@ -35,7 +35,9 @@ class _Workspace:
 
 
 class TensorRTEngine(Engine):
-    def __init__(self, library: Library, plan: torch.Tensor, device: torch.device, kernels: Kernels) -> None:
+    def __init__(
+        self, library: Library, plan: torch.Tensor, device: torch.device, kernels: Kernels, idle: bool
+    ) -> None:
         self.device = device
         self._library = library
         self._kernels: Kernels | None = kernels
@@ -47,14 +49,14 @@ class TensorRTEngine(Engine):
         self._output_shapes: dict[str, Shape] = {}  # for that layout
         self._scratch_bytes = 0
         self._captures = True
-        trt, check = library.trt, library.check
+        self._config: Any = None
+        self._started: Any = None  # the context
+        trt = library.trt
         with torch.cuda.device(device):
             self._side_stream = torch.cuda.Stream(device)
             self._runtime, self._engine = library.deserialize(plan.numpy().data, device)
-            self._config = check(self._engine.create_runtime_config(), "configure the engine")
-            self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
-            kernels.attach(self._config)
-            self._context = check(self._engine.create_execution_context(self._config), "start the engine")
+        if not idle:
+            self._start()
         names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
         self._dtypes = {name: library.dtypes[self._engine.get_tensor_dtype(name)] for name in names}
         self._output_names = [name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT]
@@ -70,7 +72,13 @@ class TensorRTEngine(Engine):
 
     @property
     def is_capturable(self) -> bool:
-        return self._library.can_capture(self._context, self._side_stream)
+        return self._started is None or self._library.can_capture(self._started, self._side_stream)
+
+    @property
+    def _context(self) -> Any:
+        if self._started is None:
+            self._start()
+        return self._started
 
     def bind(self, weights: Mapping[str, torch.Tensor]) -> None:
         self.rest()
@@ -181,11 +189,20 @@ class TensorRTEngine(Engine):
         finally:
             with torch.cuda.device(self.device):
                 # TensorRT wants each object gone before the one that made it.
-                self._refitter = self._context = None
+                self._refitter = self._started = None
                 self._config = self._kernels = None
                 self._engine = None
                 self._runtime = None
             self._bound = {}
+
+    def _start(self) -> None:
+        trt, check = self._library.trt, self._library.check
+        assert self._kernels is not None
+        with torch.cuda.device(self.device):
+            self._config = check(self._engine.create_runtime_config(), "configure the engine")
+            self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+            self._kernels.attach(self._config)
+            self._started = check(self._engine.create_execution_context(self._config), "start the engine")
 
     def _run_in_place(
         self, inputs: Mapping[str, torch.Tensor], arena: Arena, launch: Callable[[torch.cuda.Stream], None]

@@ -158,6 +158,8 @@ def test_the_setting_keeps_an_engine_whole_and_a_wrong_one_is_named(monkeypatch)
     [
         "[",
         '{"inputs": [], "steps": []}',
+        '{"inputs": ["x"], "steps": [{"piece": 0, "inputs": ["x"], "outputs": ["y"]}], "tuned": [99]}',
+        '{"inputs": ["x"], "steps": [{"piece": 1, "inputs": ["x"], "outputs": ["y"]}], "tuned": [0]}',
         '{"inputs": [], "steps": [{"piece": 0, "inputs": ["x"], "outputs": ["y"]}]}',
         '{"inputs": ["x"], "steps": [{"piece": 99, "inputs": ["x"], "outputs": ["y"]}]}',
         '{"inputs": ["x"], "steps": [{"inputs": ["x"], "outputs": ["y"], "scale": null}]}',

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import narrow_seedvr2
-from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.bridge import folders, live_engines
 from comfyui_tensorrt_anvil.export import cutting, planning
 from comfyui_tensorrt_anvil.export.graph import GraphSpec
 from comfyui_tensorrt_anvil.export.planning import (
@@ -20,6 +20,7 @@ from comfyui_tensorrt_anvil.export.planning import (
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
 from comfyui_tensorrt_anvil.runtime.cache import LIVE_SUFFIX
+from comfyui_tensorrt_anvil.runtime.cut_engine import CutEngine
 from comfyui_tensorrt_anvil.runtime.cut_program import Program
 from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
 from comfyui_tensorrt_anvil.runtime.profile import Profile
@@ -104,6 +105,38 @@ def test_a_long_unet_is_accelerated_in_even_pieces(in_three_pieces, backend, emp
     assert [step.piece for step in program.steps] == [0, 1, 2] and program.own_kernels
     assert "one after another" not in log.text
     assert len(list(empty_cache.glob("*.kernels"))) == (3 if backend == "tensorrt_rtx" else 0)
+
+
+@pytest.mark.full_on_gpu
+def test_even_pieces_without_constants_have_twins_for_the_tuned_size(
+    in_three_pieces, backend, empty_cache, monkeypatch, log
+):
+    monkeypatch.setattr(Recipe, "profiles_beside", lambda *given: 6)
+    monkeypatch.setattr(planning, "_LEAST_TUNED_PIXELS", 0)
+    monkeypatch.setattr(OnnxRuntimeBackend, "favours_fixed_shapes", True)
+    model, choose, chosen = load("sdxl"), CutEngine._piece_for, set()
+
+    def noting(running, step, inputs):
+        piece = choose(running, step, inputs)
+        chosen.update(index for index, each in running._pieces.items() if each is piece)
+        return piece
+
+    def pieces_for(**size):
+        chosen.clear()
+        assert_same_picture(fast, model, **size)
+        return sorted(chosen)
+
+    fast = accelerate(model, backend, on_unsupported="error")
+    sample(fast)
+    live_engines.unload_live_engines()
+    monkeypatch.setattr(CutEngine, "_piece_for", noting)
+    assert pieces_for() == [3, 4, 5]
+    (live,) = live_engines._loaded.values()
+    if backend == "tensorrt_rtx":
+        assert [index for index, piece in live.engine._pieces.items() if piece._started] == [3, 4, 5]
+    assert pieces_for(width=104, height=136) == pieces_for(batch=2) == [0, 1, 2]
+    assert pieces_for() == [3, 4, 5]
+    assert "built untuned" not in log.text and "one after another" not in log.text
 
 
 @pytest.mark.full_on_gpu

@@ -116,13 +116,19 @@ def pieces_of(*operators, constants=None):
     return [PieceJob(small_graph(each), SHAPES, constants or {}, (), tuned, each) for each in operators]
 
 
-def test_pieces_are_built_in_a_process_each_and_come_back_in_order(rtx, with_room):
-    seen = []
-    plans = rtx.build_pieces(pieces_of("Relu", "Tanh"), seen.append)
+def test_pieces_are_built_in_as_many_processes_as_fit_and_come_back_in_order(rtx, with_room, monkeypatch):
+    seen, at_once, before = [], set(), set(psutil.Process().children())
+
+    def note(fraction):
+        seen.append(fraction)
+        at_once.add(len(set(psutil.Process().children()) - before))
+
+    plans = rtx.build_pieces(pieces_of("Relu", "Tanh", "Relu"), note)
     found = [[name in plan["engine"].numpy().tobytes() for name in (b"Relu", b"Tanh")] for plan in plans]
-    assert found == [[True, False], [False, True]]
-    assert seen == sorted(seen) and 0 < seen[-1] <= 1
-    assert rtx.build_pieces(pieces_of("Relu", "Tanh", "Relu"), seen.append) is None
+    assert found == [[True, False], [False, True], [True, False]]
+    assert seen == sorted(seen) and 0 < seen[-1] <= 1 and max(at_once) == 2
+    monkeypatch.setattr(build_apart, "processes_that_fit", lambda *given: 1)
+    assert rtx.build_pieces(pieces_of("Relu", "Tanh"), ignore_progress) is None
 
 
 def test_a_pieces_constants_reach_its_process(rtx, with_room):
