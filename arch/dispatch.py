@@ -1,6 +1,5 @@
 """Runs one network call on an engine, whatever its number of rows."""
 
-import math
 from collections.abc import Iterable
 
 import torch
@@ -12,13 +11,22 @@ from ..runtime.prompts import own_lengths, run_at_own_lengths
 from ..runtime.splitter import Call, run_in_pieces, tensors_in
 from .base import Architecture, Network
 
-# Against PyTorch, an engine's fixed buffers cost about twice the size of its inputs for residuals.
-_RESIDUALS_SHARE = 0.05
+_RESIDUALS_SHARE = 0.05  # of the weights' values. SDXL reaches it with two rows of 1600x1600.
 
 
-def affordable_residuals(weights: Iterable[torch.Tensor]) -> float:
-    """How many values a call's residuals may have before the engine must take turns with the ControlNet's memory."""
-    return _RESIDUALS_SHARE * sum(weight.numel() for weight in weights)
+class BesideControl:
+    """Keeps an engine near PyTorch's VRAM, where a network and its ControlNet take turns with the same memory."""
+
+    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
+        self._most_residuals = _RESIDUALS_SHARE * sum(weight.numel() for weight in weights)
+
+    def run(self, engine: Engine, inputs: Inputs) -> torch.Tensor:
+        """Without a CUDA graph, whose buffers would stay while the ControlNet runs."""
+        return next(iter(engine.run_all(inputs).values()))
+
+    def halves(self, call: Call) -> bool:
+        """PyTorch frees each residual once it is added. The engine cannot, so it makes up for that with fewer rows."""
+        return sum(each.numel() for _, each in tensors_in(call.get("control"), "control")) > self._most_residuals
 
 
 def has_control(call: Call) -> bool:
@@ -41,14 +49,10 @@ def run_on_engine(
     engine: Engine,
     profile: Profile,
     call: Call,
-    most_residuals: float = math.inf,
+    beside_control: BesideControl | None = None,
 ) -> torch.Tensor:
-    """With inputs for more than `most_residuals` values, used or not, the engine holds no memory after the call."""
-
     def run(inputs: Inputs) -> torch.Tensor:
-        if most_residuals < math.inf and _residual_count(inputs) > most_residuals:
-            return next(iter(engine.run_all(inputs).values()))
-        return engine.run(inputs)
+        return beside_control.run(engine, inputs) if beside_control else engine.run(inputs)
 
     def run_piece(piece: Call) -> torch.Tensor:
         x = piece["x"]
@@ -63,14 +67,13 @@ def run_on_engine(
         )
     size = size_needed(architecture, call, profile.max.tokens)
     profile.require(size)
+    most_rows = profile.max.rows
+    if beside_control and beside_control.halves(call):
+        most_rows = min(most_rows, max(-(-size.rows // 2), profile.min.rows))
 
     def run_rows(rows: Call) -> torch.Tensor:
-        return run_in_pieces(run_piece, rows, profile.min.rows, profile.max.rows, architecture.rows_per_clip(size))
+        return run_in_pieces(run_piece, rows, profile.min.rows, most_rows, architecture.rows_per_clip(size))
 
     if size.tokens != call["context"].shape[1]:
         return run_at_own_lengths(run_rows, call)
     return run_rows(call)
-
-
-def _residual_count(inputs: Inputs) -> int:
-    return sum(math.prod(value.shape) for name, value in inputs.items() if name.startswith("control_"))

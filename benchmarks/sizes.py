@@ -21,10 +21,11 @@ _CONTROLNET = "random-controlnet.safetensors"
 
 class Picture(NamedTuple):
     pixels: int
+    batch: int
     has_control: bool
 
     def __str__(self) -> str:
-        return f"{self.pixels}{'+control' * self.has_control}"
+        return f"{self.pixels}{f':{self.batch}' * (self.batch > 1)}{'+control' * self.has_control}"
 
 
 class Reading(NamedTuple):
@@ -37,7 +38,10 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="run.py bench-sizes", description=__doc__)
     model_options(parser, "sdxl", narrow=False, sized=False)
     parser.add_argument(
-        "pictures", nargs="+", type=_picture, help="sides in pixels, in order; 1024+control adds a random ControlNet"
+        "pictures",
+        nargs="+",
+        type=_picture,
+        help="sides in pixels, in order; 1024:4+control is a batch of 4 with a random ControlNet",
     )
     options = parser.parse_args(arguments)
     needs_control = any(picture.has_control for picture in options.pictures)
@@ -54,14 +58,14 @@ def main(arguments: list[str]) -> int:
     print("Picture, then the peak VRAM of its first and second sampler in ComfyUI and on the engine, and the error")
     for picture, plain, fast in zip(options.pictures, expected, actual, strict=True):
         peaks = "".join(f"{peak / 1e9:7.2f} GB" for each in (plain, fast) for peak in each[:2])
-        print(f"{picture!s:<13}{peaks}  {relative_error(fast.latent, plain.latent):.2g}")
+        print(f"{picture!s:<15}{peaks}  {relative_error(fast.latent, plain.latent):.2g}")
     return 0
 
 
 def _picture(text: str) -> Picture:
-    if not (found := re.fullmatch(r"([1-9]\d*)(\+control)?", text)):
-        raise argparse.ArgumentTypeError(f"'{text}' is not a picture, such as 1024 or 1024+control")
-    return Picture(int(found[1]), bool(found[2]))
+    if not (found := re.fullmatch(r"([1-9]\d*)(?::([1-9]\d*))?(\+control)?", text)):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a picture, such as 1024, 1024:4 or 1024+control")
+    return Picture(int(found[1]), int(found[2] or 1), bool(found[3]))
 
 
 def _readings(bench: Workbench, contender: str, pictures: Sequence[Picture]) -> Iterator[Reading]:
@@ -78,6 +82,7 @@ def _readings(bench: Workbench, contender: str, pictures: Sequence[Picture]) -> 
 
 def _sampling(picture: Picture, seed: int) -> Prompt:
     graph = prompts.sampling("model", picture.pixels, picture.pixels, seed, _STEPS)
+    graph["latent"]["inputs"]["batch_size"] = picture.batch
     if picture.has_control:
         graph["controlnet"] = node("ControlNetLoader", control_net_name=_CONTROLNET)
         graph["hint"] = node("EmptyImage", width=picture.pixels, height=picture.pixels, batch_size=1, color=0x808080)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 
 from ..arch import architecture_of
 from ..arch.base import Network
-from ..arch.dispatch import affordable_residuals, has_control, run_on_engine, size_needed
+from ..arch.dispatch import BesideControl, has_control, run_on_engine, size_needed
 from ..arch.rope import RopeTables
 from ..export.twin import blueprint_of, make_twin, weights_of
 from ..export.weights import refuse_packed_weights
@@ -38,7 +37,7 @@ class LiveNetwork:
         refuse_packed_weights(self.network)
         self._twin = make_twin(type(self.network), config, dtype)
         self.watch = ModuleWatch(blueprint_of(self._twin))
-        self._most_residuals = affordable_residuals(weights_of(self._twin).values())
+        self._beside_control = BesideControl(weights_of(self._twin).values())
         self.backend, self._shapes, self._announce = backend, shapes, announce
         self._family: EngineFamily | None = None
         self._weights: ResidentWeights | None = None
@@ -82,9 +81,9 @@ class LiveNetwork:
             live.serves_a_sampler = True
             live.bind(self._weights.tensors)
         architecture = dataclasses.replace(architecture, control=live.manifest.control)
-        most_residuals = self._most_residuals if control else math.inf
+        beside_control = self._beside_control if control else None
         with self._rope.lent_to(call) as call, self.watch.checked_after(self.network, obstacles.refuse):
-            output = run_on_engine(architecture, self.network, live.engine, live.manifest.profile, call, most_residuals)
+            output = run_on_engine(architecture, self.network, live.engine, live.manifest.profile, call, beside_control)
         if self._weights.are_patched_on_the_fly():
             self.release()
             raise NotResidentError
