@@ -1,32 +1,14 @@
 """Runs one network call on an engine, whatever its number of rows."""
 
-from collections.abc import Iterable
-
 import torch
 
 from ..runtime.engine import Engine, Inputs
-from ..runtime.errors import UnsupportedError
+from ..runtime.errors import LaunchError, UnsupportedError
+from ..runtime.portions import Portions
 from ..runtime.profile import Profile, Size
 from ..runtime.prompts import own_lengths, run_at_own_lengths
 from ..runtime.splitter import Call, run_in_pieces, tensors_in
 from .base import Architecture, Network
-
-_RESIDUALS_SHARE = 0.05  # of the weights' values. SDXL reaches it with two rows of 1600x1600.
-
-
-class BesideControl:
-    """Keeps an engine near PyTorch's VRAM, where a network and its ControlNet take turns with the same memory."""
-
-    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
-        self._most_residuals = _RESIDUALS_SHARE * sum(weight.numel() for weight in weights)
-
-    def run(self, engine: Engine, inputs: Inputs) -> torch.Tensor:
-        """Without a CUDA graph, whose buffers would stay while the ControlNet runs."""
-        return next(iter(engine.run_all(inputs).values()))
-
-    def halves(self, call: Call) -> bool:
-        """PyTorch frees each residual once it is added. The engine cannot, so it makes up for that with fewer rows."""
-        return sum(each.numel() for _, each in tensors_in(call.get("control"), "control")) > self._most_residuals
 
 
 def has_control(call: Call) -> bool:
@@ -49,10 +31,13 @@ def run_on_engine(
     engine: Engine,
     profile: Profile,
     call: Call,
-    beside_control: BesideControl | None = None,
+    portions: Portions | None = None,
+    beside_control: bool = False,
 ) -> torch.Tensor:
+    """`beside_control` leaves the engine no memory between calls, so that a ControlNet can have it, as in PyTorch."""
+
     def run(inputs: Inputs) -> torch.Tensor:
-        return beside_control.run(engine, inputs) if beside_control else engine.run(inputs)
+        return next(iter(engine.run_all(inputs).values())) if beside_control else engine.run(inputs)
 
     def run_piece(piece: Call) -> torch.Tensor:
         x = piece["x"]
@@ -67,12 +52,15 @@ def run_on_engine(
         )
     size = size_needed(architecture, call, profile.max.tokens)
     profile.require(size)
-    most_rows = profile.max.rows
-    if beside_control and beside_control.halves(call):
-        most_rows = min(most_rows, max(-(-size.rows // 2), profile.min.rows))
 
     def run_rows(rows: Call) -> torch.Tensor:
-        return run_in_pieces(run_piece, rows, profile.min.rows, most_rows, architecture.rows_per_clip(size))
+        while True:
+            most = portions.most_rows(profile, size, call) if portions else profile.max.rows
+            try:
+                return run_in_pieces(run_piece, rows, profile.min.rows, most, architecture.rows_per_clip(size))
+            except LaunchError:
+                if not (portions and portions.reduce(profile, size, most)):
+                    raise
 
     if size.tokens != call["context"].shape[1]:
         return run_at_own_lengths(run_rows, call)

@@ -10,12 +10,13 @@ import torch
 
 from ..arch import architecture_of
 from ..arch.base import Network
-from ..arch.dispatch import BesideControl, has_control, run_on_engine, size_needed
+from ..arch.dispatch import has_control, run_on_engine, size_needed
 from ..arch.rope import RopeTables
 from ..export.twin import blueprint_of, make_twin, weights_of
 from ..export.weights import refuse_packed_weights
 from ..runtime.engine import Backend
-from ..runtime.errors import AnvilError, CheckError, ShortageError, UnsupportedError
+from ..runtime.errors import AnvilError, CheckError, LaunchError, ShortageError, UnsupportedError
+from ..runtime.portions import Portions
 from ..runtime.profile import Size
 from ..runtime.splitter import Call
 from . import folders, obstacles
@@ -37,7 +38,7 @@ class LiveNetwork:
         refuse_packed_weights(self.network)
         self._twin = make_twin(type(self.network), config, dtype)
         self.watch = ModuleWatch(blueprint_of(self._twin))
-        self._beside_control = BesideControl(weights_of(self._twin).values())
+        self._portions = Portions(weights_of(self._twin).values())
         self.backend, self._shapes, self._announce = backend, shapes, announce
         self._family: EngineFamily | None = None
         self._weights: ResidentWeights | None = None
@@ -46,6 +47,7 @@ class LiveNetwork:
         self._rope = RopeTables()
         self._failures: dict[str, str] = {}
         self._shortages: dict[str, str] = {}  # these are tried again in the next run
+        self._unlaunchable: dict[Size, str] = {}  # and so are these
 
     def run(self, model: Any, call: Call, expects_control: bool) -> torch.Tensor:
         try:
@@ -56,6 +58,8 @@ class LiveNetwork:
 
     def _run(self, model: Any, call: Call, expects_control: bool) -> torch.Tensor:
         size = size_needed(self.architecture, call, USUAL_TOKENS)
+        if size in self._unlaunchable:
+            raise UnsupportedError(self._unlaunchable[size])
         control = self.architecture.takes_control and (expects_control or has_control(call))
         architecture = self.architecture.for_call(call)
         if self._weights is None or not self._weights.start_call(model):
@@ -81,9 +85,14 @@ class LiveNetwork:
             live.serves_a_sampler = True
             live.bind(self._weights.tensors)
         architecture = dataclasses.replace(architecture, control=live.manifest.control)
-        beside_control = self._beside_control if control else None
         with self._rope.lent_to(call) as call, self.watch.checked_after(self.network, obstacles.refuse):
-            output = run_on_engine(architecture, self.network, live.engine, live.manifest.profile, call, beside_control)
+            try:
+                output = run_on_engine(
+                    architecture, self.network, live.engine, live.manifest.profile, call, self._portions, control
+                )
+            except LaunchError as error:
+                self._unlaunchable[size] = f"The engine failed at {size.width}x{size.height}. {error}"
+                raise UnsupportedError(self._unlaunchable[size]) from error
         if self._weights.are_patched_on_the_fly():
             self.release()
             raise NotResidentError
@@ -95,6 +104,7 @@ class LiveNetwork:
         self.release()
         self.watch.reset()
         self._shortages.clear()
+        self._unlaunchable.clear()
 
     def release(self) -> None:
         """Let go of the weights, and give back the engine's working memory."""

@@ -12,7 +12,7 @@ import torch
 
 from ..arch import architecture_named
 from ..arch.base import Network
-from ..arch.dispatch import BesideControl, has_control, run_on_engine
+from ..arch.dispatch import has_control, run_on_engine
 from ..arch.rope import RopeTables
 from ..export.build import FIXED
 from ..export.fp8 import pack
@@ -26,6 +26,7 @@ from ..runtime.cut_engine import staging_bytes
 from ..runtime.dtypes import FROM_FP8, scale_name
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError, BackendError, UnsupportedError
+from ..runtime.portions import Portions
 from ..runtime.splitter import Call
 from ..runtime.summary import reason_against
 from . import folders, obstacles
@@ -59,7 +60,7 @@ class LoadedEngine:
         matrices = (tensor for tensor in bundle.section("bound").values() if tensor.ndim == 2)
         self._least_bytes = self.size_bytes - sum(matrix.nbytes for matrix in matrices)
         self.watch = ModuleWatch(blueprint_of(network), weights_of(network).items())
-        self._beside_control = BesideControl(weights_of(network).values())
+        self._portions = Portions(weights_of(network).values())
         self.resident: PatchedEngine | None = None
         self._rope = RopeTables()
         self._lending = contextlib.ExitStack()
@@ -169,9 +170,8 @@ class LoadedEngine:
         if self.resident is None:
             raise AnvilError("The engine was called while unloaded. Pass its MODEL to load_models_gpu() first.")
         engine, profile = self.resident.engine, self.bundle.manifest.profile
-        beside_control = self._beside_control if has_control(call) else None
         with self._rope.lent_to(call) as call, self.watch.checked_after(network, self.refuse):
-            return run_on_engine(self.architecture, network, engine, profile, call, beside_control)
+            return run_on_engine(self.architecture, network, engine, profile, call, self._portions, has_control(call))
 
     def rest(self) -> None:
         self.watch.reset()

@@ -10,7 +10,7 @@ import torch
 from .arena import Arena
 from .cuda_graphs import captured
 from .engine import Engine, Inputs, Layout, Shape, ShapeRange, Zeros, as_declared, layout_of, tensors_of, zeros_for
-from .errors import REEXPORT, BackendError
+from .errors import REEXPORT, BackendError, LaunchError
 from .placement import free_pinned_memory, is_readable
 from .trt_kernels import Kernels
 from .trt_library import Library
@@ -18,6 +18,7 @@ from .trt_library import Library
 logger = logging.getLogger(__name__)
 
 _ALIGNMENT = 256  # bytes, of every address that TensorRT is given
+_LAUNCH_ADVICE = "Close other programs that use the GPU, or use another size, an engine for just this size, or PyTorch."
 
 
 @dataclass
@@ -316,7 +317,12 @@ class TensorRTEngine(Engine):
         return captured(lambda: self._enqueue(self._side_stream), self._side_stream)
 
     def _enqueue(self, stream: torch.cuda.Stream) -> None:
-        self._library.check(self._context.execute_async_v3(stream.cuda_stream), "run the engine")
+        try:
+            self._library.check(self._context.execute_async_v3(stream.cuda_stream), "run the engine", _LAUNCH_ADVICE)
+        except BackendError as error:
+            if not torch.cuda.is_current_stream_capturing():
+                torch.cuda.synchronize(self.device)  # the kernels before the failed one still use the call's memory
+            raise LaunchError(str(error)) from None
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:

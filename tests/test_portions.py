@@ -1,0 +1,78 @@
+"""Calls that an engine gets in smaller portions than its profile allows."""
+
+import pytest
+import torch
+
+from comfyui_tensorrt_anvil.runtime.errors import LaunchError, UnsupportedError
+from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeEngine
+from comfyui_tensorrt_anvil.runtime.portions import Portions
+from comfyui_tensorrt_anvil.runtime.profile import Profile, Size
+
+from support import RANGED, accelerate, assert_same_picture, calls, engine, load, sample
+
+
+@pytest.mark.parametrize(
+    ("rows", "values_a_row", "least", "expected"),
+    [
+        (2, 0, 1, 2),
+        (16, 0, 1, 8),
+        (2, 17, 1, 2),
+        (2, 18, 1, 1),
+        (8, 17, 1, 2),
+        (6, 11, 1, 3),
+        (8, 99, 2, 2),
+        (1, 0, 2, 2),
+    ],
+)
+def test_rows_are_halved_until_their_residuals_are_small_beside_the_weights(rows, values_a_row, least, expected):
+    size = Size(rows, 512, 512, 77)
+    profile = Profile(*(size._replace(rows=end) for end in (least, 2, 8)))
+    call = {"control": {"output": [torch.zeros(rows, values_a_row), None]}}
+    assert Portions([torch.zeros(1000)]).most_rows(profile, size, call) == expected
+
+
+@pytest.fixture
+def launching_at_most(monkeypatch):
+    """A backend with such a fault. The list gets the rows of each attempt."""
+    run, attempts = OnnxRuntimeEngine.run, []
+
+    def limit(most):
+        def faulty(running, inputs):
+            attempts.append(len(inputs["x"]))
+            if attempts[-1] > most:
+                raise LaunchError("A kernel is too large.")
+            return run(running, inputs)
+
+        monkeypatch.setattr(OnnxRuntimeEngine, "run", faulty)
+        return attempts
+
+    return limit
+
+
+@pytest.mark.parametrize("route", ["load", "accelerate"])
+def test_a_batch_that_does_not_launch_runs_in_halves_and_is_not_tried_again(comfyui, route, launching_at_most, log):
+    model = load("sd15")
+    fast = engine("sd15", "onnxruntime", **RANGED) if route == "load" else accelerate(model, "onnxruntime")
+    sample(fast)
+    attempts = launching_at_most(3)
+    for _ in range(2):
+        assert_same_picture(fast, model, batch=2, steps=2)
+    assert attempts == [4] + [2] * 8
+    assert log.text.count("could not launch 4 rows of 128x128, so it takes 2 at a time") == 1
+
+
+def test_a_size_that_does_not_launch_at_all_runs_in_pytorch_or_stops(comfyui, launching_at_most, log):
+    model, loaded = load("sd15"), engine("sd15", "onnxruntime", **RANGED)
+    fast = accelerate(model, "onnxruntime")
+    sample(fast)
+    attempts = launching_at_most(0)
+    assert_same_picture(fast, model)
+    assert attempts == [2, 1] and calls(fast) == (0, 3)
+    assert log.text.count("The engine failed at 128x128. A kernel is too large.") == 1
+    with pytest.raises(UnsupportedError, match="A kernel is too large"):
+        sample(accelerate(model, "onnxruntime", on_unsupported="error"))
+    with pytest.raises(LaunchError):
+        sample(loaded)
+    launching_at_most(1)
+    sample(fast)
+    assert calls(fast) == (3, 0)
