@@ -1,5 +1,7 @@
 """Runs one network call on an engine, whatever its number of rows."""
 
+import itertools
+
 import torch
 
 from ..runtime.engine import Engine, Inputs
@@ -35,9 +37,10 @@ def run_on_engine(
     beside_control: bool = False,
 ) -> torch.Tensor:
     """`beside_control` leaves the engine no memory between calls, so that a ControlNet can have it, as in PyTorch."""
+    runs = itertools.chain([engine.run], itertools.repeat(engine.run_next_rows))
 
     def run(inputs: Inputs) -> torch.Tensor:
-        return next(iter(engine.run_all(inputs).values())) if beside_control else engine.run(inputs)
+        return next(iter(engine.run_all(inputs).values())) if beside_control else next(runs)(inputs)
 
     def run_piece(piece: Call) -> torch.Tensor:
         x = piece["x"]

@@ -60,6 +60,7 @@ class _Workspace:
     attention_bytes: int = 0  # which PyTorch allocates at each call
     output: torch.Tensor | None = None
     graph: torch.cuda.CUDAGraph | None = None
+    other_graph: torch.cuda.CUDAGraph | None = None  # of the same work
 
 
 class CutEngine(Engine):
@@ -103,7 +104,7 @@ class CutEngine(Engine):
 
     @property
     def replays_cuda_graph(self) -> bool:
-        return self._workspace is not None and self._workspace.graph is not None
+        return self._workspace is not None and bool(self._workspace.graph or self._workspace.other_graph)
 
     def bind(self, weights: Mapping[str, torch.Tensor]) -> None:
         self.rest()
@@ -153,6 +154,12 @@ class CutEngine(Engine):
                     self._run_steps(space)
             assert space.output is not None
             return space.output.clone()
+
+    def run_next_rows(self, inputs: Inputs) -> torch.Tensor:
+        """Two graphs take turns, as the driver makes the host wait to launch one that is still running."""
+        if (space := self._workspace) is not None:
+            space.graph, space.other_graph = space.other_graph, space.graph
+        return self.run(inputs)
 
     def run_all(self, inputs: Mapping[str, torch.Tensor | Zeros]) -> dict[str, torch.Tensor]:
         """Not aside, so that its memory comes from the caller's stream, and serves that stream next."""

@@ -113,6 +113,10 @@ class Engine(ABC):
     def run(self, inputs: Inputs) -> torch.Tensor:
         """The graph's output, in memory that later calls leave alone."""
 
+    def run_next_rows(self, inputs: Inputs) -> torch.Tensor:
+        """As `run`, for more of a split batch, while the GPU is still at work on the rows before."""
+        return self.run(inputs)
+
     @abstractmethod
     def run_all(self, inputs: Mapping[str, torch.Tensor | Zeros]) -> dict[str, torch.Tensor]:
         """Every output by name. For large tensors: inputs are read in place, and no memory is held afterwards."""

@@ -111,6 +111,16 @@ def test_a_sampler_replays_one_cuda_graph_and_gives_its_memory_back(monkeypatch)
 
 
 @pytest.mark.gpu
+def test_the_halves_of_a_split_batch_take_turns_on_two_cuda_graphs(monkeypatch):
+    model, fast, launched = load("sdxl"), engine("sdxl", "tensorrt_rtx"), []
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: launched.append(id(graph)) or replay(graph))
+    assert_same_picture(fast, model, batch=2, steps=4)
+    first, second = launched[0], launched[2]
+    assert first != second and launched == [first, first, second, second, first, first, second]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("work", [cut_choice.ATTENTION, cut_choice.PRODUCTS], ids=["attention", "products"])
 def test_the_choice_is_measured_once(monkeypatch, empty_cache, work):
     monkeypatch.delenv(work.variable)
