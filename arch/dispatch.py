@@ -4,6 +4,7 @@ import itertools
 
 import torch
 
+from ..runtime.arena import wait_for_freed_memory
 from ..runtime.engine import Engine, Inputs
 from ..runtime.errors import LaunchError, UnsupportedError
 from ..runtime.portions import Portions
@@ -40,7 +41,10 @@ def run_on_engine(
     runs = itertools.chain([engine.run], itertools.repeat(engine.run_next_rows))
 
     def run(inputs: Inputs) -> torch.Tensor:
-        return next(iter(engine.run_all(inputs).values())) if beside_control else next(runs)(inputs)
+        if not beside_control:
+            return next(runs)(inputs)
+        wait_for_freed_memory(engine.device)
+        return next(iter(engine.run_all(inputs).values()))
 
     def run_piece(piece: Call) -> torch.Tensor:
         x = piece["x"]

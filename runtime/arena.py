@@ -12,6 +12,12 @@ from .errors import BackendError
 _ALIGNMENT = 512
 
 
+def wait_for_freed_memory(device: torch.device) -> None:
+    """ComfyUI's allocator joins freed blocks into a larger one only once the GPU is past them. Until then it grows."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
 class Seating(NamedTuple):
     """Where each of a round's requests lies in one buffer."""
 
@@ -30,11 +36,12 @@ class _Request:
 class Arena:
     """Every round must make the same requests. The first notes how long each is kept, unless `seating` is known.
 
-    Later ones get fixed places in one buffer, so a CUDA graph can record them.
+    Later ones get fixed places in one buffer, so a CUDA graph can record them. With `waits`, that buffer
+    waits for the GPU before it grows.
     """
 
-    def __init__(self, device: torch.device, seating: Seating | None = None) -> None:
-        self._device, self.seating = device, seating
+    def __init__(self, device: torch.device, seating: Seating | None = None, waits: bool = False) -> None:
+        self._device, self.seating, self._waits = device, seating, waits
         self._buffer = self._allocate(seating.total_bytes if seating else 0)  # until then, only scratch
         self._requests: list[_Request] = []
         self._kept: list[tuple[torch.Tensor, _Request]] = []
@@ -87,6 +94,8 @@ class Arena:
     def _grow(self, size: int) -> None:
         if size > self._buffer.nbytes:
             self._buffer = self._allocate(0)  # so that the old memory can serve the new size
+            if self._waits:
+                wait_for_freed_memory(self._device)
             self._buffer = self._allocate(size)
 
     def _allocate(self, size: int) -> torch.Tensor:

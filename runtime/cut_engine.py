@@ -243,7 +243,7 @@ class CutEngine(Engine):
         else:
             with torch.inference_mode(False):  # so that callers in either mode can write to them
                 own = {name: torch.empty(value.shape, dtype=dtype, device=self.device) for name, value, dtype in read}
-        arena = Arena(self.device, self._seating.get(self._seating_key(layout)))
+        arena = Arena(self.device, self._seating.get(self._seating_key(layout)), waits=True)
         return _Workspace(layout, own, zeros_for(inputs, self._dtypes, self.device), arena)
 
     def _seating_key(self, layout: Layout) -> tuple[Layout, frozenset[str]]:
