@@ -10,7 +10,7 @@ from .splitter import Call, tensors_in
 
 logger = logging.getLogger(__name__)
 
-# Of the weights' values. SDXL reaches it with two rows of 1330x1330, where it needs 9% more VRAM than in PyTorch.
+# Of the weights' values. SDXL reaches it with two rows of 1330x1330.
 _RESIDUALS_SHARE = 0.035
 
 
