@@ -1,7 +1,8 @@
-"""Peak VRAM of ComfyUI and of AnvilAccelerate, each in a server of its own that goes through several pictures."""
+"""Peak VRAM and time of ComfyUI and of AnvilAccelerate, each in its own server, over several pictures."""
 
 import argparse
 import re
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from .server import Prompt
 from .vram import VramMeter
 from .workbench import Workbench, model_options, polling, workbench
 
-_STEPS = 4
+_STEPS, _TIMED_STEPS = 4, 10
 _CONTROLNET = "random-controlnet.safetensors"
 
 
@@ -31,7 +32,11 @@ class Picture(NamedTuple):
 class Reading(NamedTuple):
     first_bytes: int  # with any build, and with what the picture before has left
     second_bytes: int
+    seconds: float
     latent: torch.Tensor
+
+    def __str__(self) -> str:
+        return f"{self.first_bytes / 1e9:7.2f} GB{self.second_bytes / 1e9:7.2f} GB{self.seconds:7.2f} s"
 
 
 def main(arguments: list[str]) -> int:
@@ -55,10 +60,9 @@ def main(arguments: list[str]) -> int:
             weights = random_controlnet(options.random, full_size=not options.narrow)
             save(weights, bench.base / "models" / "controlnet" / _CONTROLNET)
         expected, actual = (list(_readings(bench, each, options.pictures)) for each in (PYTORCH, ACCELERATE))
-    print("Picture, then the peak VRAM of its first and second sampler in ComfyUI and on the engine, and the error")
+    print(f"Picture; for ComfyUI, then the engine: peak VRAM of two samplers, time of {_TIMED_STEPS} steps; error")
     for picture, plain, fast in zip(options.pictures, expected, actual, strict=True):
-        peaks = "".join(f"{peak / 1e9:7.2f} GB" for each in (plain, fast) for peak in each[:2])
-        print(f"{picture!s:<15}{peaks}  {relative_error(fast.latent, plain.latent):.2g}")
+        print(f"{picture!s:<15}{plain}{fast}  {relative_error(fast.latent, plain.latent):.2g}")
     return 0
 
 
@@ -77,18 +81,20 @@ def _readings(bench: Workbench, contender: str, pictures: Sequence[Picture]) -> 
                 with polling(lambda: meter.read(server.process.pid)) as readings:
                     outcome = server.run({**model, **_sampling(picture, seed)})
                 peaks.append(max(readings))
-            yield Reading(peaks[0], peaks[1], server.latent(outcome))
+            timed = [server.run({**model, **_sampling(picture, seed, _TIMED_STEPS, 1.0)}) for seed in (2, 3, 4)]
+            seconds = statistics.median(each.seconds["sampler"] for each in timed)
+            yield Reading(peaks[0], peaks[1], seconds, server.latent(outcome))
 
 
-def _sampling(picture: Picture, seed: int) -> Prompt:
-    graph = prompts.sampling("model", picture.pixels, picture.pixels, seed, _STEPS)
+def _sampling(picture: Picture, seed: int, steps: int = _STEPS, control_ends: float = 0.6) -> Prompt:
+    """The ControlNet ends early by default, so that there are steps without control too."""
+    graph = prompts.sampling("model", picture.pixels, picture.pixels, seed, steps)
     graph["latent"]["inputs"]["batch_size"] = picture.batch
     if picture.has_control:
         graph["controlnet"] = node("ControlNetLoader", control_net_name=_CONTROLNET)
         graph["hint"] = node("EmptyImage", width=picture.pixels, height=picture.pixels, batch_size=1, color=0x808080)
         links = {name: (name, 0) for name in ("positive", "negative")}
-        # It ends early, so that there are steps without control too.
-        span = {"strength": 0.5, "start_percent": 0.0, "end_percent": 0.6}
+        span = {"strength": 0.5, "start_percent": 0.0, "end_percent": control_ends}
         graph["controlled"] = node(
             "ControlNetApplyAdvanced", control_net=("controlnet", 0), image=("hint", 0), **links, **span
         )

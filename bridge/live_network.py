@@ -15,7 +15,7 @@ from ..arch.rope import RopeTables
 from ..export.twin import blueprint_of, make_twin, weights_of
 from ..export.weights import refuse_packed_weights
 from ..runtime.engine import Backend
-from ..runtime.errors import AnvilError, CheckError, LaunchError, ShortageError, UnsupportedError
+from ..runtime.errors import AnvilError, BackendError, CheckError, ShortageError, UnsupportedError
 from ..runtime.portions import Portions
 from ..runtime.profile import Size
 from ..runtime.splitter import Call
@@ -47,7 +47,7 @@ class LiveNetwork:
         self._rope = RopeTables()
         self._failures: dict[str, str] = {}
         self._shortages: dict[str, str] = {}  # these are tried again in the next run
-        self._unlaunchable: dict[Size, str] = {}  # and so are these
+        self._failed_sizes: dict[Size, str] = {}  # and so are these
 
     def run(self, model: Any, call: Call, expects_control: bool) -> torch.Tensor:
         try:
@@ -58,8 +58,8 @@ class LiveNetwork:
 
     def _run(self, model: Any, call: Call, expects_control: bool) -> torch.Tensor:
         size = size_needed(self.architecture, call, USUAL_TOKENS)
-        if size in self._unlaunchable:
-            raise UnsupportedError(self._unlaunchable[size])
+        if size in self._failed_sizes:
+            raise UnsupportedError(self._failed_sizes[size])
         control = self.architecture.takes_control and (expects_control or has_control(call))
         architecture = self.architecture.for_call(call)
         if self._weights is None or not self._weights.start_call(model):
@@ -90,9 +90,9 @@ class LiveNetwork:
                 output = run_on_engine(
                     architecture, self.network, live.engine, live.manifest.profile, call, self._portions, control
                 )
-            except LaunchError as error:
-                self._unlaunchable[size] = f"The engine failed at {size.width}x{size.height}. {error}"
-                raise UnsupportedError(self._unlaunchable[size]) from error
+            except BackendError as error:  # of a launch, or of an idle piece's start
+                self._failed_sizes[size] = f"The engine failed at {size.width}x{size.height}. {error}"
+                raise UnsupportedError(self._failed_sizes[size]) from error
         if self._weights.are_patched_on_the_fly():
             self.release()
             raise NotResidentError
@@ -104,7 +104,7 @@ class LiveNetwork:
         self.release()
         self.watch.reset()
         self._shortages.clear()
-        self._unlaunchable.clear()
+        self._failed_sizes.clear()
 
     def release(self) -> None:
         """Let go of the weights, and give back the engine's working memory."""

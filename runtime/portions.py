@@ -1,6 +1,7 @@
 """How many of a call's rows an engine gets at once, where that is fewer than its profile allows."""
 
 import logging
+import math
 from collections.abc import Iterable
 
 import torch
@@ -15,8 +16,9 @@ _RESIDUALS_SHARE = 0.035
 
 
 class Portions:
-    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
-        self._most_residuals = _RESIDUALS_SHARE * sum(weight.numel() for weight in weights)
+    def __init__(self, weights: Iterable[torch.Tensor] = ()) -> None:
+        """Without the network's `weights`, only a failed launch reduces the rows."""
+        self._most_residuals = _RESIDUALS_SHARE * sum(weight.numel() for weight in weights) or math.inf
         self._launchable: dict[tuple[Profile, Size], int] = {}
 
     def most_rows(self, profile: Profile, size: Size, call: Call) -> int:
@@ -33,8 +35,10 @@ class Portions:
             return False
         fewer = self._launchable[_key(profile, size)] = max(_half(rows), profile.min.rows)
         logger.warning(
-            "TensorRT Anvil: the engine could not launch %d rows of %dx%d, so it takes %d at a time.",
-            *(rows, size.width, size.height, fewer),
+            "TensorRT Anvil: the engine could not launch a batch at %dx%d, so it takes at most %d rows at a time.",
+            size.width,
+            size.height,
+            fewer,
         )
         return True
 

@@ -266,7 +266,7 @@ def test_the_benchmark_of_sizes_compares_each_picture_and_its_controlnet_counts(
     output = subprocess.run([*command, "64", "64+control"], capture_output=True, text=True, check=True).stdout
     errors = {line.split()[0]: float(line.split()[-1]) for line in output.splitlines() if " GB" in line}
     assert list(errors) == ["64", "64+control"] and max(errors.values()) < TOLERANCE[torch.float16]
-    _, plain, _, controlled = sorted((tmp_path / "output").rglob("*.latent"))[-4:]
+    plain, controlled = sorted((tmp_path / "output").rglob("*.latent"))[-9::5]  # the second of five samplers each
     assert_differs(*(safetensors.torch.load_file(file)["latent_tensor"] for file in (plain, controlled)))
 
 

@@ -5,6 +5,7 @@ import comfy.model_management
 import pytest
 import torch
 
+from comfyui_tensorrt_anvil.arch import dispatch
 from comfyui_tensorrt_anvil.arch.unet import UNet
 from comfyui_tensorrt_anvil.bridge import live_engines
 from comfyui_tensorrt_anvil.export import cutting
@@ -125,6 +126,16 @@ def test_an_engine_leaves_its_memory_to_a_controlnet(route, form, backend, reque
     # Only Accelerate knows of a ControlNet that has not started yet.
     assert holds_memory(328, **controlled(model, control, start=0.2)) == [route == "load", False, False]
     assert_differs(pictures[1], pictures[2])
+
+
+def test_only_a_call_beside_a_controlnet_waits_for_freed_memory(speed_up, monkeypatch):
+    model, waits = load("sd15"), []
+    fast = speed_up("sd15", model)
+    monkeypatch.setattr(dispatch, "wait_for_freed_memory", waits.append)
+    sample(fast, width=64, height=64, **controlled(model, controlnet_for(model)))
+    assert len(waits) == 3
+    sample(fast)
+    assert len(waits) == 3
 
 
 def test_an_engine_without_control_inputs_names_the_setting(backend):
