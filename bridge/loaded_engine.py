@@ -53,14 +53,15 @@ class LoadedEngine:
         manifest, network = bundle.manifest, model.diffusion_model
         self.bundle, self.node = bundle, node
         self.architecture = architecture_named(manifest.architecture, model, manifest.control)
-        self.base = base_weights(bundle, {name: weight.dtype for name, weight in weights_of(network).items()}, source)
+        weights = weights_of(network)
+        self.base = base_weights(bundle, {name: weight.dtype for name, weight in weights.items()}, source)
         self.size_bytes = sum(
             tensor.nbytes for name in ("plan", "bound", "outside") for tensor in bundle.section(name).values()
         )
         matrices = (tensor for tensor in bundle.section("bound").values() if tensor.ndim == 2)
         self._least_bytes = self.size_bytes - sum(matrix.nbytes for matrix in matrices)
-        self.watch = ModuleWatch(blueprint_of(network), weights_of(network).items())
-        self._portions = Portions(weights_of(network).values())
+        self.watch = ModuleWatch(blueprint_of(network), weights.items())
+        self._portions = Portions(weights.values())
         self.resident: PatchedEngine | None = None
         self._rope = RopeTables()
         self._lending = contextlib.ExitStack()
