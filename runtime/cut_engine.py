@@ -25,7 +25,20 @@ from .cut_program import (
     piece_prefix,
 )
 from .dtypes import named_dtype
-from .engine import Backend, Engine, Inputs, Layout, Plan, Shape, ShapeRange, Zeros, layout_of, tensors_of, zeros_for
+from .engine import (
+    Backend,
+    Engine,
+    Inputs,
+    Layout,
+    Plan,
+    Shape,
+    ShapeRange,
+    Zeros,
+    held_bytes,
+    layout_of,
+    tensors_of,
+    zeros_for,
+)
 from .errors import REEXPORT, BackendError
 from .placement import free_pinned_memory, is_readable
 from .pytorch_steps import attend, multiply
@@ -185,10 +198,7 @@ class CutEngine(Engine):
     def working_bytes(self) -> int:
         if (space := self._workspace) is None:
             return 0
-        zeros = max((each.nbytes for each in space.zeros.values()), default=0)
-        return (
-            space.arena.nbytes + space.attention_bytes + zeros + sum(buffer.nbytes for buffer in space.inputs.values())
-        )
+        return space.arena.nbytes + space.attention_bytes + held_bytes(space.inputs.values(), space.zeros)
 
     def rest(self) -> None:
         self._drop_workspace()

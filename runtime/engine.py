@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,6 +51,11 @@ def zeros_for(
     sizes = {name: math.prod(shape) * dtypes[name].itemsize for name, shape in shapes.items()}
     zeros = torch.zeros(max(sizes.values(), default=0), dtype=torch.uint8, device=device)
     return {name: zeros[: sizes[name]].view(dtypes[name]).view(shape) for name, shape in shapes.items()}
+
+
+def held_bytes(buffers: Iterable[torch.Tensor], zeros: Mapping[str, torch.Tensor]) -> int:
+    """Of those, and of the one buffer behind a result of `zeros_for`."""
+    return sum(each.nbytes for each in buffers) + max((each.nbytes for each in zeros.values()), default=0)
 
 
 def tensors_of(inputs: Mapping[str, torch.Tensor | Zeros]) -> dict[str, torch.Tensor]:

@@ -9,7 +9,19 @@ import torch
 
 from .arena import Arena
 from .cuda_graphs import captured
-from .engine import Engine, Inputs, Layout, Shape, ShapeRange, Zeros, as_declared, layout_of, tensors_of, zeros_for
+from .engine import (
+    Engine,
+    Inputs,
+    Layout,
+    Shape,
+    ShapeRange,
+    Zeros,
+    as_declared,
+    held_bytes,
+    layout_of,
+    tensors_of,
+    zeros_for,
+)
 from .errors import REEXPORT, BackendError, LaunchError
 from .placement import free_pinned_memory, is_readable
 from .trt_kernels import Kernels
@@ -169,11 +181,9 @@ class TensorRTEngine(Engine):
         return {name: dtype for name, dtype in self._dtypes.items() if name not in self._output_names}
 
     def working_bytes(self) -> int:
-        space = self._workspace
-        if space is None:
+        if (space := self._workspace) is None:
             return 0
-        zeros = max((each.nbytes for each in space.zeros.values()), default=0)
-        return zeros + sum(tensor.nbytes for tensor in (*space.inputs.values(), space.output, space.scratch))
+        return held_bytes([*space.inputs.values(), space.output, space.scratch], space.zeros)
 
     def rest(self) -> None:
         if self._workspace is not None:
