@@ -22,11 +22,13 @@ _CONTROLNET = "random-controlnet.safetensors"
 
 class Picture(NamedTuple):
     pixels: int
+    frames: int
     batch: int
     has_control: bool
 
     def __str__(self) -> str:
-        return f"{self.pixels}{f':{self.batch}' * (self.batch > 1)}{'+control' * self.has_control}"
+        frames, batch = f"f{self.frames}" * (self.frames > 1), f":{self.batch}" * (self.batch > 1)
+        return f"{self.pixels}{frames}{batch}{'+control' * self.has_control}"
 
 
 class Reading(NamedTuple):
@@ -46,8 +48,9 @@ def main(arguments: list[str]) -> int:
         "pictures",
         nargs="+",
         type=_picture,
-        help="sides in pixels, in order; 1024:4+control is a batch of 4 with a random ControlNet",
+        help="sides in pixels, in order; 1024:4+control is a batch of 4 with a random ControlNet, 480f33 has 33 frames",
     )
+    parser.add_argument("--shapes", choices=("any", "exact"), default="any", help="AnvilAccelerate's setting")
     options = parser.parse_args(arguments)
     needs_control = any(picture.has_control for picture in options.pictures)
     if needs_control and options.checkpoint:
@@ -59,7 +62,9 @@ def main(arguments: list[str]) -> int:
         if needs_control:
             weights = random_controlnet(options.random, full_size=not options.narrow)
             save(weights, bench.base / "models" / "controlnet" / _CONTROLNET)
-        expected, actual = (list(_readings(bench, each, options.pictures)) for each in (PYTORCH, ACCELERATE))
+        models = [graphs.model(each, bench.checkpoint.name, "", Settings()) for each in (PYTORCH, ACCELERATE)]
+        models[1]["model"]["inputs"]["shapes"] = options.shapes
+        expected, actual = (list(_readings(bench, model, options.pictures)) for model in models)
     print(f"Picture; for ComfyUI, then the engine: peak VRAM of two samplers, time of {_TIMED_STEPS} steps; error")
     for picture, plain, fast in zip(options.pictures, expected, actual, strict=True):
         print(f"{picture!s:<15}{plain}{fast}  {relative_error(fast.latent, plain.latent):.2g}")
@@ -67,13 +72,13 @@ def main(arguments: list[str]) -> int:
 
 
 def _picture(text: str) -> Picture:
-    if not (found := re.fullmatch(r"([1-9]\d*)(?::([1-9]\d*))?(\+control)?", text)):
-        raise argparse.ArgumentTypeError(f"'{text}' is not a picture, such as 1024, 1024:4 or 1024+control")
-    return Picture(int(found[1]), int(found[2] or 1), bool(found[3]))
+    if not (found := re.fullmatch(r"([1-9]\d*)(?:f([1-9]\d*))?(?::([1-9]\d*))?(\+control)?", text)):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a picture, such as 1024, 480f33, 1024:4 or 1024+control")
+    return Picture(int(found[1]), int(found[2] or 1), int(found[3] or 1), bool(found[4]))
 
 
-def _readings(bench: Workbench, contender: str, pictures: Sequence[Picture]) -> Iterator[Reading]:
-    meter, model = VramMeter(), graphs.model(contender, bench.checkpoint.name, "", Settings())
+def _readings(bench: Workbench, model: Prompt, pictures: Sequence[Picture]) -> Iterator[Reading]:
+    meter = VramMeter()
     with bench.server() as server:
         for picture in pictures:
             peaks = []
@@ -90,6 +95,8 @@ def _sampling(picture: Picture, seed: int, steps: int = _STEPS, control_ends: fl
     """The ControlNet ends early by default, so that there are steps without control too."""
     graph = prompts.sampling("model", picture.pixels, picture.pixels, seed, steps)
     graph["latent"]["inputs"]["batch_size"] = picture.batch
+    if picture.frames > 1:
+        graph["latent"] = node("EmptyHunyuanLatentVideo", length=picture.frames, **graph["latent"]["inputs"])
     if picture.has_control:
         graph["controlnet"] = node("ControlNetLoader", control_net_name=_CONTROLNET)
         graph["hint"] = node("EmptyImage", width=picture.pixels, height=picture.pixels, batch_size=1, color=0x808080)
