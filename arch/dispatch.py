@@ -62,11 +62,11 @@ def run_on_engine(
 
     def run_rows(rows: Call) -> torch.Tensor:
         while True:
-            most = portions.most_rows(profile, size, call) if portions else profile.max.rows
+            most = portions.most_rows(profile, size) if portions else profile.max.rows
             try:
                 return run_in_pieces(run_piece, rows, profile.min.rows, most, architecture.rows_per_clip(size))
             except LaunchError:
-                if not (portions and portions.reduce(profile, size, most)):
+                if not (portions and portions.reduce(profile, size, min(most, size.rows))):
                     raise
 
     if size.tokens != call["context"].shape[1]:

@@ -38,7 +38,7 @@ class LiveNetwork:
         refuse_packed_weights(self.network)
         self._twin = make_twin(type(self.network), config, dtype)
         self.watch = ModuleWatch(blueprint_of(self._twin))
-        self._portions = Portions(weights_of(self._twin).values())
+        self._portions = Portions()
         self.backend, self._shapes, self._announce = backend, shapes, announce
         self._family: EngineFamily | None = None
         self._weights: ResidentWeights | None = None

@@ -61,7 +61,7 @@ class LoadedEngine:
         matrices = (tensor for tensor in bundle.section("bound").values() if tensor.ndim == 2)
         self._least_bytes = self.size_bytes - sum(matrix.nbytes for matrix in matrices)
         self.watch = ModuleWatch(blueprint_of(network), weights.items())
-        self._portions = Portions(weights.values())
+        self._portions = Portions()
         self.resident: PatchedEngine | None = None
         self._rope = RopeTables()
         self._lending = contextlib.ExitStack()

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.arch import dispatch
-from comfyui_tensorrt_anvil.arch.unet import UNet
 from comfyui_tensorrt_anvil.bridge import live_engines
 from comfyui_tensorrt_anvil.export import cutting
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
@@ -96,8 +95,8 @@ def form(request, backend, monkeypatch):
 
 @pytest.mark.full_on_gpu
 @pytest.mark.parametrize("route", ["load", "accelerate"])
-def test_an_engine_leaves_its_memory_to_a_controlnet(route, form, backend, request, monkeypatch):
-    model, held, rows, run = load("sdxl"), [], set(), UNet.around
+def test_an_engine_leaves_its_memory_to_a_controlnet(route, form, backend, request):
+    model, held = load("sdxl"), []
     comfy.model_management.unload_all_models()
     live_engines.unload_live_engines()
     if route == "load":
@@ -112,17 +111,15 @@ def test_an_engine_leaves_its_memory_to_a_controlnet(route, form, backend, reque
 
     def holds_memory(side, **control):
         held.clear()
-        rows.clear()
         pictures.append(assert_same_picture(fast, model, width=side, height=side, **control))
         return held
 
     sample(fast, **controlled(model, controlnet_for(model)))
-    monkeypatch.setattr(UNet, "around", lambda *given: rows.add(len(given[2]["x"])) or run(*given))
     fast.set_model_sampler_post_cfg_function(note)
     control, pictures = controlnet_for(model), []
-    assert holds_memory(64, **controlled(model, control)) == [False] * 3 and rows == {2}
-    assert holds_memory(328, **controlled(model, control)) == [False] * 3 and rows == {1}
-    assert holds_memory(328) == [True] * 3 and rows == {2}
+    assert holds_memory(64, **controlled(model, control)) == [False] * 3
+    assert holds_memory(328, **controlled(model, control)) == [False] * 3
+    assert holds_memory(328) == [True] * 3
     # Only Accelerate knows of a ControlNet that has not started yet.
     assert holds_memory(328, **controlled(model, control, start=0.2)) == [route == "load", False, False]
     assert_differs(pictures[1], pictures[2])

@@ -1,7 +1,6 @@
 """Calls that an engine gets in smaller portions than its profile allows."""
 
 import pytest
-import torch
 
 from comfyui_tensorrt_anvil.bridge import live_engines
 from comfyui_tensorrt_anvil.runtime.errors import BackendError, LaunchError, UnsupportedError
@@ -12,24 +11,13 @@ from comfyui_tensorrt_anvil.runtime.profile import Profile, Size
 from support import RANGED, accelerate, assert_same_picture, calls, engine, load, sample, unique
 
 
-@pytest.mark.parametrize(
-    ("rows", "values_a_row", "least", "expected"),
-    [
-        (2, 0, 1, 2),
-        (16, 0, 1, 8),
-        (2, 17, 1, 2),
-        (2, 18, 1, 1),
-        (8, 17, 1, 2),
-        (6, 11, 1, 3),
-        (8, 99, 2, 2),
-        (1, 0, 2, 2),
-    ],
-)
-def test_rows_are_halved_until_their_residuals_are_small_beside_the_weights(rows, values_a_row, least, expected):
-    size = Size(rows, 512, 512, 77)
-    profile = Profile(*(size._replace(rows=end) for end in (least, 2, 8)))
-    call = {"control": {"output": [torch.zeros(rows, values_a_row), None]}}
-    assert Portions([torch.zeros(1000)]).most_rows(profile, size, call) == expected
+@pytest.mark.parametrize(("least", "expected"), [(1, [7, 4, 2, 1]), (3, [7, 4, 3])])
+def test_rows_are_halved_down_to_the_profiles_fewest_and_only_at_that_size(least, expected):
+    size, portions = Size(7, 512, 512, 77), Portions()
+    profile, tried = Profile(*(size._replace(rows=end) for end in (least, 4, 7))), [7]
+    while portions.reduce(profile, size, tried[-1]):
+        tried.append(portions.most_rows(profile, size))
+    assert tried == expected and portions.most_rows(profile, size._replace(width=256)) == 7
 
 
 @pytest.fixture
