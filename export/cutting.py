@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..runtime.cut_program import Attend, Multiply, Program, RunPiece, Step, input_name, output_name
-from ..runtime.engine import ShapeRange
+from ..runtime.engine import Plan, ShapeRange
 from .outside_steps import ProductFinder, Products, take_out_attentions, tokens_if_plain
 from .value_shapes import ShapeFinder, Value, values_at_ends
 
@@ -38,6 +38,7 @@ class Cut(NamedTuple):
     pieces: list[Piece]
     program: Program
     query_elements: int  # of the largest attention, at the tuned size
+    in_pytorch: Mapping[int, Plan] = {}  # the pieces that get no engine, by their number
 
     @property
     def label(self) -> str:

@@ -4,7 +4,6 @@ import functools
 import itertools
 import logging
 import sys
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -13,7 +12,7 @@ import torch
 
 from ..arch.unet import UNet
 from ..runtime.cache import DiskCache
-from ..runtime.cut_program import PROGRAM, WEIGHT, Program, RunPiece, input_name, piece_prefix
+from ..runtime.cut_program import PROGRAM, WEIGHT, RunPiece, input_name, piece_prefix
 from ..runtime.dtypes import FP8
 from ..runtime.engine import Backend, PieceJob, Plan, Shape, ShapeRange
 from ..runtime.errors import BackendError
@@ -21,6 +20,7 @@ from ..runtime.progress import OnProgress, part_of
 from .cut_choice import ATTENTION, PRODUCTS, PYTORCH, Work, may_cut, pytorch_is_faster
 from .cutting import Cut, cut_evenly, cuts_at_attention
 from .graph import GraphSpec
+from .light_pieces import lightest_pieces
 from .resources import needs_of_build, require_room
 from .tokens_first import with_tokens_first
 from .twin import block_matrices
@@ -38,9 +38,6 @@ _PROFILE_BYTES = 85 * 10**6
 _PROFILES_SHARE, _BESIDE_WEIGHTS = 0.1, 11 * 10**8
 # Cut at attention, a UNet takes this much more scratch than in PyTorch. It comes out of that share.
 _UNET_SCRATCH_BYTES = 240 * 10**6
-# Cut at its products too, a transformer needs less for activations than in PyTorch. That pays for more profiles.
-# In sizes of its queries. SD3.5 and Wan save more. Flux and Anima save less, but have few pieces.
-_SAVED_QUERIES = 18
 # Below this area, a call takes too little time to repay a second profile.
 _LEAST_TUNED_PIXELS = 256 * 256
 
@@ -122,20 +119,21 @@ def affordable_cut(recipe: Recipe, tunes: bool) -> Cut | None:
 
 
 def affordable_cut_at_products(recipe: Recipe) -> Cut | None:
-    """Only the finest will do."""
+    """Only the finest will do. Its lightest pieces run in PyTorch, if VRAM does not allow an engine for each."""
     spec = recipe.spec
     cut = next(cuts_at_attention(recipe.graph, spec.shape_ranges(), block_matrices(spec.twin)), None)
     if cut is None or not cut.has_products:
         return None
-    allowed = recipe.most_profiles + _SAVED_QUERIES * cut.query_elements * spec.dtype.itemsize // _PROFILE_BYTES
-    return cut if PRODUCTS.setting == PYTORCH or len(cut.pieces) <= allowed else None
+    excess = len(cut.pieces) - recipe.most_profiles
+    light = lightest_pieces(cut, excess)
+    return cut._replace(in_pytorch=light) if PRODUCTS.setting == PYTORCH or len(light) >= excess else None
 
 
 def pieces_to_tune(recipe: Recipe, cut: Cut) -> list[int]:
     """As many as VRAM allows, those that run most often first."""
     if cut.has_products:  # too little is left in its pieces to repay that
         return []
-    ranged = [index for index, _ in _uses(cut.program).most_common() if cut.pieces[index].shapes]
+    ranged = [index for index, _ in cut.program.uses.most_common() if cut.pieces[index].shapes]
     return ranged if not cut.query_elements else ranged[: recipe.most_profiles - len(cut.pieces)]
 
 
@@ -182,7 +180,7 @@ def _build_whole(backend: Backend, recipe: Recipe, on_progress: OnProgress, tune
 
 def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnProgress, tunes: bool) -> Plan:
     """A piece that several steps share takes their constants as inputs. So does PyTorch."""
-    constants, uses = recipe.constants, _uses(cut.program)
+    constants, uses = recipe.constants, cut.program.uses
     to_tune = pieces_to_tune(recipe, cut) if tunes else []
     # Only even pieces take long enough to repay a process each.
     program, pieces = cut.program._replace(own_kernels=cut.program.is_even), cut.pieces
@@ -191,10 +189,10 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
         program = program._replace(tuned=list(range(len(pieces), 2 * len(pieces))))
         pieces, to_tune = [*pieces, *(piece.at_tuned_size() for piece in pieces)], []
     plan = {PROGRAM: program.to_tensor()}
-    inside: dict[int, dict[str, str]] = {index: {} for index in range(len(pieces))}
+    inside: dict[int, dict[str, str]] = {index: {} for index in range(len(pieces)) if index not in cut.in_pytorch}
     for step in cut.program.steps:
         read = {input_name(at): name for at, name in enumerate(step.inputs) if name in constants}
-        if isinstance(step, RunPiece) and uses[step.piece] == 1:
+        if isinstance(step, RunPiece) and uses[step.piece] == 1 and step.piece in inside:
             inside[step.piece] = read
         else:
             plan |= {WEIGHT + name: constants[name] for name in read.values()}
@@ -208,6 +206,7 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
             graph_key=program.graph_key_of(index, recipe.graph_key),
         )
         for index, piece in enumerate(pieces)
+        if index in inside
     ]
 
     def build(index: int, job: PieceJob) -> Plan:
@@ -215,17 +214,14 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
         return backend.build(job.graph, job.shapes, job.constants, job.refittable, progress, job.tuned)
 
     side_by_side = backend.build_pieces(jobs, on_progress) if program.own_kernels else None
-    for index, built in enumerate(side_by_side or itertools.starmap(build, enumerate(jobs))):
-        plan |= {piece_prefix(index) + name: tensor for name, tensor in built.items()}
+    built = dict(zip(inside, side_by_side or itertools.starmap(build, enumerate(jobs)), strict=True))
+    for index, part in {**built, **cut.in_pytorch}.items():
+        plan |= {piece_prefix(index) + name: tensor for name, tensor in part.items()}
     return plan
 
 
 def _is_unet(spec: GraphSpec) -> bool:
     return not spec.architecture.takes_fp8
-
-
-def _uses(program: Program) -> Counter[int]:
-    return Counter(step.piece for step in program.steps if isinstance(step, RunPiece))
 
 
 def _tuned(shapes: Mapping[str, ShapeRange]) -> dict[str, Shape]:

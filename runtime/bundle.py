@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .container import MODEL, Sections, damaged, read_manifest, read_section, typed, within, write_container
-from .cut_program import PROGRAM, Program, piece_prefix
+from .cut_program import LISTING, PROGRAM, Program, piece_prefix
 from .dtypes import named_dtype
 from .engine import BuiltWith, Plan
 from .ort_backend import ONNXRUNTIME
@@ -83,8 +83,9 @@ def plan_in(path: Path, section: str, identity: str, backend: str) -> Plan:
             prefixes = list(map(piece_prefix, Program.from_tensor(bytes_under(PROGRAM)).pieces))
         except ValueError as error:
             raise damaged(path, f"'{section}/{PROGRAM}' is wrong: {error}") from error
+    built = "graph" if backend == ONNXRUNTIME else "engine"
     for prefix in prefixes:
-        bytes_under(prefix + ("graph" if backend == ONNXRUNTIME else "engine"))
+        bytes_under(prefix + (LISTING if prefix and prefix + LISTING in plan else built))
     return plan
 
 

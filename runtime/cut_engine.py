@@ -12,6 +12,7 @@ import torch
 from .arena import Arena, Seating
 from .cuda_graphs import captured, free_graph_memory, may_allocate_in_capture
 from .cut_program import (
+    LISTING,
     PROGRAM,
     WEIGHT,
     Attend,
@@ -42,8 +43,11 @@ from .engine import (
 from .errors import REEXPORT, BackendError
 from .placement import free_pinned_memory, is_readable
 from .pytorch_steps import attend, multiply
+from .torch_piece import TorchPiece
 
 logger = logging.getLogger(__name__)
+
+_VALUES_AT_ONCE = 4  # about, in a piece that PyTorch runs
 
 
 def load_plan(backend: Backend, plan: Plan, graph_key: str) -> Engine:
@@ -70,7 +74,7 @@ class _Workspace:
     inputs: dict[str, torch.Tensor]
     zeros: dict[str, torch.Tensor]  # views of one buffer
     arena: Arena
-    attention_bytes: int = 0  # which PyTorch allocates at each call
+    allocated_bytes: int = 0  # which PyTorch allocates at each call
     output: torch.Tensor | None = None
     graph: torch.cuda.CUDAGraph | None = None
     other_graph: torch.cuda.CUDAGraph | None = None  # of the same work
@@ -79,7 +83,8 @@ class _Workspace:
 class CutEngine(Engine):
     def __init__(self, backend: Backend, plan: Plan, graph_key: str) -> None:
         self.device = backend.device
-        self._pieces: dict[int, Engine] = {}
+        self._pieces: dict[int, Engine | TorchPiece] = {}
+        self._engines: dict[int, Engine] = {}  # among them
         self._bound: dict[str, torch.Tensor] = {}
         self._workspace: _Workspace | None = None
         self._stream = self._last_stream = _side_stream(self.device) if self.device.type == "cuda" else None
@@ -93,7 +98,11 @@ class CutEngine(Engine):
         try:
             for index in self._program.pieces:
                 piece, key = part_of_plan(plan, piece_prefix(index)), self._program.graph_key_of(index, graph_key)
-                self._pieces[index] = backend.load(piece, key, idle=index < len(self._program.tuned))
+                if LISTING in piece:
+                    self._pieces[index] = TorchPiece(piece, self.device)
+                else:
+                    idle = index < len(self._program.tuned)
+                    self._pieces[index] = self._engines[index] = backend.load(piece, key, idle=idle)
             self._tuned_shapes = {twin: self._pieces[twin].input_shapes() for twin in self._program.tuned}
         except BaseException:
             self.close()
@@ -109,11 +118,11 @@ class CutEngine(Engine):
 
     @property
     def profile_count(self) -> int:
-        return sum(piece.profile_count for piece in self._pieces.values())
+        return sum(piece.profile_count for piece in self._engines.values())
 
     @property
     def is_capturable(self) -> bool:
-        return all(piece.is_capturable for piece in self._pieces.values())
+        return all(piece.is_capturable for piece in self._engines.values())
 
     @property
     def replays_cuda_graph(self) -> bool:
@@ -143,7 +152,7 @@ class CutEngine(Engine):
             if name in self._own:
                 self._own[name].copy_(weight)
         for index, constants in inside.items():
-            self._pieces[index].refit(constants)
+            self._engines[index].refit(constants)
 
     def run(self, inputs: Inputs) -> torch.Tensor:
         with self._in_a_call():
@@ -198,19 +207,19 @@ class CutEngine(Engine):
     def working_bytes(self) -> int:
         if (space := self._workspace) is None:
             return 0
-        return space.arena.nbytes + space.attention_bytes + held_bytes(space.inputs.values(), space.zeros)
+        return space.arena.nbytes + space.allocated_bytes + held_bytes(space.inputs.values(), space.zeros)
 
     def rest(self) -> None:
         self._drop_workspace()
-        for piece in self._pieces.values():
+        for piece in self._engines.values():
             piece.rest()
 
     def close(self) -> None:
         with contextlib.ExitStack() as closing:
-            for piece in self._pieces.values():
+            for piece in self._engines.values():
                 closing.callback(piece.close)
             self.rest()
-        self._pieces, self._own, self._bound = {}, {}, {}
+        self._pieces, self._engines, self._own, self._bound = {}, {}, {}, {}
 
     def _reads(self) -> Iterator[tuple[str, int, str]]:
         """Each of the graph's inputs, with a piece that reads it and its name there."""
@@ -222,8 +231,8 @@ class CutEngine(Engine):
     def _can_capture(self, space: _Workspace) -> bool:
         if self._stream is None:
             return False
-        size = space.attention_bytes + space.arena.nbytes
-        if self.is_capturable and (not space.attention_bytes or may_allocate_in_capture(size, self.device)):
+        size = space.allocated_bytes + space.arena.nbytes
+        if self.is_capturable and (not space.allocated_bytes or may_allocate_in_capture(size, self.device)):
             return True
         if not self._has_said_uncaptured:
             self._has_said_uncaptured = True
@@ -278,7 +287,7 @@ class CutEngine(Engine):
 
     def _run_step(self, step: Step, values: list[Any], space: _Workspace) -> list[torch.Tensor]:
         if isinstance(step, Attend):
-            space.attention_bytes = max(space.attention_bytes, 2 * values[0].nbytes)
+            space.allocated_bytes = max(space.allocated_bytes, 2 * values[0].nbytes)
             return [attend(values[0], values[1], values[2], step.scale)]
         if isinstance(step, Multiply):
             return [self._multiply(step, values, space.arena)]
@@ -287,9 +296,12 @@ class CutEngine(Engine):
         results = self._piece_for(step, staged).run_within(staged, space.arena)
         if results.keys() != set(map(output_name, range(len(step.outputs)))):
             raise BackendError(f"A piece of the engine gives {list(results)!r:.200}, which is not its plan. {REEXPORT}")
+        if step.piece not in self._engines:
+            largest = max(each.nbytes for each in (*staged.values(), *results.values()))
+            space.allocated_bytes = max(space.allocated_bytes, _VALUES_AT_ONCE * largest)
         return [results[output_name(at)] for at in range(len(step.outputs))]
 
-    def _piece_for(self, step: RunPiece, inputs: Mapping[str, torch.Tensor]) -> Engine:
+    def _piece_for(self, step: RunPiece, inputs: Mapping[str, torch.Tensor]) -> Engine | TorchPiece:
         if self._program.tuned:
             twin = self._program.tuned[step.piece]
             if all(inputs[name].shape == shape.opt for name, shape in self._tuned_shapes[twin].items()):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,11 @@ from .engine import Plan
 
 PROGRAM = "program"
 WEIGHT = "weight/"  # before a constant's name, if several steps share the piece that reads it
+LISTING, CONSTANT = "listing", "constant/"  # in the plan of a piece that PyTorch runs
+
+
+def json_tensor(data: object) -> torch.Tensor:
+    return torch.frombuffer(bytearray(json.dumps(data).encode()), dtype=torch.uint8)
 
 
 def piece_prefix(index: int) -> str:
@@ -83,7 +89,11 @@ class Program(NamedTuple):
 
     @property
     def pieces(self) -> list[int]:
-        return sorted({*self.tuned, *(step.piece for step in self.steps if isinstance(step, RunPiece))})
+        return sorted({*self.tuned, *self.uses})
+
+    @property
+    def uses(self) -> Counter[int]:
+        return Counter(step.piece for step in self.steps if isinstance(step, RunPiece))
 
     @property
     def is_even(self) -> bool:
@@ -94,8 +104,7 @@ class Program(NamedTuple):
         return f"{graph_key}/{piece}" if self.own_kernels else graph_key
 
     def to_tensor(self) -> torch.Tensor:
-        text = json.dumps({**self._asdict(), "steps": [step._asdict() for step in self.steps]})
-        return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        return json_tensor({**self._asdict(), "steps": [step._asdict() for step in self.steps]})
 
     @classmethod
     def from_tensor(cls, tensor: torch.Tensor) -> Program:

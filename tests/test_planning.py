@@ -81,15 +81,16 @@ def test_tuned_profiles_count_against_the_same_vram(allow):
         assert len(pieces_to_tune(recipe, cut)) == spare
 
 
-def test_a_cut_at_products_may_have_more_pieces_the_larger_its_activations_and_none_is_tuned(allow, monkeypatch):
+def test_a_cut_at_products_leaves_only_light_pieces_to_pytorch_and_none_is_tuned(allow):
     recipe = recipe_for("flux")
     allow(8)
     cut = affordable_cut_at_products(recipe)
-    assert len(cut.pieces) == 8  # the first and the last, and three for each kind of block
+    assert len(cut.pieces) == 8 and not cut.in_pytorch  # the first and the last, and three for each kind of block
     allow(7)
+    (light,) = affordable_cut_at_products(recipe).in_pytorch
+    assert cut.program.uses[light] == 1
+    allow(2)
     assert affordable_cut_at_products(recipe) is None
-    monkeypatch.setattr(planning, "_PROFILE_BYTES", planning._SAVED_QUERIES * cut.query_elements * 4)
-    assert affordable_cut_at_products(recipe) is not None
     allow(99)
     assert pieces_to_tune(recipe, cut) == []
 
