@@ -158,6 +158,9 @@ class Accelerator:
             )
             return None
         self.engine_calls += 1
+        if live.notice and live.notice not in self.reasons:
+            self.reasons.append(live.notice)
+            log(live.notice, logging.WARNING)
         self._show_route()
         return output
 

@@ -23,6 +23,7 @@ from . import folders, obstacles
 from .live_engines import USUAL_TOKENS, EngineFamily, LiveEngine
 from .resident_weights import NotResidentError, ResidentWeights
 from .tampering import ModuleWatch
+from .untuned import untuned_notice
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class LiveNetwork:
         self._failures: dict[str, str] = {}
         self._shortages: dict[str, str] = {}  # these are tried again in the next run
         self._failed_sizes: dict[Size, str] = {}  # and so are these
+        self.notice = ""  # about the latest call on an engine
 
     def run(self, model: Any, call: Call, expects_control: bool) -> torch.Tensor:
         try:
@@ -96,6 +98,8 @@ class LiveNetwork:
         if self._weights.are_patched_on_the_fly():
             self.release()
             raise NotResidentError
+        remedy = "Set `shapes` to exact to build an engine for this size."
+        self.notice = untuned_notice(architecture, self.backend, live.manifest.profile, size, remedy)
         return output.to(call["x"].dtype)
 
     def end_run(self) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from ..arch import architecture_named
 from ..arch.base import Network
-from ..arch.dispatch import has_control, run_on_engine
+from ..arch.dispatch import has_control, run_on_engine, size_needed
 from ..arch.rope import RopeTables
 from ..export.build import FIXED
 from ..export.fp8 import pack
@@ -35,6 +35,7 @@ from .patch_identity import PatchStack
 from .placeholders import Placeholder
 from .source import base_weights
 from .tampering import ModuleWatch
+from .untuned import untuned_notice
 
 _WAVERING_BYTES = 2**28
 
@@ -66,6 +67,7 @@ class LoadedEngine:
         self._rope = RopeTables()
         self._lending = contextlib.ExitStack()
         self._patching: WeightPatcher | None = None
+        self._noticed: set[str] = set()  # in this sampler
 
     @property
     def loaded_bytes(self) -> int:
@@ -172,9 +174,16 @@ class LoadedEngine:
             raise AnvilError("The engine was called while unloaded. Pass its MODEL to load_models_gpu() first.")
         engine, profile = self.resident.engine, self.bundle.manifest.profile
         with self._rope.lent_to(call) as call, self.watch.checked_after(network, self.refuse):
-            return run_on_engine(self.architecture, network, engine, profile, call, self._portions, has_control(call))
+            output = run_on_engine(self.architecture, network, engine, profile, call, self._portions, has_control(call))
+        size, remedy = size_needed(self.architecture, call, profile.max.tokens), "Export an engine for this size."
+        notice = untuned_notice(self.architecture, self.resident.backend, profile, size, remedy)
+        if notice and notice not in self._noticed:
+            self._noticed.add(notice)
+            announce(notice, self.node, logging.WARNING)
+        return output
 
     def rest(self) -> None:
+        self._noticed.clear()
         self.watch.reset()
         self._rope.clear()
         if self.resident is not None:

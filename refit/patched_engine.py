@@ -22,6 +22,7 @@ Compute = Callable[[str], Mapping[str, torch.Tensor]]
 class PatchedEngine:
     def __init__(self, bundle: Bundle, backend: Backend, model_device: torch.device, room: float) -> None:
         """`room` is the VRAM for the matrices. Those beyond it are streamed from RAM."""
+        self.backend = backend
         self._bound = place(bundle.section("bound"), backend.device, room)
         self.streamed_bytes = sum(each.nbytes for each in self._bound.values() if each.device != backend.device)
         self.outside = place(bundle.section("outside"), model_device)  # for the layers that run in PyTorch

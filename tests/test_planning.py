@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import narrow_seedvr2
-from comfyui_tensorrt_anvil.bridge import folders, live_engines
+from comfyui_tensorrt_anvil.bridge import folders, live_engines, untuned
 from comfyui_tensorrt_anvil.export import cutting, planning
 from comfyui_tensorrt_anvil.export.graph import GraphSpec
 from comfyui_tensorrt_anvil.export.planning import (
@@ -207,3 +207,18 @@ def test_an_engine_goes_back_and_forth_between_its_tuned_size_and_others(comfyui
     for side, batch in ((256, 1), (136, 1), (256, 1), (256, 2)):
         assert_same_picture(fast, model, width=side, height=side, batch=batch)
     assert "built untuned" not in log.text
+
+
+@pytest.mark.parametrize("route", ["load", "accelerate"])
+def test_a_large_call_on_general_kernels_says_so_once(comfyui, route, log, monkeypatch, empty_cache):
+    live_engines.unload_live_engines()
+    fast = engine("sd15", "onnxruntime", **RANGED) if route == "load" else accelerate(load("sd15"), "onnxruntime")
+    sample(fast)
+    monkeypatch.setattr(untuned, "_MOST_PIXELS", 2 * 96 * 96)
+    sample(fast, width=136)
+    monkeypatch.setattr(OnnxRuntimeBackend, "favours_fixed_shapes", True)
+    sample(fast)
+    sample(fast, width=96, height=96)
+    assert "general kernels" not in log.text
+    sample(fast, width=136)
+    assert log.text.count("tuned for 2 rows of 128x128, so 2 of 136x128 run on general kernels") == 1
