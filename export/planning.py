@@ -34,8 +34,8 @@ V = TypeVar("V")
 
 # TensorRT-RTX opens 128 CUDA streams for each profile of each engine that runs, and the driver keeps their VRAM.
 _PROFILE_BYTES = 85 * 10**6
-# They may take this share of what PyTorch needs at the least: the weights, CUDA itself and some activations.
-_PROFILES_SHARE, _BESIDE_WEIGHTS = 0.1, 11 * 10**8
+# They may take this share of what PyTorch needs at the least: the weights, and CUDA itself.
+_PROFILES_SHARE, _BESIDE_WEIGHTS = 0.1, 9 * 10**8
 # Cut at attention, a UNet takes this much more scratch than in PyTorch. It comes out of that share.
 _UNET_SCRATCH_BYTES = 240 * 10**6
 # Below this area, a call takes too little time to repay a second profile.

@@ -11,12 +11,16 @@ import torch
 _AMPLE_VRAM = 4 * 2**30
 
 
-def captured(work: Callable[[], object], stream: torch.cuda.Stream | None) -> torch.cuda.CUDAGraph:
-    """`work` does not run until the graph is replayed."""
+def captured(
+    work: Callable[[], object], stream: torch.cuda.Stream | None, allocates: bool = False
+) -> torch.cuda.CUDAGraph:
+    """`work` does not run until the graph is replayed. If it `allocates`, this first waits for the GPU."""
     graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
     gc.disable()  # closing an abandoned engine would wait for the GPU too
     try:
         _forget_cublas_workspaces()
+        if allocates:  # a graph has a pool of its own, so what `work` freed when it ran before cannot serve it
+            torch.cuda.empty_cache()
         with torch.cuda.stream(stream):
             # Other threads, such as ComfyUI's server, may use CUDA meanwhile.
             graph.capture_begin(capture_error_mode="thread_local")

@@ -167,7 +167,7 @@ class CutEngine(Engine):
             if space.output is not None and space.graph is None and self._can_capture(space):
                 with self._aside():
                     self._start_round(space)
-                space.graph = captured(lambda: self._run_steps(space), self._stream)
+                space.graph = captured(lambda: self._run_steps(space), self._stream, space.allocated_bytes > 0)
             if space.graph is not None:
                 space.graph.replay()
             else:

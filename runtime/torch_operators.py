@@ -39,6 +39,10 @@ def _div(x: Tensor, divisor: Tensor) -> Tensor:
     return torch.div(x, divisor, rounding_mode=None if x.is_floating_point() else "trunc")
 
 
+def _expand(x: Tensor, shape: Tensor) -> Tensor:
+    return x.expand(torch.broadcast_shapes(x.shape, shape.tolist()))
+
+
 def _gather(x: Tensor, index: Tensor, *, axis: int = 0) -> Tensor:
     if index.ndim:
         raise ValueError("several indices would need a copy on the device")
@@ -95,6 +99,10 @@ def _squeeze(x: Tensor, axes: Tensor | None = None) -> Tensor:
     return x.squeeze() if axes is None else x.squeeze(axes.flatten().tolist())
 
 
+def _tile(x: Tensor, repeats: Tensor) -> Tensor:
+    return x.repeat(repeats.tolist())
+
+
 def _transpose(x: Tensor, *, perm: list[int]) -> Tensor:
     return x.permute(perm)
 
@@ -106,6 +114,7 @@ def _unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
 
 
 VIEWS: dict[str, Callable[..., Any]] = {
+    "Expand": _expand,
     "Gather": _gather,
     "Reshape": _reshape,
     "Shape": _shape,
@@ -135,4 +144,5 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Sin": torch.sin,
     "Sqrt": torch.sqrt,
     "Sub": torch.sub,
+    "Tile": _tile,
 }

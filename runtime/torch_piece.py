@@ -38,9 +38,9 @@ class TorchPiece:
         except _OF_A_WRONG_PIECE as error:
             raise BackendError(f"A piece of the engine cannot be read ({error!r:.200}). {REEXPORT}") from error
         with torch.inference_mode(False):
-            # Scalars and integers stay on the host, so that reading them never waits for the GPU.
+            # Integers are lengths and axes. They stay on the host, so that reading them never waits for the GPU.
             self._constants = {
-                name: each.to(device if each.ndim and each.is_floating_point() else "cpu", copy=True)
+                name: each.to(device if each.is_floating_point() else "cpu", copy=True)
                 for name, each in part_of_plan(plan, CONSTANT).items()
             }
 

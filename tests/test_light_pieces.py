@@ -41,6 +41,7 @@ NODES = [
         {"strides": [2, 1], "pads": [0, 1] * 2, "dilations": [1, 2], "group": 2},
     ),
     ("Div", [[-7, 7], [2, 2]], {}),
+    ("Expand", [(3, 1), [2, 1, 4]], {}),
     ("Gather", [X, -2], {"axis": 1}),
     ("Gemm", [(3, 2), (4, 3), (4,)], {"transA": 1, "transB": 1, "alpha": 2.0, "beta": 0.5}),
     ("Gemm", [(2, 3), (3, 4)], {"alpha": 2.0}),
@@ -54,6 +55,7 @@ NODES = [
     ("Split", [X], {"axis": 1, "num_outputs": 2}),
     ("Squeeze", [(1, 3, 1), [-1]], {}),
     ("Squeeze", [(1, 3, 1)], {}),
+    ("Tile", [X, [1, 2, 3]], {}),
     ("Transpose", [X], {"perm": [2, 0, 1]}),
     ("Unsqueeze", [X, [-1, 0, -3]], {}),
 ]
