@@ -12,7 +12,7 @@ import torch
 
 from ..arch import architecture_named
 from ..arch.base import Network
-from ..arch.dispatch import has_control, run_on_engine, size_needed
+from ..arch.dispatch import has_control, run_on_engine
 from ..arch.rope import RopeTables
 from ..export.build import FIXED
 from ..export.fp8 import pack
@@ -175,7 +175,7 @@ class LoadedEngine:
         engine, profile = self.resident.engine, self.bundle.manifest.profile
         with self._rope.lent_to(call) as call, self.watch.checked_after(network, self.refuse):
             output = run_on_engine(self.architecture, network, engine, profile, call, self._portions, has_control(call))
-        size, remedy = size_needed(self.architecture, call, profile.max.tokens), "Export an engine for this size."
+        size, remedy = self.architecture.size(call), "Export an engine for this size."
         notice = untuned_notice(self.architecture, self.resident.backend, profile, size, remedy)
         if notice and notice not in self._noticed:
             self._noticed.add(notice)

@@ -1,6 +1,7 @@
 """How finely a graph is cut, and which pieces get tuned kernels."""
 
 import dataclasses
+import types
 
 import onnx
 import pytest
@@ -23,7 +24,7 @@ from comfyui_tensorrt_anvil.runtime.cache import LIVE_SUFFIX
 from comfyui_tensorrt_anvil.runtime.cut_engine import CutEngine
 from comfyui_tensorrt_anvil.runtime.cut_program import Program
 from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
-from comfyui_tensorrt_anvil.runtime.profile import Profile
+from comfyui_tensorrt_anvil.runtime.profile import Profile, Size
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
 from support import RANGED, accelerate, assert_differs, assert_same_picture, engine, load, sample, unique
@@ -221,4 +222,14 @@ def test_a_large_call_on_general_kernels_says_so_once(comfyui, route, log, monke
     sample(fast, width=96, height=96)
     assert "general kernels" not in log.text
     sample(fast, width=136)
-    assert log.text.count("tuned for 2 rows of 128x128, so 2 of 136x128 run on general kernels") == 1
+    assert log.text.count("at 128x128 with a batch of 2, so a call at 136x128 with a batch of 2 runs on general") == 1
+
+
+@pytest.mark.parametrize(
+    ("least", "tuned", "rows", "says"), [(1, 6, 12, False), (1, 8, 12, True), (1, 8, 16, False), (8, 8, 12, False)]
+)
+def test_a_split_batch_is_tuned_if_all_its_pieces_are(comfyui, least, tuned, rows, says):
+    size, architecture = Size(rows, 1024, 1024, 77), spec_for(load("sd15"), torch.float32).architecture
+    profile = Profile(*(size._replace(rows=end) for end in (least, tuned, 8)))
+    backend = types.SimpleNamespace(favours_fixed_shapes=True)
+    assert bool(untuned.untuned_notice(architecture, backend, profile, size, "")) == says
