@@ -12,7 +12,7 @@ from ..arch.base import Architecture, Network
 from ..export.build import LIVE, build_checked
 from ..export.cut_choice import cut_settings
 from ..export.graph import GraphSpec, network_key
-from ..export.planning import affordable_profiles
+from ..export.planning import PLANNING_VERSION, affordable_profiles
 from ..export.resources import needs_of_build, require_room
 from ..export.twin import META
 from ..runtime.bundle import Bundle, Manifest, open_bundle, write_bundle
@@ -98,7 +98,7 @@ class EngineFamily:
             name: torch.empty(weight.shape, dtype=weight.dtype, device=META) for name, weight in weights.items()
         }
         network = network_key(architecture, twin, dtype, self._layout)
-        self._key = key_of(network, backend.built_with, shapes, cut_settings())
+        self._key = key_of(network, backend.built_with, shapes, cut_settings(), PLANNING_VERSION)
 
     def suits(self, manifest: Manifest, size: Size, control: bool) -> bool:
         rows_suit = self._shapes == ANY or size.rows == manifest.profile.opt.rows

@@ -32,6 +32,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 V = TypeVar("V")
 
+# Raised when the same graph is planned in another way, so that AnvilAccelerate replaces its cached engines.
+PLANNING_VERSION = 1
 # TensorRT-RTX opens 128 CUDA streams for each profile of each engine that runs, and the driver keeps their VRAM.
 _PROFILE_BYTES = 85 * 10**6
 # They may take this share of what PyTorch needs at the least: the weights, and CUDA itself.
