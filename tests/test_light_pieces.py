@@ -25,6 +25,7 @@ from support import accelerate, assert_differs, assert_same_picture, engine, loa
 from support.adapters import kohya, lora_file, with_lora
 from support.controls import controlled, controlnet_for
 from support.graphs import program_of
+from support.streaming import no_vram_to_spare
 from support.table import CASES
 
 CPU = torch.device("cpu")
@@ -164,6 +165,17 @@ def test_accelerate_at_several_sizes_and_with_a_controlnet(engines_at_most, back
     assert_same_picture(fast, model, width=104, height=136, batch=3, positive=prompt(model, 3, tokens=154))
     (live,) = live_engines._loaded.values()
     assert live.engine.profile_count == (0 if backend == "onnxruntime" else 2) and "engine failed" not in log.text
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_such_pieces_read_streamed_matrices(engines_at_most, log):
+    engines_at_most(2)
+    fast = engine("flux", "tensorrt_rtx", filename_prefix=unique("streamed"))
+    expected = assert_same_picture(fast, load("flux"))
+    with no_vram_to_spare():
+        assert torch.equal(sample(fast), expected)
+    assert listings_of(fast) and "are streamed from RAM" in log.text
 
 
 @pytest.mark.parametrize(

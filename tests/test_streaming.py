@@ -1,12 +1,9 @@
-"""An engine that does not fit in VRAM keeps some of its matrices in RAM. ComfyUI's own reserve makes VRAM short."""
-
-import contextlib
+"""An engine that does not fit in VRAM keeps some of its matrices in RAM."""
 
 import comfy.model_management as memory
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.bridge import loaded_engine
 from comfyui_tensorrt_anvil.export import cutting, resources
 from comfyui_tensorrt_anvil.runtime import placement
 from comfyui_tensorrt_anvil.runtime.errors import ShortageError
@@ -14,17 +11,10 @@ from comfyui_tensorrt_anvil.runtime.errors import ShortageError
 from support import assert_differs, assert_same_picture, engine, load, sample, unique
 from support.adapters import kohya, lora_file, with_lora
 from support.graphs import products_of, program_of
+from support.streaming import no_vram_to_spare
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("comfyui")]
 GPU = torch.device("cuda", 0)
-
-
-@contextlib.contextmanager
-def no_vram_to_spare():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(memory, "EXTRA_RESERVED_VRAM", 2**50)
-        patch.setattr(loaded_engine, "_WAVERING_BYTES", 0)  # a narrow model is smaller than that
-        yield
 
 
 def test_as_many_matrices_as_needed_go_to_shared_pinned_blocks(monkeypatch):

@@ -1,0 +1,16 @@
+"""ComfyUI's own reserve makes VRAM short."""
+
+import contextlib
+
+import comfy.model_management as memory
+import pytest
+
+from comfyui_tensorrt_anvil.bridge import loaded_engine
+
+
+@contextlib.contextmanager
+def no_vram_to_spare():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory, "EXTRA_RESERVED_VRAM", 2**50)
+        patch.setattr(loaded_engine, "_WAVERING_BYTES", 0)  # a narrow model is smaller than that
+        yield
