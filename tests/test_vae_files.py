@@ -1,5 +1,6 @@
 """AnvilExportVAE and AnvilLoadVAE, SeedVR2's one-pass plans, and TensorRT-RTX's builder on every VAE graph."""
 
+import gc
 import random
 
 import comfy.model_management
@@ -230,8 +231,9 @@ def test_a_bare_plan_of_another_version_length_or_vae_is_refused(vae):
 
     name = small_one_pass(vae, RTX, "decoder", 5)
     path, content = folders.engine_path(name), bytearray(folders.engine_path(name).read_bytes())
+    other = load_vae("seedvr2", seed=1)
     with pytest.raises(BackendError, match="made from another VAE"):
-        use(load_vae("seedvr2", seed=1), name)
+        use(other, name)
     path.with_name("vae_decoder_tile_16_9f.rtxplan").write_bytes(content)
     with pytest.raises(BackendError, match="original name"):
         use(vae, "seedvr2/vae_decoder_tile_16_9f.rtxplan")
@@ -242,6 +244,17 @@ def test_a_bare_plan_of_another_version_length_or_vae_is_refused(vae):
     small_one_pass(vae, RTX, "decoder", 13)
     fast = run_node("AnvilLoadVAE", vae=vae)  # auto passes over the other two
     assert_on_engine_and_same(decode, fast, vae, latents(vae, 2, 16, 16))
+
+
+def test_the_fp32_copy_for_a_check_is_unloaded_at_once(vae):
+    gc.collect()
+    before = len(comfy.model_management.current_loaded_models)
+    gc.disable()
+    try:
+        assert VaeSource(vae).in_fp32("decoder", latents(vae, 1, 32, 32)[0].movedim(0, 1)).shape == (1, 3, 32, 32)
+        assert len(comfy.model_management.current_loaded_models) == before
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

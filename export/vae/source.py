@@ -1,6 +1,7 @@
 """A VAE as its engines see it: a family, weights by their checkpoint names, and results to match."""
 
 import copy
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -42,9 +43,13 @@ class VaeSource:
                 self._digests[direction, dtype] = key_of(dict(zip(weights, digests, strict=True)))
         return self._digests[direction, dtype]
 
-    def in_fp32(self) -> Any:
+    def in_fp32(self, direction: str, frames: torch.Tensor) -> torch.Tensor:
+        """As `in_pytorch`, on a copy of the VAE."""
         weights = {name: weight.float() for name, weight in self.weights().items()}
-        return comfy.sd.VAE(sd=weights, device=self.vae.device, dtype=torch.float32)
+        result = in_pytorch(comfy.sd.VAE(sd=weights, device=self.vae.device, dtype=torch.float32), direction, frames)
+        # A VAE refers to itself. Collected later, it could leave ComfyUI's list of models while ComfyUI walks that.
+        gc.collect()
+        return result
 
 
 class _Untiled:

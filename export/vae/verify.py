@@ -39,7 +39,7 @@ def cases_for(
     exact = own = in_pytorch(vae, direction, small)
     on_progress(0.2)
     if vae.vae_dtype != torch.float32:
-        exact = in_pytorch(source.in_fp32(), direction, small)
+        exact = source.in_fp32(direction, small)
     rounding = relative_error(own, exact)
     on_progress(0.5)
     cases = [] if layout.mode == ONE_PASS else [Case(small, exact, error_limit(dtype, rounding))]

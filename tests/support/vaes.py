@@ -1,5 +1,6 @@
 """Narrow random VAEs, loaded and run through ComfyUI's own nodes."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -21,6 +22,7 @@ def narrow(comfyui):
 
 
 def load_vae(kind, seed=0):
+    gc.collect()  # earlier tests' VAEs, as ComfyUI does between prompts
     path = model_folder("vae") / f"{kind}-{seed}.safetensors"
     with filelock.FileLock(Path(os.environ["ANVIL_TEST_BASE"]) / f"vae-{path.name}.lock"):
         if not path.exists():
