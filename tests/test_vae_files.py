@@ -246,15 +246,16 @@ def test_a_bare_plan_of_another_version_length_or_vae_is_refused(vae):
     assert_on_engine_and_same(decode, fast, vae, latents(vae, 2, 16, 16))
 
 
-def test_the_fp32_copy_for_a_check_is_unloaded_at_once(vae):
+def test_the_fp32_copy_for_a_check_is_unloaded_at_once_even_if_it_fails(vae):
+    source, frames = VaeSource(vae), latents(vae, 1, 32, 32)[0].movedim(0, 1)
+    decode(vae, latents(vae, 1, 32, 32))
     gc.collect()
-    before = len(comfy.model_management.current_loaded_models)
-    gc.disable()
-    try:
-        assert VaeSource(vae).in_fp32("decoder", latents(vae, 1, 32, 32)[0].movedim(0, 1)).shape == (1, 3, 32, 32)
-        assert len(comfy.model_management.current_loaded_models) == before
-    finally:
-        gc.enable()
+    loaded = comfy.model_management.current_loaded_models
+    before = list(map(id, loaded))
+    assert source.in_fp32("decoder", frames).shape == (1, 3, 32, 32) and list(map(id, loaded)) == before
+    with pytest.raises(RuntimeError, match="channels"):
+        source.in_fp32("decoder", frames[:, :3])
+    assert list(map(id, loaded)) == before
 
 
 @pytest.mark.parametrize(

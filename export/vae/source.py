@@ -1,10 +1,10 @@
 """A VAE as its engines see it: a family, weights by their checkpoint names, and results to match."""
 
 import copy
-import gc
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import comfy.model_management as memory
 import comfy.sd
 import torch
 
@@ -46,10 +46,13 @@ class VaeSource:
     def in_fp32(self, direction: str, frames: torch.Tensor) -> torch.Tensor:
         """As `in_pytorch`, on a copy of the VAE."""
         weights = {name: weight.float() for name, weight in self.weights().items()}
-        result = in_pytorch(comfy.sd.VAE(sd=weights, device=self.vae.device, dtype=torch.float32), direction, frames)
-        # A VAE refers to itself. Collected later, it could leave ComfyUI's list of models while ComfyUI walks that.
-        gc.collect()
-        return result
+        exact = comfy.sd.VAE(sd=weights, device=self.vae.device, dtype=torch.float32)
+        try:
+            return in_pytorch(exact, direction, frames)
+        finally:
+            # Left to the garbage collector, it could leave ComfyUI's list of models while ComfyUI walks that.
+            others = [each for each in memory.current_loaded_models.copy() if each.model is not exact.patcher]
+            memory.free_memory(1e30, exact.device, keep_loaded=others)
 
 
 class _Untiled:
