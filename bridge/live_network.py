@@ -99,7 +99,7 @@ class LiveNetwork:
             self.release()
             raise NotResidentError
         remedy = "Set `shapes` to exact to build an engine for this size."
-        self.notice = untuned_notice(architecture, self.backend, live.manifest.profile, size, remedy)
+        self.notice = untuned_notice(architecture, self.backend, live.manifest.profile, self._portions, size, remedy)
         return output.to(call["x"].dtype)
 
     def end_run(self) -> None:

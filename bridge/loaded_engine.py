@@ -176,7 +176,7 @@ class LoadedEngine:
         with self._rope.lent_to(call) as call, self.watch.checked_after(network, self.refuse):
             output = run_on_engine(self.architecture, network, engine, profile, call, self._portions, has_control(call))
         size, remedy = self.architecture.size(call), "Export an engine for this size."
-        notice = untuned_notice(self.architecture, self.resident.backend, profile, size, remedy)
+        notice = untuned_notice(self.architecture, self.resident.backend, profile, self._portions, size, remedy)
         if notice and notice not in self._noticed:
             self._noticed.add(notice)
             announce(notice, self.node, logging.WARNING)

@@ -24,6 +24,7 @@ from comfyui_tensorrt_anvil.runtime.cache import LIVE_SUFFIX
 from comfyui_tensorrt_anvil.runtime.cut_engine import CutEngine
 from comfyui_tensorrt_anvil.runtime.cut_program import Program
 from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
+from comfyui_tensorrt_anvil.runtime.portions import Portions
 from comfyui_tensorrt_anvil.runtime.profile import Profile, Size
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
@@ -231,5 +232,7 @@ def test_a_large_call_on_general_kernels_says_so_once(comfyui, route, log, monke
 def test_a_split_batch_is_tuned_if_all_its_pieces_are(comfyui, least, tuned, rows, says):
     size, architecture = Size(rows, 1024, 1024, 77), spec_for(load("sd15"), torch.float32).architecture
     profile = Profile(*(size._replace(rows=end) for end in (least, tuned, 8)))
-    backend = types.SimpleNamespace(favours_fixed_shapes=True)
-    assert bool(untuned.untuned_notice(architecture, backend, profile, size, "")) == says
+    backend, portions = types.SimpleNamespace(favours_fixed_shapes=True), Portions()
+    assert bool(untuned.untuned_notice(architecture, backend, profile, portions, size, "")) == says
+    portions.reduce(profile, size, 2)
+    assert bool(untuned.untuned_notice(architecture, backend, profile, portions, size, "")) == (least == 1)
