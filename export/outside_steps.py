@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..runtime.cut_program import Attend, Multiply
 from ..runtime.dtypes import ONNX_TYPES, dtype_name
+from ..runtime.onnx_nodes import replace_nodes
 from .value_shapes import Value
 
 SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
@@ -25,7 +26,7 @@ def tokens_if_plain(node: Any, values: Mapping[str, Value]) -> int:
 
 def take_out_attentions(graph: Any, cuts: Collection[str]) -> list[Attend]:
     """Values cross a cut with tokens before heads, as the layers on both sides have them, so the transposes cancel."""
-    from onnx import NodeProto, helper
+    from onnx import helper
 
     def swap(source: str, target: str) -> Any:
         return helper.make_node("Transpose", [source], [target], perm=SWAP_HEADS_AND_TOKENS)
@@ -33,7 +34,7 @@ def take_out_attentions(graph: Any, cuts: Collection[str]) -> list[Attend]:
     nodes, attentions = [], []
     for node in graph.node:
         if (name := node.output[0]) not in cuts:
-            nodes.append(NodeProto.FromString(node.SerializeToString()))
+            nodes.append(node)
             continue
         attention = Attend([f"{name}/{part}" for part in "qkv"], [f"{name}/mixed"], setting_of(node, "scale"))
         attentions.append(attention)
@@ -43,8 +44,7 @@ def take_out_attentions(graph: Any, cuts: Collection[str]) -> list[Attend]:
             helper.make_node("Identity", attention.inputs[:1], attention.outputs),
             swap(attention.outputs[0], name),
         ]
-    del graph.node[:]
-    graph.node.extend(nodes)
+    replace_nodes(graph, nodes)
     return attentions
 
 

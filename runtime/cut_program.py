@@ -15,7 +15,8 @@ from .engine import Plan
 
 PROGRAM = "program"
 WEIGHT = "weight/"  # before a constant's name, if several steps share the piece that reads it
-LISTING, CONSTANT = "listing", "constant/"  # in the plan of a piece that PyTorch runs
+CONSTANT = "constant/"  # before a constant's name, in a plan for ONNX Runtime or PyTorch
+LISTING = "listing"  # in the plan of a piece that PyTorch runs
 
 
 def json_tensor(data: object) -> torch.Tensor:

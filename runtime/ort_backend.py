@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from .cut_program import CONSTANT, part_of_plan
 from .engine import Backend, BuiltWith, Engine, Inputs, Plan, Shape, ShapeRange, Zeros, as_declared
 from .errors import AnvilError, BackendError, ShortageError
 from .progress import OnProgress
 
 ONNXRUNTIME = "onnxruntime"
 _OLDEST = (1, 23)  # the first with opset 23's Attention
-_CONSTANT = "constant/"
 _ANY_LENGTH = 2**31 - 1
 # ONNX's element type numbers.
 _TYPES = {
@@ -61,7 +61,7 @@ class OnnxRuntimeBackend(Backend):
     ) -> Plan:
         # Nothing is compiled: the plan is the graph, and the weights to feed it.
         on_progress(1.0)
-        plan = {_CONSTANT + name: weight for name, weight in constants.items()}
+        plan = {CONSTANT + name: weight for name, weight in constants.items()}
         return {"graph": torch.frombuffer(bytearray(graph), dtype=torch.uint8), **plan}
 
     def load(self, plan: Plan, graph_key: str, idle: bool = False) -> Engine:
@@ -87,7 +87,7 @@ class OnnxRuntimeBackend(Backend):
                     f"The input {value.name!r:.200} has the unsupported type {value.type}. Export again."
                 )
             types[value.name] = _TYPES[value.type]
-        constants = {name.removeprefix(_CONSTANT): plan[name] for name in plan if name.startswith(_CONSTANT)}
+        constants = part_of_plan(plan, CONSTANT)
         return OnnxRuntimeEngine(session, types, constants, self.device)
 
 

@@ -10,7 +10,7 @@ from comfyui_tensorrt_anvil.export import cutting
 from comfyui_tensorrt_anvil.export.verify import relative_error
 from comfyui_tensorrt_anvil.runtime import cut_engine
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
-from comfyui_tensorrt_anvil.runtime.cut_program import Attend
+from comfyui_tensorrt_anvil.runtime.cut_program import Attend, json_tensor
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError
 from comfyui_tensorrt_anvil.runtime.pytorch_steps import multiply
 
@@ -113,7 +113,7 @@ def test_a_damaged_product_is_refused(change):
     sections = {name: bundle.section(name) for name in ("plan", "bound", "model")}
     program = json.loads(sections["plan"]["program"].numpy().tobytes())
     next(step for step in program["steps"] if "factors" in step).update(change)
-    sections["plan"]["program"] = torch.frombuffer(bytearray(json.dumps(program).encode()), dtype=torch.uint8)
+    sections["plan"]["program"] = json_tensor(program)
     path = write_bundle(bundle.path.with_name(unique("damaged") + ".bundle"), bundle.manifest, sections).path
     with pytest.raises(AnvilError, match=r"is damaged|product with a matrix of"):
         sample(run_node("AnvilLoad", engine_name=folders.engine_name(path)))
