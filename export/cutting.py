@@ -37,12 +37,11 @@ class Piece(NamedTuple):
 class Cut(NamedTuple):
     pieces: list[Piece]
     program: Program
-    query_elements: int  # of the largest attention, at the tuned size
     in_pytorch: Mapping[int, Plan] = {}  # the pieces that get no engine, by their number
 
     @property
     def label(self) -> str:
-        return "at its products" if self.has_products else "at attention" if self.query_elements else "evenly"
+        return "at its products" if self.has_products else "evenly" if self.program.is_even else "at attention"
 
     @property
     def has_products(self) -> bool:
@@ -79,7 +78,7 @@ def cut_evenly(graph: bytes, shapes: Mapping[str, ShapeRange], most_pieces: int)
         return None
     stages, values = _stages(model.graph, [], Products([], (), []), norms), values_at_ends(model, shapes)
     _pass_images_channels_last(stages, values)
-    return _written(model, stages, values, query_elements=0)
+    return _written(model, stages, values)
 
 
 class _Stage(NamedTuple):
@@ -110,10 +109,10 @@ def _cut_around(model: Any, cuts: Collection[str], shapes: Mapping[str, ShapeRan
     attentions = take_out_attentions(model.graph, cuts)
     values = values_at_ends(model, shapes)
     stages = _stages(model.graph, attentions, ProductFinder(model.graph, values, attentions).products(matrices))
-    return _written(model, stages, values, max(math.prod(values[1][each.inputs[0]].shape) for each in attentions))
+    return _written(model, stages, values)
 
 
-def _written(model: Any, stages: list[_Stage], values: list[dict[str, Value]], query_elements: int) -> Cut:
+def _written(model: Any, stages: list[_Stage], values: list[dict[str, Value]]) -> Cut:
     graph = model.graph
     writer = _PieceWriter(model, values)
     reads = [_read_from_outside(stage.nodes, writer.initializers) for stage in stages]
@@ -132,7 +131,7 @@ def _written(model: Any, stages: list[_Stage], values: list[dict[str, Value]], q
                 pieces.append(piece)
             steps.append(RunPiece(known[key], inputs, outputs))
         steps += outside
-    return Cut(pieces, Program([value.name for value in graph.input], steps), query_elements)
+    return Cut(pieces, Program([value.name for value in graph.input], steps))
 
 
 def _stages(

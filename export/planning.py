@@ -136,7 +136,7 @@ def pieces_to_tune(recipe: Recipe, cut: Cut) -> list[int]:
     if cut.has_products:  # too little is left in its pieces to repay that
         return []
     ranged = [index for index, _ in cut.program.uses.most_common() if cut.pieces[index].shapes]
-    return ranged if not cut.query_elements else ranged[: recipe.most_profiles - len(cut.pieces)]
+    return ranged if cut.program.is_even else ranged[: recipe.most_profiles - len(cut.pieces)]
 
 
 def _good_forms(backend: Backend, recipe: Recipe, tunes: bool, cache: DiskCache) -> Iterator[Cut | Recipe]:
