@@ -158,9 +158,8 @@ class Accelerator:
             )
             return None
         self.engine_calls += 1
-        if live.notice and live.notice not in self.reasons:
-            self.reasons.append(live.notice)
-            log(live.notice, logging.WARNING)
+        if live.notice:
+            self._warn_once(live.notice)
         self._show_route()
         return output
 
@@ -173,10 +172,13 @@ class Accelerator:
         needed = model.memory_required(x.shape) if isinstance(x, torch.Tensor) else 0
         if self._live is not None and comfy.model_management.get_free_memory(self._backend.device) < needed:
             self._live.release()
+        self._warn_once(reason, "Running in PyTorch where needed. ")
+        self._show_route()
+
+    def _warn_once(self, reason: str, lead: str = "") -> None:
         if reason not in self.reasons:
             self.reasons.append(reason)
-            log(f"Running in PyTorch where needed. {reason}", logging.WARNING)
-        self._show_route()
+            log(lead + reason, logging.WARNING)
 
     def _show_route(self) -> None:
         """For the run so far, as calls on the engine and in PyTorch may alternate at every step."""
