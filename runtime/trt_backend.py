@@ -14,7 +14,7 @@ from .engine import Backend, BuiltWith, PieceJob, Plan, Shape, ShapeRange
 from .errors import BackendError
 from .progress import OnProgress
 from .trt_engine import TensorRTEngine
-from .trt_graph import for_tensorrt, has_fp8
+from .trt_graph import copies_filters, for_tensorrt, has_fp8
 from .trt_kernels import Kernels
 from .trt_library import ADA, Library
 
@@ -64,6 +64,8 @@ class TensorRTBackend(Backend):
 
             config = check(builder.create_builder_config(), "create a build configuration")
             self.library.set_target(config, self.capability, has_fp8(graph))
+            if copies_filters(graph, constants):  # for a small picture, other streams would copy them all at once
+                config.max_aux_streams = 0
             for profile in self._profiles(shapes, tuned):
                 self._add_profile(builder, config, profile)
             if refittable:

@@ -33,6 +33,15 @@ def for_tensorrt(graph: bytes, constants: Mapping[str, torch.Tensor]) -> bytes:
     return bytes(model.SerializeToString())
 
 
+def copies_filters(graph: bytes, constants: Collection[str]) -> bool:
+    """Whether it has filters that are inputs, which an engine copies into its own layout."""
+    import onnx
+
+    parsed = onnx.load_from_string(graph).graph
+    inputs = {value.name for value in parsed.input}.difference(constants)
+    return any(node.op_type == "Conv" and node.input[1] in inputs for node in parsed.node)
+
+
 def has_fp8(graph: bytes) -> bool:
     import onnx
 

@@ -11,12 +11,9 @@ from comfyui_tensorrt_anvil.export import cutting, planning
 from comfyui_tensorrt_anvil.export.tokens_first import with_tokens_first
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
 from comfyui_tensorrt_anvil.export.weight_axes import with_weight_axes
-from comfyui_tensorrt_anvil.runtime.cache import DiskCache
 from comfyui_tensorrt_anvil.runtime.engine import ShapeRange
 from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
-from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
-from comfyui_tensorrt_anvil.runtime.trt_library import load_library
 
 from support import accelerate, assert_same_picture, engine, load, unique
 from support.controls import controlled, controlnet_for
@@ -62,28 +59,6 @@ def test_a_wrong_result_with_tokens_first_gives_way_to_the_traced_graph(built, m
     assert "with tokens first, the engine failed, so it is built without. The new engine does not match" in log.text
     assert ["Attention" in operators(graph) for graph in built] == [False, True]
     assert_same_picture(fast, load("sd15"))
-
-
-@pytest.fixture
-def builder_log(target, comfyui, tmp_path, monkeypatch):
-    """Builds graphs, each with its shapes, for one series of RTX cards."""
-    pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
-    library, said = load_library("tensorrt_rtx"), []
-
-    def aim_and_list_kernels(config, *unused):
-        config.num_compute_capabilities, config.profiling_verbosity = 1, library.trt.ProfilingVerbosity.DETAILED
-        config.set_compute_capability(getattr(library.trt.ComputeCapability, target), 0)
-
-    def build(*graphs):
-        said.clear()
-        for graph, shapes in graphs:
-            rtx.build(graph, shapes, {}, (), ignore_progress)
-        return "".join(said)
-
-    monkeypatch.setattr(library, "set_target", aim_and_list_kernels)
-    monkeypatch.setattr(type(library.logger), "log", lambda own, severity, message: said.append(message))
-    rtx = TensorRTBackend(library, torch.device("cpu"), DiskCache(tmp_path, 10**9))
-    return build
 
 
 def attentions_and_copies(log):
