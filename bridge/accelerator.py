@@ -158,8 +158,8 @@ class Accelerator:
             )
             return None
         self.engine_calls += 1
-        if live.notice:
-            self._warn_once(live.notice)
+        for notice in live.notices:
+            self._warn_once(notice)
         self._show_route()
         return output
 

@@ -12,6 +12,7 @@ from ..arch import architecture_of
 from ..arch.base import Network
 from ..arch.dispatch import has_control, run_on_engine, size_needed
 from ..arch.rope import RopeTables
+from ..export.sage import follow_sage_flag
 from ..export.twin import blueprint_of, make_twin, weights_of
 from ..export.weights import refuse_packed_weights
 from ..runtime.engine import Backend
@@ -49,7 +50,7 @@ class LiveNetwork:
         self._failures: dict[str, str] = {}
         self._shortages: dict[str, str] = {}  # these are tried again in the next run
         self._failed_sizes: dict[Size, str] = {}  # and so are these
-        self.notice = ""  # about the latest call on an engine
+        self.notices: list[str] = []  # about the latest call on an engine
 
     def run(self, model: Any, call: Call, expects_control: bool) -> torch.Tensor:
         try:
@@ -87,6 +88,7 @@ class LiveNetwork:
             live.serves_a_sampler = True
             live.bind(self._weights.tensors)
         architecture = dataclasses.replace(architecture, control=live.manifest.control)
+        of_sage = follow_sage_flag(architecture, live.engine)
         with self._rope.lent_to(call) as call, self.watch.checked_after(self.network, obstacles.refuse):
             try:
                 output = run_on_engine(
@@ -99,7 +101,8 @@ class LiveNetwork:
             self.release()
             raise NotResidentError
         remedy = "Set `shapes` to exact to build an engine for this size."
-        self.notice = untuned_notice(architecture, self.backend, live.manifest.profile, self._portions, size, remedy)
+        of_size = untuned_notice(architecture, self.backend, live.manifest.profile, self._portions, size, remedy)
+        self.notices = [notice for notice in (of_sage, of_size) if notice]
         return output.to(call["x"].dtype)
 
     def end_run(self) -> None:

@@ -17,6 +17,7 @@ from ..arch.rope import RopeTables
 from ..export.build import FIXED
 from ..export.fp8 import pack
 from ..export.resources import within_memory
+from ..export.sage import follow_sage_flag
 from ..export.twin import blueprint_of, borrowing, weights_of
 from ..export.weights import PREFIX, WeightPatcher
 from ..refit.patched_engine import PatchedEngine
@@ -173,13 +174,15 @@ class LoadedEngine:
         if self.resident is None:
             raise AnvilError("The engine was called while unloaded. Pass its MODEL to load_models_gpu() first.")
         engine, profile = self.resident.engine, self.bundle.manifest.profile
+        of_sage = follow_sage_flag(self.architecture, engine)
         with self._rope.lent_to(call) as call, self.watch.checked_after(network, self.refuse):
             output = run_on_engine(self.architecture, network, engine, profile, call, self._portions, has_control(call))
         size, remedy = self.architecture.size(call), "Export an engine for this size."
-        notice = untuned_notice(self.architecture, self.resident.backend, profile, self._portions, size, remedy)
-        if notice and notice not in self._noticed:
-            self._noticed.add(notice)
-            announce(notice, self.node, logging.WARNING)
+        of_size = untuned_notice(self.architecture, self.resident.backend, profile, self._portions, size, remedy)
+        for notice in (of_sage, of_size):
+            if notice and notice not in self._noticed:
+                self._noticed.add(notice)
+                announce(notice, self.node, logging.WARNING)
         return output
 
     def rest(self) -> None:

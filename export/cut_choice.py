@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import comfy.model_management
 import torch
 
 from ..runtime.cache import DiskCache, key_of
@@ -62,8 +63,8 @@ PRODUCTS = Work(
 )
 
 
-def cut_settings() -> tuple[str, str]:
-    return ATTENTION.setting, PRODUCTS.setting
+def cut_settings() -> tuple[str, ...]:
+    return ATTENTION.setting, PRODUCTS.setting, *["sage"] * comfy.model_management.sage_attention_enabled()
 
 
 def may_cut(backend: Backend, work: Work = ATTENTION) -> bool:

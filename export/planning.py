@@ -19,9 +19,11 @@ from ..runtime.errors import BackendError
 from ..runtime.progress import OnProgress, part_of
 from .cut_choice import ATTENTION, PRODUCTS, PYTORCH, Work, may_cut, pytorch_is_faster
 from .cutting import Cut, cut_evenly, cuts_at_attention
+from .filter_products import usual_share, with_filter_products
 from .graph import GraphSpec
 from .light_pieces import lightest_pieces
 from .resources import needs_of_build, require_room
+from .sage import uses_sage
 from .tokens_first import with_tokens_first
 from .twin import block_matrices
 from .verify import Verdict
@@ -33,7 +35,7 @@ T = TypeVar("T")
 V = TypeVar("V")
 
 # Raised when the same graph is planned in another way, so that AnvilAccelerate replaces its cached engines.
-PLANNING_VERSION = 1
+PLANNING_VERSION = 2
 # TensorRT-RTX opens 128 CUDA streams for each profile of each engine that runs, and the driver keeps their VRAM.
 _PROFILE_BYTES = 85 * 10**6
 # They may take this share of what PyTorch needs at the least: the weights, and CUDA itself.
@@ -154,7 +156,8 @@ def _good_forms(backend: Backend, recipe: Recipe, tunes: bool, cache: DiskCache)
     for taken_over, find in choices:
         try:
             form = find()
-            is_faster = form and all(pytorch_is_faster(work, backend, spec.dtype, cache) for work in taken_over)
+            in_doubt = [work for work in taken_over if work is not ATTENTION or not uses_sage(spec.architecture)]
+            is_faster = form and all(pytorch_is_faster(work, backend, spec.dtype, cache) for work in in_doubt)
         except Exception:  # an undeclared network may hold any op, and the measurement may not fit in VRAM
             logger.warning("TensorRT Anvil could not cut this graph, and goes on without that cut.", exc_info=True)
             continue
@@ -170,8 +173,8 @@ def _form_of_unet(backend: Backend, recipe: Recipe, tunes: bool) -> Cut | Recipe
     cut = cut_evenly((rearranged or recipe).graph, shapes, most)
     if cut or not rearranged:  # SDXL's wide layers gain nothing from their weights' axes
         return cut
-    inputs = recipe.spec.weights.keys() - recipe.constants.keys()
-    return replace(recipe, graph=with_weight_axes(rearranged.graph, shapes, inputs))
+    graph = with_weight_axes(rearranged.graph, shapes, recipe.spec.weights.keys() - recipe.constants.keys())
+    return replace(recipe, graph=with_filter_products(graph, shapes, recipe.constants, usual_share(recipe.spec)))
 
 
 def _build_whole(backend: Backend, recipe: Recipe, on_progress: OnProgress, tunes: bool) -> Plan:

@@ -27,6 +27,7 @@ from .cut_program import (
 )
 from .dtypes import named_dtype
 from .engine import (
+    Attention,
     Backend,
     Engine,
     Inputs,
@@ -90,8 +91,11 @@ class CutEngine(Engine):
         self._stream = self._last_stream = _side_stream(self.device) if self.device.type == "cuda" else None
         self._layout: Layout | None = None  # of the latest call, which may still be running
         self._has_said_uncaptured = False
+        # SageAttention's kernels go to the default stream whichever is current, so a CUDA graph would lack them.
+        self._foreign_attention: Attention | None = None
         self._seating: dict[tuple[Layout, frozenset[str]], Seating | None] = {}  # the latest, for the next sampler
         self._program = Program.from_tensor(plan[PROGRAM])
+        self._attends = any(isinstance(step, Attend) for step in self._program.steps)
         self._last_read = {name: index for index, step in enumerate(self._program.steps) for name in step.inputs}
         with torch.inference_mode(False):
             self._own = {name: each.to(self.device, copy=True) for name, each in part_of_plan(plan, WEIGHT).items()}
@@ -153,6 +157,12 @@ class CutEngine(Engine):
                 self._own[name].copy_(weight)
         for index, constants in inside.items():
             self._engines[index].refit(constants)
+
+    def attend_with(self, attention: Attention) -> bool:
+        if self._attends and attention is not self._foreign_attention:
+            self._drop_workspace()
+            self._foreign_attention = attention
+        return self._attends
 
     def run(self, inputs: Inputs) -> torch.Tensor:
         with self._in_a_call():
@@ -229,7 +239,7 @@ class CutEngine(Engine):
                 yield from ((name, step.piece, input_name(at)) for at, name in enumerate(step.inputs) if name in given)
 
     def _can_capture(self, space: _Workspace) -> bool:
-        if self._stream is None:
+        if self._stream is None or self._foreign_attention:
             return False
         size = space.allocated_bytes + space.arena.nbytes
         if self.is_capturable and (not space.allocated_bytes or may_allocate_in_capture(size, self.device)):
@@ -288,7 +298,7 @@ class CutEngine(Engine):
     def _run_step(self, step: Step, values: list[Any], space: _Workspace) -> list[torch.Tensor]:
         if isinstance(step, Attend):
             space.allocated_bytes = max(space.allocated_bytes, 2 * values[0].nbytes)
-            return [attend(values[0], values[1], values[2], step.scale)]
+            return [(self._foreign_attention or attend)(values[0], values[1], values[2], step.scale)]
         if isinstance(step, Multiply):
             return [self._multiply(step, values, space.arena)]
         named = {input_name(at): value for at, value in enumerate(values) if input_name(at) in self._taken[step.piece]}
@@ -334,7 +344,7 @@ class CutEngine(Engine):
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:
         """Given the default stream, TensorRT stalls the host. Fences keep the same order without that."""
-        if self._stream is None or self._last_stream is None:
+        if self._stream is None or self._last_stream is None or self._foreign_attention:
             yield
             return
         self._stream.wait_stream(self._last_stream)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from .progress import OnProgress
 Shape = tuple[int, ...]
 Plan = dict[str, torch.Tensor]
 """A built engine, as the tensors that a bundle stores."""
+Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float | None], torch.Tensor]
+"""Of queries, keys and values that are rows x tokens x heads x width, and a scale."""
 TITLES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX", "onnxruntime": "ONNX Runtime"}
 
 
@@ -113,6 +115,10 @@ class Engine(ABC):
     def companions(self, weights: Mapping[str, torch.Tensor]) -> list[str]:
         """The weights that the plan has fused with these, and that a refit of these must bring along."""
         return []
+
+    def attend_with(self, attention: Attention) -> bool:
+        """For the attention that runs between its pieces, from now on. False if there is none."""
+        return False
 
     @abstractmethod
     def run(self, inputs: Inputs) -> torch.Tensor:

@@ -1,0 +1,68 @@
+"""ComfyUI's --use-sage-attention. Without that package, ComfyUI logs each attempt and uses PyTorch's attention."""
+
+import pytest
+import torch
+from comfy.cli_args import args
+
+from comfyui_tensorrt_anvil.export import cutting
+from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.runtime.cut_program import Attend
+
+from support import accelerate, assert_same_picture, calls, engine, load, sample, unique
+from support.graphs import program_of
+
+ATTEMPT, NOTICE = "Error running sage attention", "this engine has its own, exact attention"
+
+
+@pytest.fixture
+def cut(comfyui, monkeypatch):
+    monkeypatch.setenv("ANVIL_ATTENTION", "pytorch")
+    monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="SageAttention may run here")
+def test_a_cut_engine_calls_it_at_each_attention_only_under_the_flag(cut, monkeypatch, log):
+    model, fast = load("flux"), engine("flux", "onnxruntime")
+    assert_same_picture(fast, model)
+    assert ATTEMPT not in log.text
+    monkeypatch.setattr(args, "use_sage_attention", True)
+    assert_same_picture(fast, model, steps=2, cfg=1.0)
+    attentions = sum(isinstance(step, Attend) for step in program_of(fast).steps)
+    assert log.text.count(ATTEMPT) == 2 * attentions > 0 and NOTICE not in log.text
+
+    log.clear()
+    accelerated = accelerate(model, "onnxruntime", on_unsupported="error")
+    assert_same_picture(accelerated, model, steps=2, cfg=1.0)
+    assert log.text.count(ATTEMPT) == calls(accelerated)[0] * attentions > 0 and NOTICE not in log.text
+
+
+def test_a_whole_engine_says_once_that_it_goes_without(comfyui, monkeypatch, log):
+    model = load("sd15")
+    routes = engine("sd15", "onnxruntime"), accelerate(model, "onnxruntime")
+    monkeypatch.setattr(args, "use_sage_attention", True)
+    for fast in routes:
+        log.clear()
+        sample(fast)
+        assert log.text.count(NOTICE) == 1 and ATTEMPT not in log.text
+
+
+@pytest.mark.gpu
+def test_the_flag_asks_for_a_cut_whose_attention_is_sages_outside_any_cuda_graph(
+    comfyui, monkeypatch, empty_cache, log
+):
+    pytest.importorskip("sageattention")
+    monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
+    monkeypatch.setattr("comfyui_tensorrt_anvil.export.planning.affordable_profiles", lambda *sizes: 99)
+    monkeypatch.setenv("ANVIL_PRODUCTS", "engine")
+    monkeypatch.setattr(args, "use_sage_attention", True)
+    fast = engine("flux", "tensorrt_rtx", filename_prefix=unique("sage"))
+    assert not list(empty_cache.glob("*.timings"))
+
+    replay, replays = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+    with_sage = assert_same_picture(fast, load("flux"))
+    assert not replays and ATTEMPT not in log.text and NOTICE not in log.text
+
+    monkeypatch.setattr(args, "use_sage_attention", False)
+    exact = sample(engine("flux", "tensorrt_rtx", filename_prefix=unique("exact")))
+    assert relative_error(with_sage, exact) > 0
