@@ -7,9 +7,11 @@ from pathlib import Path
 
 from ..benchmarks.comfyui import import_comfyui
 from ..benchmarks.contest.entries import (
+    ALL_PARTS,
     COLD,
     CONTENDERS,
     ENGINES,
+    KERNELS,
     PARTS,
     SUBJECTS,
     USUAL_SUBJECTS,
@@ -38,9 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         (
             what,
             "--parts",
+            ALL_PARTS,
             PARTS,
-            PARTS,
-            "cold and warm first image, steady sampling, an engine's host time (default: all)",
+            "cold and warm first image, steady sampling, an engine's host time, kernels (default: all but kernels)",
         ),
     ):
         group.add_argument(flag, nargs="+", choices=list(choices), default=list(default), metavar="NAME", help=text)
@@ -81,6 +83,8 @@ def run(options: argparse.Namespace) -> Reply:
         raise AnvilError(
             f"--jobs is {options.jobs}, but a first image needs the machine to itself. Add `--parts steady host`."
         )
+    if options.cpu and KERNELS in options.parts:
+        raise AnvilError("The part `kernels` times a GPU. Leave it out, or --cpu.")
     comfyui = locate_comfyui(options.comfyui)
     if not options.cpu:
         require_gpu("--cpu --narrow tries the benchmark on ONNX Runtime.")

@@ -15,7 +15,14 @@ import safetensors.torch
 import torch
 
 from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
-from comfyui_tensorrt_anvil.benchmarks.contest.entries import CONTENDERS, ENGINES, PARTS, SUBJECTS, Settings
+from comfyui_tensorrt_anvil.benchmarks.contest.entries import (
+    CONTENDERS,
+    ENGINES,
+    KERNEL_KINDS,
+    PARTS,
+    SUBJECTS,
+    Settings,
+)
 from comfyui_tensorrt_anvil.benchmarks.contest.heat import ram_of
 from comfyui_tensorrt_anvil.benchmarks.contest.results import Results
 from comfyui_tensorrt_anvil.benchmarks.contest.turns import alone
@@ -129,6 +136,7 @@ def test_it_refuses_before_any_work(tmp_path):
     assert "cannot change a checkpoint" in bench(tmp_path, "--narrow", "--checkpoint", __file__)["error"]
     assert "There is no backend" in bench(tmp_path, "--cpu", "--backend", "other")["error"]
     assert "Only an engine" in bench(tmp_path, "--contenders", "pytorch", "--parts", "host")["error"]
+    assert "times a GPU" in bench(tmp_path, "--cpu", "--parts", "kernels")["error"]
     assert torch.cuda.is_available() or "finds no NVIDIA GPU" in bench(tmp_path)["error"]
     assert not list(tmp_path.iterdir())
 
@@ -160,6 +168,29 @@ def test_the_host_probe_separates_the_engine_and_refuses_pytorch(backend, route)
         assert (readings["synchronisations"], readings["waits"]) == ([0], [0])
     with pytest.raises(RuntimeError, match="No engine ran"):
         probed(TimeHost, model)
+
+
+@pytest.mark.gpu
+def test_the_kernel_probe_finds_each_kind_in_pytorch_and_in_an_engine(comfyui):
+    from comfyui_tensorrt_anvil.benchmarks.contest.probes import TimeKernels
+
+    for model in (load("sd15"), engine("sd15", "tensorrt_rtx")):
+        readings = probed(TimeKernels, model)["ui"]
+        assert all(readings[kind][0] > 0 for kind in KERNEL_KINDS)
+
+
+def test_kernels_are_told_apart_and_listed(comfyui, tmp_path):
+    from comfyui_tensorrt_anvil.benchmarks.contest.probes.kernels import kind_of
+
+    names = (
+        "cudnn_generated_fort_native_sm90_matMul_pointwise",
+        "_gemm_mha_v2",
+        "sm90_xmma_fprop_implicit_gemm_f16f16",
+        "triton_poi_fused__scaled_dot_product_flash_attention_convolution",
+    )
+    assert tuple(map(kind_of, names)) == KERNEL_KINDS
+    made_up_results(tmp_path, {}).record("sdxl", "load", "kernels", dict.fromkeys(KERNEL_KINDS, 0.002))
+    assert "in ms: products 2.0, attention 2.0, convolutions 2.0, rest 2.0." in (tmp_path / "table.md").read_text()
 
 
 def test_a_run_that_is_measured_once_and_then_kept(comfyui, tmp_path):

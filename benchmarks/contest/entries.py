@@ -14,12 +14,14 @@ CONTENDERS = {
 }
 EXPORTED, ENGINES = (LOAD, LOAD_RANGE), (LOAD, ACCELERATE, LOAD_RANGE)
 
-COLD, WARM, STEADY, HOST = "cold", "warm", "steady", "host"
+COLD, WARM, STEADY, HOST, KERNELS = "cold", "warm", "steady", "host", "kernels"
 PARTS = (COLD, WARM, STEADY, HOST)
+ALL_PARTS = (*PARTS, KERNELS)  # last, as the profiler may slow its process from then on
+KERNEL_KINDS = ("products", "attention", "convolutions", "rest")
 
 
 def parts_of(contender: str) -> tuple[str, ...]:
-    return tuple(part for part in PARTS if part != HOST or contender in ENGINES)
+    return tuple(part for part in ALL_PARTS if part != HOST or contender in ENGINES)
 
 
 @dataclass(frozen=True)

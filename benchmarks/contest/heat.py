@@ -18,7 +18,7 @@ from ..server import Outcome, Prompt, Server, running_server
 from ..vram import VramMeter, listed_vram
 from ..workbench import polling
 from . import graphs
-from .entries import COMPILE_GRAPH, EXPORTED, Settings, Subject
+from .entries import COMPILE_GRAPH, EXPORTED, KERNEL_KINDS, Settings, Subject
 from .turns import alone, family_of
 
 Figures = dict[str, Any]
@@ -89,6 +89,16 @@ class Heat(contextlib.ExitStack):
             "seconds_outside_engine": statistics.median(outside),
             **{name: int(found[name][0]) for name in ("synchronisations", "waits") if name in found},
         }
+
+    def kernels(self) -> Figures:
+        if not self._has_sampled:
+            self._first_image(_FEW_STEPS)
+        with self._alone():
+            found = self._probe("TimeKernels").outputs["sampler"]
+        seconds = {kind: found[kind][0] for kind in KERNEL_KINDS}
+        if not any(seconds.values()):
+            raise RuntimeError("PyTorch's profiler saw no kernel. It needs CUPTI, which this PyTorch may lack.")
+        return seconds
 
     def log(self) -> bytes:
         file = self._base / "server.log"

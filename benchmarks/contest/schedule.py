@@ -13,7 +13,7 @@ from pathlib import Path
 import aiohttp
 
 from ...runtime.cache import key_of
-from .entries import COLD, HOST, STEADY, WARM, Subject, parts_of
+from .entries import COLD, HOST, KERNELS, STEADY, WARM, Subject, parts_of
 from .heat import Heat, Venue
 from .results import Results
 
@@ -79,7 +79,7 @@ def _measure(heat: Heat, results: Results, name: str, contender: str, parts: Seq
                 figures, outputs = heat.steady()
                 results.keep_outputs(name, contender, outputs)
             else:
-                figures = {COLD: heat.cold, WARM: heat.warm, HOST: heat.host}[part]()
+                figures = {COLD: heat.cold, WARM: heat.warm, HOST: heat.host, KERNELS: heat.kernels}[part]()
         except (RuntimeError, ConnectionError, aiohttp.ClientError) as error:
             log = results.folder / f"{name}-{contender}.log"
             log.write_bytes(heat.log())

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from .entries import COLD, CONTENDERS, EXPORTED, PYTORCH, STEADY, WARM
+from .entries import COLD, CONTENDERS, EXPORTED, KERNEL_KINDS, KERNELS, PYTORCH, STEADY, WARM
 from .figures import Data, contender_title, figure, hardware, model_title, ratio, weights
 from .targets import targets
 
@@ -62,6 +62,9 @@ def _notes(data: Data, model: Data) -> Iterator[str]:
             )
         if (calls := figure(model, contender, STEADY, "calls_per_step") or 1) > 1:
             yield f"{title}: ComfyUI made {calls} calls for a step's rows, and their times are added up."
+        if figure(model, contender, KERNELS, KERNEL_KINDS[0]) is not None:
+            times = (f"{kind} {figure(model, contender, KERNELS, kind) * 1e3:.1f}" for kind in KERNEL_KINDS)
+            yield f"{title}: kernels in a call, in ms: {', '.join(times)}."
         for part, figures in model["contenders"][contender].items():
             if "failed" in figures:
                 yield f"{title}: **{part} failed.** {figures['failed']}"

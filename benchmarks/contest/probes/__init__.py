@@ -3,5 +3,6 @@
 from .cuda_graph import CompileInCudaGraph
 from .denoiser import TimeDenoiser
 from .host import TimeHost
+from .kernels import TimeKernels
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (CompileInCudaGraph, TimeDenoiser, TimeHost)}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (CompileInCudaGraph, TimeDenoiser, TimeHost, TimeKernels)}
