@@ -18,7 +18,7 @@ from ..runtime.engine import Backend, PieceJob, Plan, Shape, ShapeRange
 from ..runtime.errors import BackendError
 from ..runtime.progress import OnProgress, part_of
 from .cut_choice import ATTENTION, PRODUCTS, PYTORCH, Work, may_cut, pytorch_is_faster
-from .cutting import Cut, cut_evenly, cuts_at_attention
+from .cutting import Cut, Piece, cut_evenly, cuts_at_attention
 from .filter_products import usual_share, with_filter_products
 from .graph import GraphSpec
 from .light_pieces import lightest_pieces
@@ -202,9 +202,11 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
         else:
             plan |= {WEIGHT + name: constants[name] for name in read.values()}
 
+    has_filter_products = program.is_even and recipe.spec.dtype in backend.tokens_first_in
     jobs = [
         PieceJob(
-            *piece,
+            _graph_of(piece, inside[index], recipe.spec) if has_filter_products else piece.onnx,
+            piece.shapes,
             constants={own: constants[name] for own, name in inside[index].items()},
             refittable=[own for own, name in inside[index].items() if name in recipe.refittable],
             tuned=[_tuned(piece.shapes)] if index in to_tune else [],
@@ -223,6 +225,11 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
     for index, part in {**built, **cut.in_pytorch}.items():
         plan |= {piece_prefix(index) + name: tensor for name, tensor in part.items()}
     return plan
+
+
+def _graph_of(piece: Piece, constants: Collection[str], spec: GraphSpec) -> bytes:
+    """With filter products. A twin has only its tuned size to be judged at."""
+    return with_filter_products(piece.onnx, piece.shapes, constants, usual_share(spec) if piece.shapes else 1)
 
 
 def _is_unet(spec: GraphSpec) -> bool:

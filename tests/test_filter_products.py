@@ -8,7 +8,7 @@ import torch
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_lora, weight_shapes
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.export import filter_products
+from comfyui_tensorrt_anvil.export import filter_products, planning
 from comfyui_tensorrt_anvil.export.filter_products import usual_share, with_filter_products
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
 from comfyui_tensorrt_anvil.runtime.engine import ShapeRange
@@ -53,6 +53,22 @@ def test_constant_filters_go_only_in_parts_and_take_a_lora(backend, rewritten, l
     assert_differs(assert_same_picture(with_lora(fast, lora), with_lora(model, lora)), base)
     assert torch.equal(sample(fast), base)
     assert set(rewritten) == {4} and "the engine failed" not in log.text
+
+
+def test_even_pieces_are_judged_at_the_usual_size_and_their_twins_at_their_own(
+    backend, in_three_pieces, empty_cache, monkeypatch, log
+):
+    shares = []
+    monkeypatch.setattr(planning.Recipe, "profiles_beside", lambda *given: 6)
+    monkeypatch.setattr(OnnxRuntimeBackend, "favours_fixed_shapes", True)
+    monkeypatch.setattr(
+        planning, "with_filter_products", lambda *given: shares.append(given[-1]) or with_filter_products(*given)
+    )
+    model = load("sdxl")
+    fast = accelerate(model, backend, on_unsupported="error")
+    assert_same_picture(fast, model, width=256, height=256)
+    assert_same_picture(fast, model, width=104, height=136, batch=3)
+    assert shares == [1 / 16] * 3 + [1] * 3 and "the engine failed" not in log.text
 
 
 @pytest.mark.gpu

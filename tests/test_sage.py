@@ -3,12 +3,13 @@
 import pytest
 import torch
 from comfy.cli_args import args
+from comfy.ldm.modules.attention import attention_sage
 
 from comfyui_tensorrt_anvil.export import cutting
 from comfyui_tensorrt_anvil.export.verify import relative_error
 from comfyui_tensorrt_anvil.runtime.cut_program import Attend
 
-from support import accelerate, assert_same_picture, calls, engine, load, sample, unique
+from support import accelerate, assert_matches, assert_same_picture, calls, engine, load, sample, unique
 from support.graphs import program_of
 
 ATTEMPT, NOTICE = "Error running sage attention", "this engine has its own, exact attention"
@@ -60,8 +61,13 @@ def test_the_flag_asks_for_a_cut_whose_attention_is_sages_outside_any_cuda_graph
 
     replay, replays = torch.cuda.CUDAGraph.replay, []
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
-    with_sage = assert_same_picture(fast, load("flux"))
+    with_sage = sample(fast)
     assert not replays and ATTEMPT not in log.text and NOTICE not in log.text
+    # PyTorch chose its attention at import, before the flag was set.
+    model = load("flux").clone()
+    options = model.model_options["transformer_options"]
+    options["optimized_attention_override"] = lambda chosen, *given, **named: attention_sage(*given, **named)
+    assert_matches(with_sage, sample(model), model)
 
     monkeypatch.setattr(args, "use_sage_attention", False)
     exact = sample(engine("flux", "tensorrt_rtx", filename_prefix=unique("exact")))
