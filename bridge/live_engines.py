@@ -98,7 +98,7 @@ class EngineFamily:
             name: torch.empty(weight.shape, dtype=weight.dtype, device=META) for name, weight in weights.items()
         }
         network = network_key(architecture, twin, dtype, self._layout)
-        self._key = key_of(network, backend.built_with, shapes, cut_settings(), PLANNING_VERSION)
+        self._key = key_of(network, backend.built_with, shapes, cut_settings(architecture), PLANNING_VERSION)
 
     def suits(self, manifest: Manifest, size: Size, control: bool) -> bool:
         rows_suit = self._shapes == ANY or size.rows == manifest.profile.opt.rows

@@ -57,7 +57,7 @@ def export_bundle(
         announce(patching.report(len(patched)))
     identity = key_of(
         spec.key, spec.fp8, spec.profile.to_json(), weight_mode, backend.built_with, digests, patched, description,
-        model_digests, cut_settings(),
+        model_digests, cut_settings(spec.architecture),
     )  # fmt: skip
     if widened := [name for name in weights if sources[name].is_fp8 and not spec.fp8]:
         count = sum(spec.weights[name].numel() for name in widened)

@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import comfy.model_management
 import torch
 
+from ..arch.base import Architecture
 from ..runtime.cache import DiskCache, key_of
 from ..runtime.cuda_graphs import captured
 from ..runtime.dtypes import ONNX_TYPES
@@ -18,6 +18,7 @@ from ..runtime.errors import AnvilError
 from ..runtime.ort_backend import ONNXRUNTIME
 from ..runtime.progress import ignore_progress
 from ..runtime.pytorch_steps import attend
+from .sage import sage_asks_for_a_cut
 
 logger = logging.getLogger(__name__)
 
@@ -63,8 +64,8 @@ PRODUCTS = Work(
 )
 
 
-def cut_settings() -> tuple[str, ...]:
-    return ATTENTION.setting, PRODUCTS.setting, *["sage"] * comfy.model_management.sage_attention_enabled()
+def cut_settings(architecture: Architecture) -> tuple[str, ...]:
+    return ATTENTION.setting, PRODUCTS.setting, *["sage"] * sage_asks_for_a_cut(architecture)
 
 
 def may_cut(backend: Backend, work: Work = ATTENTION) -> bool:

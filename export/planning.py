@@ -23,7 +23,7 @@ from .filter_products import usual_share, with_filter_products
 from .graph import GraphSpec
 from .light_pieces import lightest_pieces
 from .resources import needs_of_build, require_room
-from .sage import uses_sage
+from .sage import sage_asks_for_a_cut
 from .tokens_first import with_tokens_first
 from .twin import block_matrices
 from .verify import Verdict
@@ -156,7 +156,9 @@ def _good_forms(backend: Backend, recipe: Recipe, tunes: bool, cache: DiskCache)
     for taken_over, find in choices:
         try:
             form = find()
-            in_doubt = [work for work in taken_over if work is not ATTENTION or not uses_sage(spec.architecture)]
+            in_doubt = [
+                work for work in taken_over if work is not ATTENTION or not sage_asks_for_a_cut(spec.architecture)
+            ]
             is_faster = form and all(pytorch_is_faster(work, backend, spec.dtype, cache) for work in in_doubt)
         except Exception:  # an undeclared network may hold any op, and the measurement may not fit in VRAM
             logger.warning("TensorRT Anvil could not cut this graph, and goes on without that cut.", exc_info=True)

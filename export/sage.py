@@ -14,15 +14,20 @@ _NOTICE = (
 )
 
 
-def uses_sage(architecture: Architecture) -> bool:
-    """An undeclared network may have attention that it keeps from SageAttention."""
-    return comfy.model_management.sage_attention_enabled() and not isinstance(architecture, Undeclared)
+def sage_asks_for_a_cut(architecture: Architecture) -> bool:
+    """Only of a transformer. VRAM does not allow a UNet's pieces."""
+    return _uses_sage(architecture) and architecture.takes_fp8
 
 
 def follow_sage_flag(architecture: Architecture, engine: Engine) -> str:
     """Returns a notice if the engine cannot."""
-    follows = uses_sage(architecture) and engine.attend_with(_attend)
+    follows = _uses_sage(architecture) and engine.attend_with(_attend)
     return _NOTICE if comfy.model_management.sage_attention_enabled() and not follows else ""
+
+
+def _uses_sage(architecture: Architecture) -> bool:
+    """An undeclared network may have attention that it keeps from SageAttention."""
+    return comfy.model_management.sage_attention_enabled() and not isinstance(architecture, Undeclared)
 
 
 def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None) -> torch.Tensor:

@@ -162,6 +162,7 @@ class CutEngine(Engine):
         if self._attends and attention is not self._foreign_attention:
             self._drop_workspace()
             self._foreign_attention = attention
+            logger.info("TensorRT Anvil: the engine uses the attention of ComfyUI's flags, and so no CUDA graph.")
         return self._attends
 
     def run(self, inputs: Inputs) -> torch.Tensor:

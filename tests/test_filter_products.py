@@ -45,10 +45,14 @@ def test_input_filters_give_the_same_picture_from_one_pixel_on(backend, empty_ca
     assert set(rewritten) == {1, 4} and "the engine failed" not in log.text
 
 
-def test_constant_filters_go_only_in_parts_and_take_a_lora(backend, rewritten, log):
-    model, fast = load("sd15"), engine("sd15", backend, filename_prefix=unique("products"))
-    shapes = weight_shapes("sd15")
-    lowest = [name for name, shape in shapes.items() if shape[::2] == (256, 3)]
+@pytest.mark.parametrize("kind", ["sd15", "sdxl"], ids=["whole", "even"])
+def test_constant_filters_go_only_in_parts_and_take_a_lora(backend, rewritten, log, request, kind):
+    if kind == "sdxl":
+        request.getfixturevalue("in_three_pieces")
+    model, shapes = load(kind), weight_shapes(kind)
+    fast = engine(kind, backend, filename_prefix=unique("products"), min_width=64, min_height=64)
+    assert ("program" in fast.engine.bundle.section("plan")) == (kind == "sdxl")
+    lowest = [name for name, shape in shapes.items() if shape[2:] == (3, 3) and name.startswith("middle_block")]
     base, lora = assert_same_picture(fast, model), lora_file(random_lora(shapes, lowest, rank=4, seed=1))
     assert_differs(assert_same_picture(with_lora(fast, lora), with_lora(model, lora)), base)
     assert torch.equal(sample(fast), base)
@@ -56,19 +60,22 @@ def test_constant_filters_go_only_in_parts_and_take_a_lora(backend, rewritten, l
 
 
 def test_even_pieces_are_judged_at_the_usual_size_and_their_twins_at_their_own(
-    backend, in_three_pieces, empty_cache, monkeypatch, log
+    in_three_pieces, empty_cache, monkeypatch, log
 ):
-    shares = []
+    build, spreads = OnnxRuntimeBackend.build, []
+
+    def counting(own, graph, *rest):
+        spreads.append(sum(node.output[0].endswith("/spread") for node in onnx.load_from_string(graph).graph.node))
+        return build(own, graph, *rest)
+
     monkeypatch.setattr(planning.Recipe, "profiles_beside", lambda *given: 6)
     monkeypatch.setattr(OnnxRuntimeBackend, "favours_fixed_shapes", True)
-    monkeypatch.setattr(
-        planning, "with_filter_products", lambda *given: shares.append(given[-1]) or with_filter_products(*given)
-    )
+    monkeypatch.setattr(OnnxRuntimeBackend, "build", counting)
     model = load("sdxl")
-    fast = accelerate(model, backend, on_unsupported="error")
+    fast = accelerate(model, "onnxruntime", on_unsupported="error")
     assert_same_picture(fast, model, width=256, height=256)
     assert_same_picture(fast, model, width=104, height=136, batch=3)
-    assert shares == [1 / 16] * 3 + [1] * 3 and "the engine failed" not in log.text
+    assert list(map(bool, spreads)) == [True] * 3 + [False] * 3 and "the engine failed" not in log.text
 
 
 @pytest.mark.gpu

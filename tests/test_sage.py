@@ -9,7 +9,7 @@ from comfyui_tensorrt_anvil.export import cutting
 from comfyui_tensorrt_anvil.export.verify import relative_error
 from comfyui_tensorrt_anvil.runtime.cut_program import Attend
 
-from support import accelerate, assert_matches, assert_same_picture, calls, engine, load, sample, unique
+from support import accelerate, assert_matches, assert_same_picture, calls, engine, export, load, sample, unique
 from support.graphs import program_of
 
 ATTEMPT, NOTICE = "Error running sage attention", "this engine has its own, exact attention"
@@ -30,6 +30,7 @@ def test_a_cut_engine_calls_it_at_each_attention_only_under_the_flag(cut, monkey
     assert_same_picture(fast, model, steps=2, cfg=1.0)
     attentions = sum(isinstance(step, Attend) for step in program_of(fast).steps)
     assert log.text.count(ATTEMPT) == 2 * attentions > 0 and NOTICE not in log.text
+    assert log.text.count("uses the attention of ComfyUI's flags") == 1
 
     log.clear()
     accelerated = accelerate(model, "onnxruntime", on_unsupported="error")
@@ -37,14 +38,16 @@ def test_a_cut_engine_calls_it_at_each_attention_only_under_the_flag(cut, monkey
     assert log.text.count(ATTEMPT) == calls(accelerated)[0] * attentions > 0 and NOTICE not in log.text
 
 
-def test_a_whole_engine_says_once_that_it_goes_without(comfyui, monkeypatch, log):
+def test_a_unet_keeps_its_engine_and_says_once_that_it_goes_without(comfyui, monkeypatch, log):
     model = load("sd15")
-    routes = engine("sd15", "onnxruntime"), accelerate(model, "onnxruntime")
+    name = export(model, "onnxruntime")
+    sample(accelerate(model, "onnxruntime"))
     monkeypatch.setattr(args, "use_sage_attention", True)
-    for fast in routes:
+    assert export(model, "onnxruntime") == name
+    for fast in (engine("sd15", "onnxruntime"), accelerate(model, "onnxruntime")):
         log.clear()
         sample(fast)
-        assert log.text.count(NOTICE) == 1 and ATTEMPT not in log.text
+        assert log.text.count(NOTICE) == 1 and ATTEMPT not in log.text and "Building an engine" not in log.text
 
 
 @pytest.mark.gpu
