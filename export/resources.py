@@ -14,6 +14,7 @@ import torch
 
 from ..runtime.errors import ShortageError
 from ..runtime.files import remove_abandoned, try_writing
+from ..runtime.free_ram import free_ram
 
 _GB = 10**9
 # Lower bounds, so that nothing that could fit is refused: the exporter's RAM, and the kernels' and activations' VRAM.
@@ -56,7 +57,7 @@ def require_room(needs: Needs, device: torch.device, folder: Path, name: str = "
     existing = next(filter(os.path.exists, (folder, *folder.absolute().parents)), None)
     disk = shutil.disk_usage(existing).free if existing else 0
     # Swap makes a build slow, but lets it finish.
-    ram = psutil.virtual_memory().available + _free_swap()
+    ram = free_ram() + _free_swap()
     resources = [("RAM", needs.ram, ram), (f"disk space in {folder}", needs.disk, disk)]
     if device.type == "cuda":
         resources.append(("VRAM", needs.vram, comfy.model_management.get_free_memory(device)))

@@ -19,6 +19,7 @@ import torch
 from .cache import DiskCache
 from .engine import PieceJob, Plan
 from .files import workshop_in
+from .free_ram import free_ram
 from .progress import OnProgress
 
 logger = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ def built_apart(
 
 def processes_that_fit(device: torch.device, constant_bytes: int) -> int:
     ram = _PROCESS_RAM + _COPIES_IN_RAM * constant_bytes
-    fitting = [psutil.cpu_count() or 1, psutil.virtual_memory().available // ram]
+    fitting = [psutil.cpu_count() or 1, free_ram() // ram]
     if device.type == "cuda":
         fitting.append(torch.cuda.mem_get_info(device)[0] // (_PROCESS_VRAM + constant_bytes))
     return int(min(fitting))
