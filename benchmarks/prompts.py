@@ -45,3 +45,9 @@ def sampling(
         ),
         "save": node("SaveLatent", samples=("sampler", 0), filename_prefix="latents/anvil"),
     }
+
+
+def with_frames(graph: Prompt, frames: int) -> Prompt:
+    """A graph from `sampling` for a clip, if that is more than one frame."""
+    clip = node("EmptyHunyuanLatentVideo", length=frames, **graph["latent"]["inputs"])
+    return {**graph, "latent": clip} if frames > 1 else graph

@@ -93,10 +93,8 @@ def _readings(bench: Workbench, model: Prompt, pictures: Sequence[Picture]) -> I
 
 def _sampling(picture: Picture, seed: int, steps: int = _STEPS, control_ends: float = 0.6) -> Prompt:
     """The ControlNet ends early by default, so that there are steps without control too."""
-    graph = prompts.sampling("model", picture.pixels, picture.pixels, seed, steps)
+    graph = prompts.with_frames(prompts.sampling("model", picture.pixels, picture.pixels, seed, steps), picture.frames)
     graph["latent"]["inputs"]["batch_size"] = picture.batch
-    if picture.frames > 1:
-        graph["latent"] = node("EmptyHunyuanLatentVideo", length=picture.frames, **graph["latent"]["inputs"])
     if picture.has_control:
         graph["controlnet"] = node("ControlNetLoader", control_net_name=_CONTROLNET)
         graph["hint"] = node("EmptyImage", width=picture.pixels, height=picture.pixels, batch_size=1, color=0x808080)

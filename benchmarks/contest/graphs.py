@@ -33,9 +33,7 @@ def model(contender: str, checkpoint: str, engine_name: str, chosen: Settings) -
 def sampling(subject: Subject, seed: int, steps: int) -> Prompt:
     graph = prompts.sampling("model", subject.width, subject.height, seed, steps, (subject.tokens, subject.tokens))
     graph["sampler"]["inputs"]["cfg"] = subject.cfg
-    if subject.frames > 1:
-        graph["latent"] = node("EmptyHunyuanLatentVideo", length=subject.frames, **graph["latent"]["inputs"])
-    return graph
+    return prompts.with_frames(graph, subject.frames)
 
 
 def probing(probe: str, subject: Subject, calls: int) -> Prompt:
