@@ -62,6 +62,7 @@ class LoadedEngine:
         )
         matrices = (tensor for tensor in bundle.section("bound").values() if tensor.ndim == 2)
         self._least_bytes = self.size_bytes - sum(matrix.nbytes for matrix in matrices)
+        self._placeholders = {name: weight for name, weight in weights.items() if isinstance(weight, Placeholder)}
         self.watch = ModuleWatch(blueprint_of(network), weights.items())
         self._portions = Portions()
         self.resident: PatchedEngine | None = None
@@ -87,7 +88,7 @@ class LoadedEngine:
                 )
         except BackendError as error:
             raise BackendError(f"Could not load {self.bundle.path}. {error}") from error
-        outside = {name: Placeholder.of(name, weight) for name, weight in self.resident.outside.items()}
+        outside = {name: self._placeholders[name].with_values(weight) for name, weight in self.resident.outside.items()}
         lent = {**weights_of(network), **outside}
         self._lending.enter_context(borrowing(network, lent.__getitem__))
         self._patching = WeightPatcher(device)

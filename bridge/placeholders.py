@@ -25,12 +25,19 @@ class Placeholder(torch.Tensor):
     """Stands for a bundle's weight. A write to it would never reach the engine, or would be undone by unloading."""
 
     weight_name: str
+    lent_for: "Placeholder"
 
     @classmethod
     def of(cls, name: str, tensor: torch.Tensor) -> "Placeholder":
         placeholder = tensor.as_subclass(cls)
         placeholder.weight_name = name
         return placeholder
+
+    def with_values(self, values: torch.Tensor) -> torch.Tensor:
+        """What layers read in this one's place. A node that reads it and later puts it back has changed nothing."""
+        lent = self.of(self.weight_name, values)
+        lent.lent_for = self
+        return torch.nn.Parameter(lent, False) if isinstance(self, torch.nn.Parameter) else lent
 
     @property
     def data(self) -> torch.Tensor:

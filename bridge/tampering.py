@@ -51,7 +51,7 @@ class ModuleWatch:
         for name, module in modules.items():
             changes.extend(self._changes_to(name, module, methods_of))
         if self._placeholders:
-            found = weights_of(network)
+            found = {name: getattr(weight, "lent_for", weight) for name, weight in weights_of(network).items()}
             changes += [
                 f"the change to '{name}'" for name, own in self._placeholders.items() if found.get(name) is not own
             ]

@@ -171,3 +171,20 @@ def test_a_method_is_noticed_after_the_modules_were_compared_anew_during_a_call(
     seen.clear()
     assert_matches(actual, sample(model), model)
     assert calls(fast) == (2, 1)
+
+
+@pytest.mark.parametrize("unloads", [False, True])
+@pytest.mark.parametrize(("kind", "section"), [("sd3", "bound"), ("anima", "bound"), ("anima", "outside")])
+def test_load_runs_again_once_a_replaced_weight_is_put_back(comfyui, kind, section, unloads):
+    fast = engine(kind, "onnxruntime")
+    expected = sample(fast)
+    path, _, key = next(iter(fast.engine.bundle.section(section))).rpartition(".")
+    layer = fast.model.diffusion_model.get_submodule(path)
+    own = getattr(layer, key)
+    setattr(layer, key, torch.nn.Parameter(torch.ones(4)) if key in layer._parameters else torch.ones(4))
+    with pytest.raises(UnsupportedError, match=f"the change to '{path}.?{key}'"):
+        sample(fast)
+    if unloads:
+        comfy.model_management.unload_all_models()
+    setattr(layer, key, own)
+    assert torch.equal(sample(fast), expected)
