@@ -68,9 +68,13 @@ def affordable_profiles(weight_bytes: int, scratch_bytes: int = 0) -> int:
     return int((_PROFILES_SHARE * (weight_bytes + _BESIDE_WEIGHTS) - scratch_bytes) / _PROFILE_BYTES)
 
 
-def is_tuned(spec: GraphSpec, backend: Backend) -> bool:
-    """Whether the tuned size gets kernels of its own. A UNet's prompt reaches few of its layers."""
-    tuned, axes = spec.profile.opt, set(spec.profile.ranged_axes) - ({"tokens"} if _is_unet(spec) else set())
+def is_tuned(spec: GraphSpec, backend: Backend, is_whole_export: bool = False) -> bool:
+    """Whether the tuned size gets kernels of its own.
+
+    A UNet's prompt reaches few of its layers, so that range alone repays only one profile, in an engine that is kept.
+    """
+    ignored = {"tokens"} if _is_unet(spec) and not is_whole_export else set()
+    tuned, axes = spec.profile.opt, set(spec.profile.ranged_axes) - ignored
     return backend.favours_fixed_shapes and bool(axes) and tuned.width * tuned.height >= _LEAST_TUNED_PIXELS
 
 
@@ -89,7 +93,8 @@ def build_plan(
         if isinstance(form, Cut):
             build = functools.partial(_build_pieces, backend, recipe, form, on_progress)
             return tuned_if_right(build, check, tunes and bool(pieces_to_tune(recipe, form)))
-        return tuned_if_right(functools.partial(_build_whole, backend, form, on_progress), check, tunes)
+        build = functools.partial(_build_whole, backend, form, on_progress)
+        return tuned_if_right(build, check, is_tuned(recipe.spec, backend, is_whole_export=bool(recipe.constants)))
 
     for form in _good_forms(backend, recipe, tunes, cache):
         try:

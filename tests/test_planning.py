@@ -28,7 +28,7 @@ from comfyui_tensorrt_anvil.runtime.portions import Portions
 from comfyui_tensorrt_anvil.runtime.profile import Profile, Size
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
-from support import RANGED, accelerate, assert_differs, assert_same_picture, engine, load, sample, unique
+from support import RANGED, accelerate, assert_differs, assert_same_picture, engine, load, prompt, sample, unique
 from support.adapters import convolutions, kohya, lora_file, with_lora
 from support.controls import controlled, controlnet_for
 from support.graphs import program_of, spec_for
@@ -170,11 +170,27 @@ def test_a_program_that_does_not_mention_kernels_shares_them():
     assert Program.from_tensor(program._replace(own_kernels=True).to_tensor()).graph_key_of(1, "key") == "key/1"
 
 
-def test_a_unet_is_tuned_only_for_a_range_of_more_than_prompts(wrong_when_tuned):
+def test_a_unet_in_pieces_is_tuned_only_for_a_range_of_more_than_prompts(wrong_when_tuned):
     spec, backend = spec_for(load("sdxl"), torch.float32), OnnxRuntimeBackend(torch.device("cpu"))
     tuned = spec.profile.opt
     for low, wanted in ((tuned._replace(tokens=1), False), (tuned._replace(width=64), True), (tuned, False)):
         assert is_tuned(dataclasses.replace(spec, profile=Profile(low, tuned, tuned)), backend) == wanted
+
+
+@pytest.mark.full_on_gpu
+def test_a_whole_unet_of_one_size_is_tuned_if_exported_and_not_if_accelerated(backend, empty_cache, monkeypatch, log):
+    monkeypatch.setattr(planning, "_LEAST_TUNED_PIXELS", 0)
+    monkeypatch.setattr(OnnxRuntimeBackend, "favours_fixed_shapes", True)
+    build, tuned = planning._build_whole, []
+    monkeypatch.setattr(planning, "_build_whole", lambda *given: tuned.append(given[-1]) or build(*given))
+    model, lora = load("sd15"), lora_file(convolutions("sd15"))
+    fast = engine("sd15", backend, filename_prefix=unique("one-size"))
+    base = assert_same_picture(fast, model)
+    for tokens in (154, 77):  # a refit must reach the general kernels and the tuned ones
+        changed = assert_same_picture(with_lora(fast, lora), with_lora(model, lora), positive=prompt(model, 1, tokens))
+        assert_differs(changed, base)
+    assert_same_picture(accelerate(model, backend, on_unsupported="error", shapes="exact"), model)
+    assert tuned == [True, False]
 
 
 def test_a_unet_leaves_room_for_its_scratch(comfyui, monkeypatch):
