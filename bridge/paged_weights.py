@@ -1,5 +1,6 @@
 """Weights under dynamic VRAM, whose patched copies live in pages that ComfyUI may evict unless they are pinned."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,6 +32,7 @@ class Pages:
         self._pinned: list[Span] = []
         for space, address, size in self._spans:  # each space's highest comes last
             space.set_watermark_limit(address + size - space.base_addr)
+            space.free_memory = functools.partial(_give_way, space)
 
     def pin(self) -> bool:
         """False if a page cannot be had, or has been evicted since the first time."""
@@ -52,4 +54,12 @@ class Pages:
     def close(self) -> None:
         self.unpin()
         while self._spans:
-            self._spans.pop()[0].set_watermark_limit(0)
+            space = self._spans.pop()[0]
+            space.set_watermark_limit(0)
+            space.__dict__.pop("free_memory", None)
+
+
+def _give_way(space: Any, size: int) -> int:
+    """To ComfyUI's request to offload this model. If no page went, it would unpatch the small weights instead."""
+    space.set_watermark_limit(0)
+    return int(type(space).free_memory(space, size))

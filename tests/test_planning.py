@@ -178,7 +178,7 @@ def test_a_unet_in_pieces_is_tuned_only_for_a_range_of_more_than_prompts(wrong_w
 
 
 @pytest.mark.full_on_gpu
-def test_a_whole_unet_of_one_size_is_tuned_if_exported_and_not_if_accelerated(backend, empty_cache, monkeypatch, log):
+def test_a_whole_unet_of_one_size_is_tuned_if_exported_and_not_if_accelerated(backend, empty_cache, monkeypatch):
     monkeypatch.setattr(planning, "_LEAST_TUNED_PIXELS", 0)
     monkeypatch.setattr(OnnxRuntimeBackend, "favours_fixed_shapes", True)
     build, tuned = planning._build_whole, []

@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from comfyui_tensorrt_anvil.benchmarks import prompts
 from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
@@ -16,7 +17,7 @@ from comfyui_tensorrt_anvil.benchmarks.server import running_server
 from comfyui_tensorrt_anvil.export.verify import relative_error
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
 
-from support import SIDE, TOLERANCE, assert_differs, checkpoint, load, meddling_node
+from support import SIDE, TOLERANCE, assert_differs, checkpoint, evicting_node, load, meddling_node
 from support.adapters import convolutions, kohya, norm_diffs
 
 
@@ -149,6 +150,64 @@ def test_accelerate_follows_pytorch_when_weights_and_layers_are_changed_directly
                 assert_differs(expected, untouched)
         actual, outcome = picture(server, graph, "fast")
         assert relative_error(actual, untouched) < tolerance and "and 0 in PyTorch" in outcome.texts["fast"][-1]
+
+
+def accelerated_behind_a_lora(name):
+    return {
+        "loader": prompts.unet_loader(name),
+        "lora": lora("loader", 1),
+        "fast": node("AnvilAccelerate", model=("lora", 0)),
+    }
+
+
+def assert_calls_on_the_engine(outcome, count):
+    """Of four. The others must have run in PyTorch for lack of VRAM."""
+    said = outcome.texts["fast"][-1]
+    assert said.startswith(f"{count} calls ran on") and f"and {4 - count} in PyTorch" in said
+    assert ("not all in VRAM" in said) == (count < 4)
+
+
+@pytest.mark.parametrize("flags", [("--cpu",), pytest.param((), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+@pytest.mark.full
+def test_accelerate_keeps_its_lora_when_the_models_vram_is_taken_away(comfyui, tmp_path, flags):
+    name, tolerance = install(tmp_path, "sd15")
+    (tmp_path / "custom_nodes").mkdir()
+    shutil.copy(evicting_node.__file__, tmp_path / "custom_nodes")
+    graph = accelerated_behind_a_lora(name)
+    cases = [("offload_half", 1, 1)]  # the event, the calls before it, and those on the engine in all
+    if not flags:
+        cases += [("evict", 0, 0), ("evict", 1, 1), ("evict_and_allow_back", 2, 4)]
+
+    with running_server(tmp_path, flags) as server:
+        assert ("DynamicVRAM support detected and enabled" in server.log()) == (not flags)
+        expected, _ = picture(server, graph, "lora")
+        assert_differs(expected, picture(server, graph, "loader")[0])
+        for event, after_calls, on_engine in cases:
+            notices = server.log().count("not all in VRAM")
+            evicting = node("Evict", model=("fast", 0), event=event, after_calls=after_calls)
+            actual, outcome = picture(server, {**graph, "model": evicting})
+            assert relative_error(actual, expected) < tolerance, event
+            assert_calls_on_the_engine(outcome, on_engine)
+            assert server.log().count("not all in VRAM") - notices == (on_engine < 4)
+
+        if flags:  # only dynamic VRAM takes its weights back by itself
+            server.request("/free", {"unload_models": True})
+        actual, outcome = picture(server, graph, "fast")
+        assert relative_error(actual, expected) < tolerance
+        assert_calls_on_the_engine(outcome, 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_accelerate_runs_in_pytorch_if_dynamic_vram_has_no_room_for_the_weights(comfyui, tmp_path):
+    name, tolerance = install(tmp_path, "sd15")
+    graph, all_vram = accelerated_behind_a_lora(name), torch.cuda.mem_get_info()[1] / 2**30
+    with running_server(tmp_path, ["--reserve-vram", str(all_vram)]) as server:
+        assert "DynamicVRAM support detected and enabled" in server.log()
+        actual, outcome = picture(server, graph, "fast")
+        assert_calls_on_the_engine(outcome, 0)
+        assert relative_error(actual, picture(server, graph, "lora")[0]) < tolerance
+        assert_differs(actual, picture(server, graph, "loader")[0])
 
 
 def test_the_cancel_button_stops_an_export_and_a_deleted_engine_is_made_again(comfyui, tmp_path, empty_cache):
