@@ -25,10 +25,11 @@ class Picture(NamedTuple):
     frames: int
     batch: int
     has_control: bool
+    has_pag: bool  # its extra pass runs in PyTorch, between the engine's calls
 
     def __str__(self) -> str:
         frames, batch = f"f{self.frames}" * (self.frames > 1), f":{self.batch}" * (self.batch > 1)
-        return f"{self.pixels}{frames}{batch}{'+control' * self.has_control}"
+        return f"{self.pixels}{frames}{batch}{'+control' * self.has_control}{'+pag' * self.has_pag}"
 
 
 class Reading(NamedTuple):
@@ -48,7 +49,8 @@ def main(arguments: list[str]) -> int:
         "pictures",
         nargs="+",
         type=_picture,
-        help="sides in pixels, in order; 1024:4+control is a batch of 4 with a random ControlNet, 480f33 has 33 frames",
+        help="sides in pixels, in order; 1024:4+control is a batch of 4 with a random ControlNet, 480f33 has 33 "
+        "frames, and 1024+pag has perturbed-attention guidance",
     )
     parser.add_argument("--shapes", choices=("any", "exact"), default="any", help="AnvilAccelerate's setting")
     options = parser.parse_args(arguments)
@@ -64,6 +66,8 @@ def main(arguments: list[str]) -> int:
             save(weights, bench.base / "models" / "controlnet" / _CONTROLNET)
         models = [graphs.model(each, bench.checkpoint.name, "", Settings()) for each in (PYTORCH, ACCELERATE)]
         models[1]["model"]["inputs"]["shapes"] = options.shapes
+        if any(picture.has_pag for picture in options.pictures):
+            models[1]["model"]["inputs"]["on_unsupported"] = "pytorch"
         expected, actual = (list(_readings(bench, model, options.pictures)) for model in models)
     print(f"Picture; for ComfyUI, then the engine: peak VRAM of two samplers, time of {_TIMED_STEPS} steps; error")
     for picture, plain, fast in zip(options.pictures, expected, actual, strict=True):
@@ -72,9 +76,9 @@ def main(arguments: list[str]) -> int:
 
 
 def _picture(text: str) -> Picture:
-    if not (found := re.fullmatch(r"([1-9]\d*)(?:f([1-9]\d*))?(?::([1-9]\d*))?(\+control)?", text)):
-        raise argparse.ArgumentTypeError(f"'{text}' is not a picture, such as 1024, 480f33, 1024:4 or 1024+control")
-    return Picture(int(found[1]), int(found[2] or 1), int(found[3] or 1), bool(found[4]))
+    if not (found := re.fullmatch(r"([1-9]\d*)(?:f([1-9]\d*))?(?::([1-9]\d*))?(\+control)?(\+pag)?", text)):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a picture, such as 1024, 480f33, 1024:4+control or 1024+pag")
+    return Picture(int(found[1]), int(found[2] or 1), int(found[3] or 1), bool(found[4]), bool(found[5]))
 
 
 def _readings(bench: Workbench, model: Prompt, pictures: Sequence[Picture]) -> Iterator[Reading]:
@@ -86,6 +90,8 @@ def _readings(bench: Workbench, model: Prompt, pictures: Sequence[Picture]) -> I
                 with polling(lambda: meter.read(server.process.pid)) as readings:
                     outcome = server.run({**model, **_sampling(picture, seed)})
                 peaks.append(max(readings))
+                if (said := outcome.texts.get("model", [""])[-1]).startswith("0 calls"):
+                    raise SystemExit(f"No engine ran for {picture}, so its figures would be PyTorch's: {said}")
             timed = [server.run({**model, **_sampling(picture, seed, _TIMED_STEPS, 1.0)}) for seed in (2, 3, 4)]
             seconds = statistics.median(each.seconds["sampler"] for each in timed)
             yield Reading(peaks[0], peaks[1], seconds, server.latent(outcome))
@@ -95,6 +101,9 @@ def _sampling(picture: Picture, seed: int, steps: int = _STEPS, control_ends: fl
     """The ControlNet ends early by default, so that there are steps without control too."""
     graph = prompts.with_frames(prompts.sampling("model", picture.pixels, picture.pixels, seed, steps), picture.frames)
     graph["latent"]["inputs"]["batch_size"] = picture.batch
+    if picture.has_pag:
+        graph["pag"] = node("PerturbedAttentionGuidance", model=("model", 0), scale=3.0)
+        graph["sampler"]["inputs"]["model"] = ("pag", 0)
     if picture.has_control:
         graph["controlnet"] = node("ControlNetLoader", control_net_name=_CONTROLNET)
         graph["hint"] = node("EmptyImage", width=picture.pixels, height=picture.pixels, batch_size=1, color=0x808080)

@@ -292,13 +292,16 @@ def test_a_servers_ram_includes_its_workers():
 
 
 @pytest.mark.full
-def test_the_benchmark_of_sizes_compares_each_picture_and_its_controlnet_counts(tmp_path):
+def test_the_benchmark_of_sizes_compares_each_picture_and_its_controlnet_and_pag_count(tmp_path):
     command = [sys.executable, PACK / "run.py", "--no-setup", "bench-sizes", "--narrow", "--folder", tmp_path]
-    output = subprocess.run([*command, "64", "64+control"], capture_output=True, text=True, check=True).stdout
+    pictures = ["64", "64+control", "64+pag"]
+    output = subprocess.run([*command, *pictures], capture_output=True, text=True, check=True).stdout
     errors = {line.split()[0]: float(line.split()[-1]) for line in output.splitlines() if " GB" in line}
-    assert list(errors) == ["64", "64+control"] and max(errors.values()) < TOLERANCE[torch.float16]
-    plain, controlled = sorted((tmp_path / "output").rglob("*.latent"))[-9::5]  # the second of five samplers each
-    assert_differs(*(safetensors.torch.load_file(file)["latent_tensor"] for file in (plain, controlled)))
+    assert list(errors) == pictures and max(errors.values()) < TOLERANCE[torch.float16]
+    files = sorted((tmp_path / "output").rglob("*.latent"))[-14::5]  # the second of five samplers each
+    plain, controlled, _ = (safetensors.torch.load_file(file)["latent_tensor"] for file in files)
+    assert_differs(plain, controlled)
+    assert (tmp_path / "server.log").read_text(encoding="utf-8").count("and 4 in PyTorch") == 2
 
 
 @pytest.mark.full
