@@ -1,5 +1,6 @@
 """A real ComfyUI server, through its prompt queue. On a GPU it has its default flags, and so dynamic VRAM."""
 
+import functools
 import re
 import shutil
 import subprocess
@@ -37,6 +38,21 @@ def install(base, kind):
 
 def lora(model, seed):
     return node("LoraLoaderModelOnly", model=(model, 0), lora_name=f"{seed}.safetensors", strength_model=1.0)
+
+
+def accelerated_behind_a_lora(name, seed=1):
+    return {
+        "loader": prompts.unet_loader(name),
+        "lora": lora("loader", seed),
+        "fast": node("AnvilAccelerate", model=("lora", 0)),
+    }
+
+
+def assert_calls_on_the_engine(outcome, count):
+    """Of four. The others must have run in PyTorch for lack of VRAM."""
+    said = outcome.texts["fast"][-1]
+    assert said.startswith(f"{count} calls ran on") and f"and {4 - count} in PyTorch" in said
+    assert ("not all in VRAM" in said) == (count < 4)
 
 
 @pytest.mark.parametrize(
@@ -96,22 +112,17 @@ def test_accelerate_behind_a_lora_in_two_servers_that_share_a_cache(comfyui, tmp
     for base in ("first", "second"):
         name, tolerance = install(tmp_path / base, "sd15")
 
-    def graph(seed):
-        return {
-            "loader": prompts.unet_loader(name),
-            "lora": lora("loader", seed),
-            "model": node("AnvilAccelerate", model=("lora", 0)),
-        }
+    graph = functools.partial(accelerated_behind_a_lora, name)
 
     with running_server(tmp_path / "first", flags) as server:
         with running_server(tmp_path / "second", flags) as second, ThreadPoolExecutor() as pool:
-            outcomes = list(pool.map(lambda each: picture(each, graph(1))[1], (server, second)))
-        assert sorted(outcome.texts["model"][-3].split()[0] for outcome in outcomes) == ["Building", "Waiting"]
+            outcomes = list(pool.map(lambda each: picture(each, graph(1), "fast")[1], (server, second)))
+        assert sorted(outcome.texts["fast"][-3].split()[0] for outcome in outcomes) == ["Building", "Waiting"]
 
         pictures = []
         for seed in (2, 1):
-            actual, outcome = picture(server, graph(seed), seed=5)
-            assert outcome.texts["model"][-1].startswith("4 calls ran on") and "and 0 in" in outcome.texts["model"][-1]
+            actual, outcome = picture(server, graph(seed), "fast", seed=5)
+            assert_calls_on_the_engine(outcome, 4)
             pictures.append(picture(server, graph(seed), "lora", seed=5)[0])
             assert relative_error(actual, pictures[-1]) < tolerance
             server.request("/free", {"unload_models": True})
@@ -121,9 +132,9 @@ def test_accelerate_behind_a_lora_in_two_servers_that_share_a_cache(comfyui, tmp
         def with_pag(model):
             return {**graph(1), "pag": node("PerturbedAttentionGuidance", model=(model, 0), scale=3.0)}
 
-        actual, outcome = picture(server, with_pag("model"), "pag")
+        actual, outcome = picture(server, with_pag("fast"), "pag")
         assert relative_error(actual, picture(server, with_pag("lora"), "pag")[0]) < tolerance
-        assert "and 4 in PyTorch" in outcome.texts["model"][-1] and "PerturbedAttention" in outcome.texts["model"][-1]
+        assert "and 4 in PyTorch" in outcome.texts["fast"][-1] and "PerturbedAttention" in outcome.texts["fast"][-1]
 
 
 @pytest.mark.parametrize("flags", [("--cpu",), pytest.param((), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
@@ -150,21 +161,6 @@ def test_accelerate_follows_pytorch_when_weights_and_layers_are_changed_directly
                 assert_differs(expected, untouched)
         actual, outcome = picture(server, graph, "fast")
         assert relative_error(actual, untouched) < tolerance and "and 0 in PyTorch" in outcome.texts["fast"][-1]
-
-
-def accelerated_behind_a_lora(name):
-    return {
-        "loader": prompts.unet_loader(name),
-        "lora": lora("loader", 1),
-        "fast": node("AnvilAccelerate", model=("lora", 0)),
-    }
-
-
-def assert_calls_on_the_engine(outcome, count):
-    """Of four. The others must have run in PyTorch for lack of VRAM."""
-    said = outcome.texts["fast"][-1]
-    assert said.startswith(f"{count} calls ran on") and f"and {4 - count} in PyTorch" in said
-    assert ("not all in VRAM" in said) == (count < 4)
 
 
 @pytest.mark.parametrize("flags", [("--cpu",), pytest.param((), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
