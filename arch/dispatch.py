@@ -35,13 +35,13 @@ def run_on_engine(
     profile: Profile,
     call: Call,
     portions: Portions | None = None,
-    beside_control: bool = False,
+    takes_turns: bool = False,
 ) -> torch.Tensor:
-    """`beside_control` leaves the engine no memory between calls, so that a ControlNet can have it, as in PyTorch."""
+    """An engine that `takes_turns` keeps no memory between calls, so that a ControlNet or PyTorch can have it."""
     runs = itertools.chain([engine.run], itertools.repeat(engine.run_next_rows))
 
     def run(inputs: Inputs) -> torch.Tensor:
-        if not beside_control:
+        if not takes_turns:
             return next(runs)(inputs)
         wait_for_freed_memory(engine.device)
         return next(iter(engine.run_all(inputs).values()))

@@ -90,11 +90,16 @@ def _readings(bench: Workbench, model: Prompt, pictures: Sequence[Picture]) -> I
                 with polling(lambda: meter.read(server.process.pid)) as readings:
                     outcome = server.run({**model, **_sampling(picture, seed)})
                 peaks.append(max(readings))
-                if (said := outcome.texts.get("model", [""])[-1]).startswith("0 calls"):
-                    raise SystemExit(f"No engine ran for {picture}, so its figures would be PyTorch's: {said}")
+                if model["model"]["class_type"] == "AnvilAccelerate":
+                    _require_engine(picture, outcome.texts["model"][-1])
             timed = [server.run({**model, **_sampling(picture, seed, _TIMED_STEPS, 1.0)}) for seed in (2, 3, 4)]
             seconds = statistics.median(each.seconds["sampler"] for each in timed)
             yield Reading(peaks[0], peaks[1], seconds, server.latent(outcome))
+
+
+def _require_engine(picture: Picture, said: str) -> None:
+    if said.startswith("0 calls") or f" and {_STEPS * picture.has_pag} in PyTorch" not in said:
+        raise SystemExit(f"The engine missed calls of {picture}, so its figures would be PyTorch's: {said}")
 
 
 def _sampling(picture: Picture, seed: int, steps: int = _STEPS, control_ends: float = 0.6) -> Prompt:

@@ -168,10 +168,12 @@ class Accelerator:
             self.reasons.append(f"Stopped. {reason}")
             raise UnsupportedError(f"{reason} Set `on_unsupported` to {PYTORCH} to run such calls in PyTorch.")
         self.pytorch_calls += 1
-        # The engine's scratch and weights stay for its next call, unless PyTorch needs the room.
-        needed = model.memory_required(x.shape) if isinstance(x, torch.Tensor) else 0
-        if self._live is not None and comfy.model_management.get_free_memory(self._backend.device) < needed:
-            self._live.release()
+        if self._live is not None:
+            self._live.make_way()
+            # The weights stay bound for the engine's next call, unless PyTorch needs the room.
+            needed = model.memory_required(x.shape) if isinstance(x, torch.Tensor) else 0
+            if comfy.model_management.get_free_memory(self._backend.device) < needed:
+                self._live.release()
         self._warn_once(reason, "Running in PyTorch where needed. ")
         self._show_route()
 

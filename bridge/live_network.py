@@ -28,6 +28,8 @@ from .untuned import untuned_notice
 
 logger = logging.getLogger(__name__)
 
+_TURNS_AFTER_PYTORCH = 4  # a step's calls, in most samplers: if none ran in PyTorch, such calls have likely ended
+
 
 class LiveNetwork:
     def __init__(
@@ -47,6 +49,7 @@ class LiveNetwork:
         self._live: LiveEngine | None = None
         self._used: list[LiveEngine] = []  # in this run
         self._rope = RopeTables()
+        self._turns_left = 0  # calls after which the engine keeps no memory
         self._failures: dict[str, str] = {}
         self._shortages: dict[str, str] = {}  # these are tried again in the next run
         self._failed_sizes: dict[Size, str] = {}  # and so are these
@@ -89,10 +92,11 @@ class LiveNetwork:
             live.bind(self._weights.tensors)
         architecture = dataclasses.replace(architecture, control=live.manifest.control)
         of_sage = follow_sage_flag(architecture, live.engine)
+        takes_turns, self._turns_left = control or self._turns_left > 0, max(self._turns_left - 1, 0)
         with self._rope.lent_to(call) as call, self.watch.checked_after(self.network, obstacles.refuse):
             try:
                 output = run_on_engine(
-                    architecture, self.network, live.engine, live.manifest.profile, call, self._portions, control
+                    architecture, self.network, live.engine, live.manifest.profile, call, self._portions, takes_turns
                 )
             except BackendError as error:  # of a launch, or of an idle piece's start
                 self._failed_sizes[size] = f"The engine failed at {size.width}x{size.height}. {error}"
@@ -105,7 +109,14 @@ class LiveNetwork:
         self.notices = [notice for notice in (of_sage, of_size) if notice]
         return output.to(call["x"].dtype)
 
+    def make_way(self) -> None:
+        """For a call in PyTorch, whose working memory would otherwise come on top of the engine's."""
+        self._turns_left = _TURNS_AFTER_PYTORCH
+        if (live := self._bound_engine()) is not None:
+            live.engine.rest()
+
     def end_run(self) -> None:
+        self._turns_left = 0
         while self._used:
             self._used.pop().serves_a_sampler = False
         self.release()

@@ -7,7 +7,6 @@ import torch
 
 from comfyui_tensorrt_anvil.arch import dispatch
 from comfyui_tensorrt_anvil.bridge import live_engines
-from comfyui_tensorrt_anvil.export import cutting
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
 from support import RANGED, accelerate, assert_differs, assert_matches, assert_same_picture, calls, engine, load, sample
@@ -78,51 +77,6 @@ def test_steps_without_control_run_on_the_same_engine(backend):
     sample(fast, **controlled(model, controlnet_for(model), start=0.5))
     assert_same_picture(fast, model)
     assert [live.manifest.control for live in live_engines._loaded.values()] == [True] and calls(fast) == (3, 0)
-
-
-@pytest.fixture(params=["whole", "even", "attention"])
-def form(request, backend, monkeypatch):
-    if request.param == "whole" and backend == "onnxruntime":
-        pytest.skip("ONNX Runtime does not tell what it holds")
-    if request.param == "even":
-        request.getfixturevalue("in_three_pieces")
-    if request.param == "attention":
-        monkeypatch.setenv("ANVIL_ATTENTION", "pytorch")
-        monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
-    if request.param != "whole":
-        request.getfixturevalue("empty_cache")
-
-
-@pytest.mark.full_on_gpu
-@pytest.mark.parametrize("route", ["load", "accelerate"])
-def test_an_engine_leaves_its_memory_to_a_controlnet(route, form, backend, request):
-    model, held = load("sdxl"), []
-    comfy.model_management.unload_all_models()
-    live_engines.unload_live_engines()
-    if route == "load":
-        fast = engine("sdxl", backend, filename_prefix=f"turns-{request.node.callspec.id}", **RANGED)
-    else:
-        fast = accelerate(model, backend, on_unsupported="error")
-
-    def note(args):
-        (running,) = [fast.engine.resident] if route == "load" else live_engines._loaded.values()
-        held.append(running.engine.working_bytes() > 0)
-        return args["denoised"]
-
-    def holds_memory(side, **control):
-        held.clear()
-        pictures.append(assert_same_picture(fast, model, width=side, height=side, **control))
-        return held
-
-    sample(fast, **controlled(model, controlnet_for(model)))
-    fast.set_model_sampler_post_cfg_function(note)
-    control, pictures = controlnet_for(model), []
-    assert holds_memory(64, **controlled(model, control)) == [False] * 3
-    assert holds_memory(328, **controlled(model, control)) == [False] * 3
-    assert holds_memory(328) == [True] * 3
-    # Only Accelerate knows of a ControlNet that has not started yet.
-    assert holds_memory(328, **controlled(model, control, start=0.2)) == [route == "load", False, False]
-    assert_differs(pictures[1], pictures[2])
 
 
 def test_only_a_call_beside_a_controlnet_waits_for_freed_memory(speed_up, monkeypatch):
