@@ -163,10 +163,18 @@ def test_accelerate_follows_pytorch_when_weights_and_layers_are_changed_directly
         assert relative_error(actual, untouched) < tolerance and "and 0 in PyTorch" in outcome.texts["fast"][-1]
 
 
-@pytest.mark.parametrize("flags", [("--cpu",), pytest.param((), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+@pytest.mark.parametrize(
+    ("flags", "full_size"),
+    [(("--cpu",), False), *(pytest.param((), full_size, marks=pytest.mark.gpu) for full_size in (False, True))],
+    ids=["cpu", "gpu", "gpu-full-size"],
+)
 @pytest.mark.full
-def test_accelerate_keeps_its_lora_when_the_models_vram_is_taken_away(comfyui, tmp_path, flags):
+def test_accelerate_keeps_its_lora_when_the_models_vram_is_taken_away(comfyui, tmp_path, flags, full_size):
     name, tolerance = install(tmp_path, "sd15")
+    if full_size:  # the narrow network fits in one page, so it is never half in VRAM
+        save(random_checkpoint("sd15", full_size=True), tmp_path / "models" / "diffusion_models" / name)
+        adapter = kohya("sd15", full_size=True) | norm_diffs("sd15", full_size=True)
+        save(adapter, tmp_path / "models" / "loras" / "1.safetensors")
     (tmp_path / "custom_nodes").mkdir()
     shutil.copy(evicting_node.__file__, tmp_path / "custom_nodes")
     graph = accelerated_behind_a_lora(name)
@@ -198,7 +206,7 @@ def test_accelerate_keeps_its_lora_when_the_models_vram_is_taken_away(comfyui, t
 def test_accelerate_runs_in_pytorch_if_dynamic_vram_has_no_room_for_the_weights(comfyui, tmp_path):
     name, tolerance = install(tmp_path, "sd15")
     graph, all_vram = accelerated_behind_a_lora(name), torch.cuda.mem_get_info()[1] / 2**30
-    with running_server(tmp_path, ["--reserve-vram", str(all_vram)]) as server:
+    with running_server(tmp_path, ["--reserve-vram", str(all_vram + 1)]) as server:
         assert "DynamicVRAM support detected and enabled" in server.log()
         actual, outcome = picture(server, graph, "fast")
         assert_calls_on_the_engine(outcome, 0)

@@ -23,8 +23,8 @@ def _drawing(seed):
     return lambda *shape, scale=1.0: torch.randn(shape, generator=generator) * scale
 
 
-def kohya(kind, seed=1):
-    shapes = weight_shapes(kind)
+def kohya(kind, seed=1, full_size=False):
+    shapes = weight_shapes(kind, full_size)
     return random_lora(shapes, attention_and_feed_forward(shapes), rank=4, seed=seed, strength=1.0)
 
 
@@ -89,8 +89,8 @@ def oft(kind, seed=1):
     return _per_matrix(kind, seed, lambda draw, rows, columns: {"oft_blocks": draw(rows // 8, 8, 8, scale=0.2)})
 
 
-def norm_diffs(kind, seed=1):
-    shapes, draw = weight_shapes(kind), _drawing(seed)
+def norm_diffs(kind, seed=1, full_size=False):
+    shapes, draw = weight_shapes(kind, full_size), _drawing(seed)
     lora = {}
     for name in [name for name, shape in shapes.items() if len(shape) == 1 and name.endswith(".weight")][-3:]:
         lora[f"{_key(name)}.diff"] = draw(*shapes[name], scale=0.5)
