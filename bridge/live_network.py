@@ -15,7 +15,6 @@ from ..arch.rope import RopeTables
 from ..export.sage import follow_sage_flag
 from ..export.twin import blueprint_of, make_twin, weights_of
 from ..export.weights import refuse_packed_weights
-from ..runtime.cuda_graphs import free_cublas_workspaces
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError, BackendError, CheckError, ShortageError, UnsupportedError
 from ..runtime.portions import Portions
@@ -93,7 +92,6 @@ class LiveNetwork:
             live.bind(self._weights.tensors)
         architecture = dataclasses.replace(architecture, control=live.manifest.control)
         of_sage = follow_sage_flag(architecture, live.engine)
-        self._clear_up_after_pytorch()
         takes_turns, self._turns_left = control or self._turns_left > 0, max(self._turns_left - 1, 0)
         with self._rope.lent_to(call) as call, self.watch.checked_after(self.network, obstacles.refuse):
             try:
@@ -118,7 +116,6 @@ class LiveNetwork:
             live.engine.rest()
 
     def end_run(self) -> None:
-        self._clear_up_after_pytorch()  # for the next sampler's first call
         self._turns_left = 0
         while self._used:
             self._used.pop().serves_a_sampler = False
@@ -136,11 +133,6 @@ class LiveNetwork:
             if self._weights is not None:
                 self._weights.release()
                 self._weights = None
-
-    def _clear_up_after_pytorch(self) -> None:
-        """If the latest call ran in PyTorch, free the one thing that it keeps."""
-        if self._turns_left == _TURNS_AFTER_PYTORCH and self.backend.device.type == "cuda":
-            free_cublas_workspaces()
 
     def _bound_engine(self) -> LiveEngine | None:
         is_ours = self._live is not None and self._weights is not None and self._live.bound_to is self._weights.tensors

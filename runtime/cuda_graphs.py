@@ -18,7 +18,7 @@ def captured(
     graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
     gc.disable()  # closing an abandoned engine would wait for the GPU too
     try:
-        free_cublas_workspaces()  # so that the graph has its own: PyTorch may free the shared ones while it is in use
+        _forget_cublas_workspaces()
         if allocates:  # a graph has a pool of its own, so what `work` freed when it ran before cannot serve it
             torch.cuda.empty_cache()
         with torch.cuda.stream(stream):
@@ -27,7 +27,7 @@ def captured(
             try:
                 work()
             finally:
-                free_cublas_workspaces()
+                _forget_cublas_workspaces()
                 graph.capture_end()
     finally:
         if collects:
@@ -35,8 +35,8 @@ def captured(
     return graph
 
 
-def free_cublas_workspaces() -> None:
-    """PyTorch keeps one for each stream, of up to 32 MiB, and makes it again for the next product."""
+def _forget_cublas_workspaces() -> None:
+    """So that a graph has one of its own. PyTorch may free the shared ones while the graph still uses them."""
     torch._C._cuda_clearCublasWorkspaces()
 
 

@@ -4,11 +4,9 @@ import itertools
 
 import comfy.model_management
 import pytest
-import torch
 
 from comfyui_tensorrt_anvil.bridge import live_engines
 from comfyui_tensorrt_anvil.export import cutting
-from comfyui_tensorrt_anvil.runtime.cuda_graphs import free_cublas_workspaces
 
 from support import (
     RANGED,
@@ -100,28 +98,3 @@ def test_an_engine_leaves_its_memory_to_calls_in_pytorch_until_they_end(form, ba
     assert held[::2] == [True] * 3 + [False] * 5 + [True]  # after each call on the engine
     assert held[1::2] == [True] * 2 + [False] * 6 + [True]  # after each step
     assert_matches(actual, sample(with_pag_in_the_third_and_fourth_step(model, lambda: None), **size), model)
-
-
-@pytest.mark.gpu
-def test_a_call_in_pytorch_leaves_its_cublas_workspace_to_the_engine(comfyui):
-    fast, held = accelerate(load("sdxl"), "tensorrt_rtx"), []
-    guided = run_node("PerturbedAttentionGuidance", model=fast, scale=3.0)
-    (pag,) = guided.model_options["sampler_post_cfg_function"]
-
-    def note():
-        before = torch.cuda.memory_allocated()
-        free_cublas_workspaces()
-        held.append(before > torch.cuda.memory_allocated())
-
-    def after_cfg(args):
-        note()
-        denoised = pag(args)
-        if len(held) == 1:
-            note()
-        return denoised
-
-    guided.model_options["sampler_post_cfg_function"] = [after_cfg]
-    sample(guided, steps=3)
-    note()
-    assert calls(fast) == (3, 3)
-    assert held[1:] == [True, False, False, False]  # after PyTorch's first call, the engine's next two, and the sampler
