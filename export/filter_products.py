@@ -19,8 +19,11 @@ LEAST_ELEMENTS = 2**22  # of a filter
 _USUAL_PIXELS = 2 * 512 * 512
 # With this many filters to a pixel, one product leaves most of the GPU idle. So its sum is computed in parts.
 _FILTERS_A_PIXEL, _PARTS = 8, 4
+# Filters to a pixel. With fewer than one a product is slower, but a range keeps each copy's room for any picture.
+_TO_SAVE_TIME, _TO_SAVE_ROOM = 1, 0.5
 _WINDOW = 9
-_PLAIN = {"strides": [1, 1], "dilations": [1, 1], "group": 1}
+_UNSTRIDED = [1, 1]
+_PLAIN = {"dilations": [1, 1], "group": 1}
 
 
 def usual_share(spec: GraphSpec) -> float:
@@ -31,19 +34,19 @@ def usual_share(spec: GraphSpec) -> float:
 
 
 def with_filter_products(
-    graph: bytes, shapes: Mapping[str, ShapeRange], constants: Collection[str], share: float
+    graph: bytes, shapes: Mapping[str, ShapeRange], constants: Collection[str], share: float, saves_room: bool = False
 ) -> bytes:
     """`share` is from `usual_share`. A constant filter is never copied, so it gains only from the parts."""
     import onnx
 
     model = onnx.load_from_string(graph)
     values = ShapeFinder(model).values({name: shape.opt for name, shape in shapes.items()})
-    writer = _Writer(model.graph)
+    writer, fewest = _Writer(model.graph), _TO_SAVE_ROOM if saves_room else _TO_SAVE_TIME
     for node in model.graph.node:
         filters_a_pixel = _filters_a_pixel(node, values) / share
         if filters_a_pixel >= _FILTERS_A_PIXEL:
             writer.write(node, values[node.input[1]], _PARTS)
-        elif filters_a_pixel >= 1 and node.input[1] not in constants:
+        elif filters_a_pixel >= fewest and node.input[1] not in constants:
             writer.write(node, values[node.input[1]], 1)
         else:
             writer.nodes.append(node)
@@ -52,13 +55,13 @@ def with_filter_products(
 
 
 def _filters_a_pixel(node: Any, values: Mapping[str, Value]) -> float:
-    """Zero unless it is a large 3x3 convolution that keeps its image's size."""
+    """Zero unless it is a large 3x3 convolution that pads its image by one pixel."""
     if node.op_type != "Conv" or setting_of(node, "pads") != [1] * 4:
         return 0
     is_plain = all(setting_of(node, name, usual) == usual for name, usual in _PLAIN.items())
-    image, weight = (values[name].shape for name in node.input[:2])
+    result, weight = values[node.output[0]].shape, values[node.input[1]].shape
     is_large = weight[2:] == (3, 3) and math.prod(weight) >= LEAST_ELEMENTS and weight[1] % _PARTS == 0
-    return weight[0] / _pixels(image) if is_plain and is_large else 0
+    return weight[0] / _pixels(result) if is_plain and is_large else 0
 
 
 def _pixels(image: tuple[int, ...]) -> int:
@@ -79,7 +82,8 @@ class _Writer:
             return self._add(op, inputs, f"{name}/{step}", **settings)
 
         # Each channel becomes its nine neighbours, in the order in which the filter lists them.
-        spread = add("Conv", [image, self._neighbours(weight)], "spread", group=channels, pads=[1] * 4)
+        strides = setting_of(convolution, "strides", _UNSTRIDED)
+        spread = add("Conv", [image, self._neighbours(weight)], "spread", group=channels, pads=[1] * 4, strides=strides)
         in_parts = self._integers(-1, parts, channels * _WINDOW // parts)
         windows = add("Reshape", [add("Transpose", [spread], "windows", perm=[0, 2, 3, 1]), in_parts], "parted")
         matrices = add("Reshape", [filter_name, in_parts], "matrices")
@@ -89,7 +93,8 @@ class _Writer:
         total = terms[0]
         for at, term in enumerate([*terms[1:], *filter(None, bias)]):
             total = add("Add", [total, term], f"sum{at}")
-        sides = [add("Shape", [image], "rows", end=1), add("Shape", [image], "sides", start=2), self._integers(filters)]
+        alike = image if strides == _UNSTRIDED else spread
+        sides = [add("Shape", [alike], "rows", end=1), add("Shape", [alike], "sides", start=2), self._integers(filters)]
         result = add("Reshape", [total, add("Concat", sides, "shape", axis=0)], "channels_last")
         self._add("Transpose", [result], name, perm=[0, 3, 1, 2])
 

@@ -35,7 +35,7 @@ T = TypeVar("T")
 V = TypeVar("V")
 
 # Raised when the same graph is planned in another way, so that AnvilAccelerate replaces its cached engines.
-PLANNING_VERSION = 2
+PLANNING_VERSION = 3
 # TensorRT-RTX opens 128 CUDA streams for each profile of each engine that runs, and the driver keeps their VRAM.
 _PROFILE_BYTES = 85 * 10**6
 # They may take this share of what PyTorch needs at the least: the weights, and CUDA itself.
@@ -181,7 +181,10 @@ def _form_of_unet(backend: Backend, recipe: Recipe, tunes: bool) -> Cut | Recipe
     if cut or not rearranged:  # SDXL's wide layers gain nothing from their weights' axes
         return cut
     graph = with_weight_axes(rearranged.graph, shapes, recipe.spec.weights.keys() - recipe.constants.keys())
-    return replace(recipe, graph=with_filter_products(graph, shapes, recipe.constants, usual_share(recipe.spec)))
+    # Beside so few weights, the copies' room would take a small picture past a tenth more VRAM than PyTorch's.
+    saves_room = not {"width", "height"}.isdisjoint(recipe.spec.profile.ranged_axes)
+    graph = with_filter_products(graph, shapes, recipe.constants, usual_share(recipe.spec), saves_room)
+    return replace(recipe, graph=graph)
 
 
 def _build_whole(backend: Backend, recipe: Recipe, on_progress: OnProgress, tunes: bool) -> Plan:

@@ -18,6 +18,8 @@ from support import accelerate, assert_differs, assert_same_picture, engine, loa
 from support.adapters import lora_file, with_lora
 from support.graphs import spec_for
 
+RESAMPLING_FILTERS = (".op.weight", ".conv.weight")
+
 
 @pytest.fixture(autouse=True)
 def rewritten(comfyui, monkeypatch):
@@ -76,6 +78,26 @@ def test_even_pieces_are_judged_at_the_usual_size_and_their_twins_at_their_own(
     assert_same_picture(fast, model, width=256, height=256)
     assert_same_picture(fast, model, width=104, height=136, batch=3)
     assert list(map(bool, spreads)) == [True] * 3 + [False] * 3 and "the engine failed" not in log.text
+
+
+@pytest.mark.parametrize(("shapes", "copied"), [("any", 0), ("exact", 1)])
+def test_a_whole_unet_for_a_range_of_sizes_goes_down_to_half_a_filter_a_pixel(
+    shapes, copied, empty_cache, monkeypatch, log
+):
+    """At this size the lower level has two filters to a pixel, the downsampling one, and the upsampling a half."""
+    build, left = OnnxRuntimeBackend.build, []
+
+    def noting(own, graph, *rest):
+        left.extend(node.input[1] for node in onnx.load_from_string(graph).graph.node if node.op_type == "Conv")
+        return build(own, graph, *rest)
+
+    monkeypatch.setattr(filter_products, "_USUAL_PIXELS", 2 * 128 * 128)
+    monkeypatch.setattr(OnnxRuntimeBackend, "build", noting)
+    model = load("sd15")
+    fast = accelerate(model, "onnxruntime", on_unsupported="error", shapes=shapes)
+    assert_same_picture(fast, model, width=128, height=128)
+    (down,), (up,) = ([name for name in weight_shapes("sd15") if name.endswith(end)] for end in RESAMPLING_FILTERS)
+    assert (left.count(down), left.count(up)) == (0, copied) and "the engine failed" not in log.text
 
 
 @pytest.mark.gpu
