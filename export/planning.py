@@ -181,7 +181,7 @@ def _form_of_unet(backend: Backend, recipe: Recipe, tunes: bool) -> Cut | Recipe
     if cut or not rearranged:  # SDXL's wide layers gain nothing from their weights' axes
         return cut
     graph = with_weight_axes(rearranged.graph, shapes, recipe.spec.weights.keys() - recipe.constants.keys())
-    # Beside so few weights, the copies' room would take a small picture past a tenth more VRAM than PyTorch's.
+    # A UNet that stays whole is small, so the copies' room is a large share of its VRAM for a small picture.
     saves_room = not {"width", "height"}.isdisjoint(recipe.spec.profile.ranged_axes)
     graph = with_filter_products(graph, shapes, recipe.constants, usual_share(recipe.spec), saves_room)
     return replace(recipe, graph=graph)

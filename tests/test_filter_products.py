@@ -55,8 +55,10 @@ def test_constant_filters_go_only_in_parts_and_take_a_lora(backend, rewritten, l
     fast = engine(kind, backend, filename_prefix=unique("products"), min_width=64, min_height=64)
     assert ("program" in fast.engine.bundle.section("plan")) == (kind == "sdxl")
     lowest = [name for name, shape in shapes.items() if shape[2:] == (3, 3) and name.startswith("middle_block")]
-    base, lora = assert_same_picture(fast, model), lora_file(random_lora(shapes, lowest, rank=4, seed=1))
-    assert_differs(assert_same_picture(with_lora(fast, lora), with_lora(model, lora)), base)
+    base, strided = assert_same_picture(fast, model), [name for name in shapes if name.endswith(".op.weight")]
+    for names in (lowest, strided):
+        lora = lora_file(random_lora(shapes, names, rank=4, seed=1))
+        assert_differs(assert_same_picture(with_lora(fast, lora), with_lora(model, lora)), base)
     assert torch.equal(sample(fast), base)
     assert set(rewritten) == {4} and "the engine failed" not in log.text
 
