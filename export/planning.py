@@ -182,7 +182,7 @@ def _form_of_unet(backend: Backend, recipe: Recipe, tunes: bool) -> Cut | Recipe
         return cut
     graph = with_weight_axes(rearranged.graph, shapes, recipe.spec.weights.keys() - recipe.constants.keys())
     # A UNet that stays whole is small, so the copies' room is a large share of its VRAM for a small picture.
-    saves_room = not {"width", "height"}.isdisjoint(recipe.spec.profile.ranged_axes)
+    saves_room = recipe.spec.profile.has_ranged_sides
     graph = with_filter_products(graph, shapes, recipe.constants, usual_share(recipe.spec), saves_room)
     return replace(recipe, graph=graph)
 

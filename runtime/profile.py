@@ -52,6 +52,10 @@ class Profile:
     def ranged_axes(self) -> tuple[str, ...]:
         return tuple(axis for axis, low, high in zip(Size._fields, self.min, self.max, strict=True) if low != high)
 
+    @property
+    def has_ranged_sides(self) -> bool:
+        return not {"width", "height"}.isdisjoint(self.ranged_axes)
+
     def covers(self, size: Size) -> bool:
         return not self._axes_outside(size)
 

@@ -78,7 +78,7 @@ def _model_rows(manifest: Manifest) -> dict[str, str]:
         "Model": str(manifest.model.get("config", manifest.architecture)),
         "Checkpoint": str(manifest.source.get("name") or ""),
         "Merged in": f"LoRAs or merges, in {patched} weights" if patched else "",
-        "Sizes": profile.label() + (tuned if {"width", "height"} & set(profile.ranged_axes) else ""),
+        "Sizes": profile.label() + (tuned if profile.has_ranged_sides else ""),
         "Frames": _span(profile, "frames") if profile.max.frames > 1 else "",
         "Batch": f"any, {_span(profile, 'rows')} in one call",
         "Prompt": f"up to {profile.max.tokens} tokens",
