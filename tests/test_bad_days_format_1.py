@@ -2,13 +2,16 @@
 
 import hashlib
 
+import comfy.ldm.seedvr.vae
+import pytest
 import torch
 
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export.verify import relative_error
 from comfyui_tensorrt_anvil.runtime.summary import summarize
 
-from support import TOLERANCE, assert_differs
+from support import TOLERANCE, assert_differs, run_node
+from support import format_1 as forms
 from support.tiny import (
     FORMAT_1,
     MODEL_FILE,
@@ -28,6 +31,7 @@ from support.vaes import vae_calls, vae_error
 def test_the_files_are_the_first_releases():
     content = b"".join(path.read_bytes() for path in (MODEL_FILE, VAE_FILE, FORMAT_1 / "results.safetensors"))
     assert hashlib.sha256(content).hexdigest()[:16] == "41ba7918d963ecde"
+    assert hashlib.sha256(forms.ARCHIVE.read_bytes()).hexdigest()[:16] == "d33e3b08c58178c8"
 
 
 def test_the_model_samples_the_stored_latent_with_and_without_a_patch(comfyui):
@@ -44,3 +48,43 @@ def test_the_decoder_gives_the_stored_picture(comfyui):
     fast = load_decoder(tiny_vae(), installed(VAE_FILE))
     assert vae_error(picture_of(fast), stored_result("picture")) < TOLERANCE[torch.float32]
     assert vae_calls(fast, "decoder") == (1, 0)
+
+
+def assert_gives(actual, name):
+    assert relative_error(actual, forms.result(name)) < TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("form", ["cut_at_attention", "cut_at_products", "pytorch_pieces"])
+def test_a_cut_transformer_samples_pytorchs_latent_with_and_without_a_patch(comfyui, form):
+    fast = load_model(forms.unpacked(f"{form}.bundle"))
+    assert_differs(forms.result("flux_patched"), forms.result("flux"))
+    assert_gives(forms.flux_latent(fast), "flux")
+    assert_gives(forms.flux_latent(forms.with_flux_patch(fast)), "flux_patched")
+
+
+def test_a_unet_in_even_pieces_samples_pytorchs_latent_with_and_without_a_patch(comfyui):
+    fast = load_model(forms.unpacked("even_pieces.bundle"))
+    assert_differs(forms.result("unet_patched"), forms.result("unet"))
+    assert_gives(latent_of(fast), "unet")
+    assert_gives(latent_of(with_patch(fast)), "unet_patched")
+
+
+def test_fp8_engines_sample_what_they_did_in_the_release(comfyui):
+    """Another CPU rounds a few activations the other way, so they need only be nearer to that than to 32 bits."""
+    refittable = run_node("AnvilLoad", engine_name=forms.unpacked("fp8.bundle"), model=forms.tiny_flux())
+    for fast, name, unrounded in (
+        (refittable, "fp8", "flux"),
+        (forms.with_flux_patch(refittable), "fp8_patched", "flux_patched"),
+        (load_model(forms.unpacked("fp8_fixed.bundle")), "fp8_fixed", "flux"),
+    ):
+        released = forms.result(name)
+        assert relative_error(forms.flux_latent(fast), released) < relative_error(forms.result(unrounded), released)
+
+
+def test_the_streamed_seedvr2_engines_give_pytorchs_clip_and_latent(comfyui, monkeypatch):
+    monkeypatch.setattr(comfy.ldm.seedvr.vae, "BYTEDANCE_BLOCK_OUT_CHANNELS", forms.SEEDVR2_WIDTHS)
+    files = {direction: forms.unpacked(f"seedvr2_{direction}.vaebundle") for direction in ("encoder", "decoder")}
+    fast = run_node("AnvilLoadVAE", vae=forms.tiny_seedvr2(), **files)
+    assert vae_error(forms.decoded_clip(fast), forms.result("decoded")) < TOLERANCE[torch.float32]
+    assert vae_error(forms.encoded_clip(fast), forms.result("encoded")) < TOLERANCE[torch.float32]
+    assert vae_calls(fast, "encoder") == vae_calls(fast, "decoder") == (1, 0)

@@ -32,25 +32,29 @@ def values(name, *shape):
     return torch.frombuffer(bytearray(data), dtype=torch.int8).reshape(shape) / 128
 
 
-def _weights(network):
+def weights_for(network, draw=values):
     def weight(name, shape):
         if name.endswith(("bias", "gamma")) or len(shape) == 1:
-            return values(name, *shape) / 8 + (not name.endswith("bias"))
-        return values(name, *shape) * 2.0 ** (1 - shape[1:].numel().bit_length() // 2)
+            return draw(name, *shape) / 8 + (not name.endswith("bias"))
+        return draw(name, *shape) * 2.0 ** (1 - shape[1:].numel().bit_length() // 2)
 
     return {name: weight(name, each.shape) for name, each in network.state_dict().items()}
 
 
-def tiny_model():
-    model = comfy.supported_models.SD15(_UNET).get_model({})
-    model.diffusion_model.load_state_dict(_weights(model.diffusion_model))
+def tiny_model(**changes):
+    return patcher_of(comfy.supported_models.SD15({**_UNET, **changes}))
+
+
+def patcher_of(config):
+    model = config.get_model({})
+    model.diffusion_model.load_state_dict(weights_for(model.diffusion_model))
     return comfy.model_patcher.ModelPatcher(model, comfy.model_management.get_torch_device(), torch.device("cpu"))
 
 
 def tiny_vae():
     with torch.device("meta"):
         network = comfy.ldm.wan.vae.WanVAE(4, 16, temperal_downsample=[False, True, True])
-    return comfy.sd.VAE(sd=_weights(network), dtype=torch.float32)
+    return comfy.sd.VAE(sd=weights_for(network), dtype=torch.float32)
 
 
 def with_patch(model):
