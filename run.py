@@ -1,24 +1,23 @@
 """Runs the demo, the tests, the linters or a benchmark, in a virtual environment that it sets up in .venv.
 
-`run.py trt-anvil` is that command for a copy that pip has not installed. It uses this Python as it is.
+`run.py trt-anvil` is that command for a copy that pip has not installed. It uses this Python as it is, as every
+command does in the published pack, which has no set-up.
 """
 
 import argparse
-import hashlib
 import importlib
 import importlib.util
 import os
-import re
+import runpy
 import shutil
 import subprocess
 import sys
 import tempfile
-import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 PACKAGE = "comfyui_tensorrt_anvil"
-VENV = ROOT / ".venv"
+SET_UP, NEWER = ROOT / ".ci" / "set_up.py", ROOT / ".venv" / "newer"
 SOURCE = ("__init__.py", "run.py", "nodes", "bridge", "export", "refit", "arch", "runtime", "benchmarks", "cli")
 SCRIPTS = {
     "demo": "demo",
@@ -28,8 +27,6 @@ SCRIPTS = {
     "bench-startup": "startup",
     "bench-vae": "vae",
 }
-# Hundreds of megabytes of example pictures, which ComfyUI runs without.
-UNNEEDED = re.compile(r"comfyui-workflow-templates")
 
 
 def import_pack() -> None:
@@ -43,28 +40,9 @@ def import_pack() -> None:
 
 
 def set_up() -> Path:
-    python = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    if not python.exists():
-        venv.create(VENV, with_pip=True)
-    comfyui = importlib.import_module(f"{PACKAGE}.benchmarks.comfyui").find_comfyui()
-    wanted = (comfyui / "requirements.txt").read_text().splitlines() + (
-        ROOT / "requirements-dev.txt"
-    ).read_text().splitlines()
-    text = "\n".join(line for line in wanted if not UNNEEDED.match(line))
-    stamp = VENV / f"installed-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-    if not stamp.exists():
-        print(
-            f"Installing ComfyUI's and the pack's requirements into {VENV}. This takes a few minutes, once.", flush=True
-        )
-        pip = [str(python), "-m", "pip", "install", "-q"]
-        if os.name == "nt" and shutil.which("nvidia-smi"):
-            # PyPI's Windows builds of PyTorch have no CUDA.
-            cuda_builds = ["--index-url", "https://download.pytorch.org/whl/cu130"]
-            subprocess.run([*pip, "torch", "torchvision", "torchaudio", *cuda_builds], check=True)
-        (VENV / "requirements.txt").write_text(text)
-        subprocess.run([*pip, "-r", str(VENV / "requirements.txt")], check=True)
-        stamp.touch()
-    return python
+    steps = runpy.run_path(str(SET_UP))
+    comfyui = importlib.import_module(f"{PACKAGE}.benchmarks.comfyui").find_comfyui(steps["unpack_comfyui"])
+    return Path(steps["install"](comfyui, NEWER))
 
 
 def test(arguments: list[str]) -> int:
@@ -72,14 +50,17 @@ def test(arguments: list[str]) -> int:
     import psutil
     import torch
 
-    def pytest(*options: str) -> int:
-        return subprocess.call([sys.executable, "-m", "pytest", *options], cwd=ROOT)
+    def pytest(*options: str, **variables: str) -> int:
+        return subprocess.call([sys.executable, "-m", "pytest", *options], cwd=ROOT, env=os.environ | variables)
 
     # Each worker is a ComfyUI that builds engines, which takes about 4 GB of RAM.
     workers = ["-n", str(max(1, min(os.cpu_count() or 1, psutil.virtual_memory().total // 2**32 - 1, 14)))]
     if set(arguments) - {"--full"}:
         return pytest(*arguments)
     status = pytest(*workers, *arguments)
+    if not status and NEWER.is_dir():
+        again = ("--cards", "tests/test_rtx_cards.py", "tests/test_kitchen.py")
+        status = pytest(*workers, *again, *arguments, PYTHONPATH=str(NEWER))
     return status or (pytest("-m", "gpu", *workers, *arguments) if torch.cuda.is_available() else 0)
 
 
@@ -92,6 +73,7 @@ def lint(arguments: list[str]) -> int:
         shutil.copytree(
             ROOT, copy, ignore=lambda folder, names: set(names) - set(SOURCE) if Path(folder) == ROOT else ()
         )
+        shutil.copy(SET_UP, copy)
         options = ["--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(ROOT / ".mypy_cache")]
         return status | subprocess.call([sys.executable, "-m", "mypy", *options, PACKAGE], cwd=temporary)
 
@@ -103,7 +85,7 @@ def main() -> int:
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for the command: try `demo --help`")
     options = parser.parse_args()
     import_pack()
-    if not options.no_setup and options.command != "trt-anvil":
+    if SET_UP.exists() and not options.no_setup and options.command != "trt-anvil":
         try:
             python = set_up()
         except subprocess.CalledProcessError:

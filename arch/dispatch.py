@@ -6,7 +6,7 @@ import torch
 
 from ..runtime.arena import wait_for_freed_memory
 from ..runtime.engine import Engine, Inputs
-from ..runtime.errors import LaunchError, UnsupportedError
+from ..runtime.errors import LaunchError, NotFiniteError, UnsupportedError
 from ..runtime.portions import Portions
 from ..runtime.profile import Profile, Size
 from ..runtime.prompts import own_lengths, run_at_own_lengths
@@ -16,6 +16,18 @@ from .base import Architecture, Network
 
 def has_control(call: Call) -> bool:
     return any(True for _ in tensors_in(call.get("control"), "control"))
+
+
+def require_finite(output: torch.Tensor, call: Call, advice: str = "") -> None:
+    """It waits for the GPU, so it comes after the host's other work for the call."""
+    if output.isfinite().all():
+        return
+    given = (each for name, value in call.items() if name != "transformer_options" for each in tensors_in(value, name))
+    # A mask may be infinite.
+    if culprit := next((name for name, tensor in given if tensor.isnan().any()), None):
+        raise NotFiniteError(f"The model's input '{culprit}' holds NaN. Look for the cause in the nodes before it.")
+    cause = "The engine's result holds NaN or infinite values: it overflowed, as a very strong LoRA can make it."
+    raise NotFiniteError(f"{cause} {advice}".strip())
 
 
 def size_needed(architecture: Architecture, call: Call, max_tokens: int) -> Size:

@@ -53,7 +53,6 @@ class Wan(Architecture):
 
     def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> torch.Tensor:
         view = standing_in(network, text_embedding=unchanged, img_emb=unchanged)
-        options = {**options, "optimized_attention_override": _with_own_query(options["optimized_attention_override"])}
         x = from_patches(inputs["x"])
         return view.forward_orig(x, inputs["timestep"], inputs["text"], inputs.get("image"), inputs["rope"], options)
 
@@ -90,15 +89,3 @@ class Wan(Architecture):
     def _times_each_frame(self) -> bool:
         """Wan 2.2's 5B model marks the given frames by their timestep."""
         return bool(self.config["out_dim"] == 48)
-
-
-def _with_own_query(attention: Any) -> Any:
-    """Image and text attention share a query, on which TensorRT-RTX 1.4's builder crashes. Doubling it is exact."""
-    previous = None
-
-    def attend(chosen: Any, q: torch.Tensor, k: torch.Tensor, *others: Any, **options: Any) -> Any:
-        nonlocal previous
-        is_shared, previous = q is previous, q
-        return attention(chosen, *((q * 2, k / 2) if is_shared else (q, k)), *others, **options)
-
-    return attend

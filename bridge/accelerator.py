@@ -38,7 +38,7 @@ def accelerate(
         announce("This MODEL is an engine already, so it passes through unchanged.")
         return patcher
     opened = _backend_beside_weights(patcher, backend)
-    engine_dtype(torch.float32, precision, opened)  # so that a wrong precision stops this node, not the sampler
+    engine_dtype(torch.float16, precision, opened)  # so that a wrong precision stops this node, not the sampler
     clone = patcher.clone()
     for table in (*clone.wrappers.values(), *clone.callbacks.values()):
         table.pop(OUR_KEY, None)  # an earlier Accelerate node's

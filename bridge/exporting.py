@@ -12,9 +12,10 @@ import comfy.utils
 from ..arch import ARCHITECTURES, architecture_of
 from ..arch.base import Architecture
 from ..export.build import FIXED, REFIT
-from ..export.bundle_export import Naming, export_bundle
+from ..export.bundle_export import export_bundle
 from ..export.fp8 import fp8_matrices, require_transformer
 from ..export.graph import GraphSpec
+from ..export.naming import Naming
 from ..export.twin import blueprint_of, make_twin, weights_of
 from ..export.weights import refuse_packed_weights
 from ..runtime.bundle import Bundle
@@ -112,7 +113,7 @@ def export_file(
         patcher, spec, weight_mode, backend, folder, prefix, folders.cache(), progress_bar(), announce, naming
     )
     remember_export(bundle.path)
-    _report(patcher, bundle)
+    _report(patcher, bundle, architecture)
     return bundle
 
 
@@ -128,7 +129,7 @@ def _carry_sampler_settings(source: Any, exported: EnginePatcher) -> None:
         exported.add_wrapper_with_key(kind, owner, wrapper)
 
 
-def _report(source: Any, bundle: Bundle) -> None:
+def _report(source: Any, bundle: Bundle, architecture: Architecture) -> None:
     names = [name for name in source.model_options if name != "transformer_options"]
     names += [
         *source.model_options["transformer_options"],
@@ -138,9 +139,16 @@ def _report(source: Any, bundle: Bundle) -> None:
     text = (
         f"{bundle.path.name}: {manifest.built_with}, {manifest.precision}, error against PyTorch {manifest.error:.2g}."
     )
+    if formats := manifest.source["quantized"]:
+        text += (
+            f" The model's weights are {formats}, and the engine's are {manifest.precision}, in "
+            f"{bundle.path.stat().st_size / 1e9:.1f} GB. The error is against what ComfyUI computes from that file."
+        )
+        if architecture.takes_fp8 and "fp8" not in manifest.precision:
+            text += " Set `precision` to fp8 for an engine with one byte a weight."
     if names:
         text += f" The file does not hold {', '.join(dict.fromkeys(names))}: add those nodes again after AnvilLoad."
-    announce(text, level=logging.WARNING if names else logging.INFO)
+    announce(text, level=logging.WARNING if names or formats else logging.INFO)
 
 
 def _foreign_wrappers(patcher: Any) -> Iterator[tuple[str, Any, Any]]:

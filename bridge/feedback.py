@@ -29,6 +29,11 @@ def current_node() -> str | None:
     return None if context is None else context.node_id
 
 
+def current_prompt() -> str | None:
+    context = get_executing_context()
+    return None if context is None else context.prompt_id
+
+
 def announce(text: str, node: str | None = None, level: int = logging.INFO) -> None:
     """Say it in the log, and on the given node or the one that is running."""
     log(text, level)

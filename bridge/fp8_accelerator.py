@@ -20,7 +20,7 @@ from ..export.graph import GraphSpec
 from ..export.twin import blueprint_of, make_twin, weights_of
 from ..export.weights import PREFIX, refuse_packed_weights
 from ..runtime.bundle import Bundle
-from ..runtime.cache import LIVE_SUFFIX, key_of
+from ..runtime.cache import key_of
 from ..runtime.engine import Backend
 from ..runtime.errors import BackendError, ShortageError, UnsupportedError
 from ..runtime.profile import Profile, Size
@@ -132,9 +132,9 @@ class Fp8Accelerator:
         loaded = patcher
         while loaded.parent is not None and loaded.parent.model is patcher.model:
             loaded = loaded.parent
-        known, cache = _engines.setdefault(loaded, {}), folders.cache()
+        known = _engines.setdefault(loaded, {})
         key = key_of(spec.profile.to_json(), spec.architecture.control, spec.dtype, self._backend.built_with)
-        if key not in known or not known[key].model.anvil_engine.bundle.path.exists():
+        if key not in known or not known[key].model.anvil_engine.bundle.container.is_unchanged():
             if key in self._failures:  # a build takes minutes, so it is not tried again at every prompt
                 raise UnsupportedError(self._failures[key])
             try:
@@ -145,7 +145,6 @@ class Fp8Accelerator:
             # Weakly, or this table would keep the checkpoint in RAM for good.
             known[key] = model_from_bundle(bundle, weakref.proxy(loaded))
             known[key].model.anvil_engine.advice = ""
-        cache.mark_used(known[key].model.anvil_engine.bundle.path)
         return known[key]
 
     def _export(self, loaded: Any, spec: GraphSpec) -> Bundle:
@@ -160,8 +159,9 @@ class Fp8Accelerator:
         base = loaded.clone()
         base.patches, base.object_patches = {}, {}
         bundle = export_bundle(
-            base, spec, REFIT, self._backend, cache.folder, "", cache, progress_bar(), log, suffix=LIVE_SUFFIX
+            base, spec, REFIT, self._backend, cache.folder, "", cache, progress_bar(), log, is_cached=True
         )
+        cache.mark_used(bundle.path)
         cache.trim(keep=bundle.path)
         return bundle
 

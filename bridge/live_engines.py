@@ -1,6 +1,7 @@
 """Engines without weights: found in memory, found on disk, or built. One serves every checkpoint of its kind."""
 
 import dataclasses
+import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,10 +10,8 @@ from pathlib import Path
 import torch
 
 from ..arch.base import Architecture, Network
-from ..export.build import LIVE, build_checked
-from ..export.cut_choice import cut_settings
+from ..export.build import LIVE, build_checked, planning_key
 from ..export.graph import GraphSpec, network_key
-from ..export.planning import PLANNING_VERSION, affordable_profiles
 from ..export.resources import needs_of_build, require_room
 from ..export.twin import META
 from ..runtime.bundle import Bundle, Manifest, open_bundle, write_bundle
@@ -34,9 +33,7 @@ class LiveEngine:
     path: Path
     manifest: Manifest
     engine: Engine
-    twin: Network
     bound_to: Mapping[str, torch.Tensor] | None = None  # models take turns on one engine
-    serves_a_sampler: bool = False  # whose calls may alternate between engines, as with area conditioning
 
     def bind(self, weights: Mapping[str, torch.Tensor] | None) -> None:
         self.bound_to = None
@@ -97,8 +94,9 @@ class EngineFamily:
         self._layout = {
             name: torch.empty(weight.shape, dtype=weight.dtype, device=META) for name, weight in weights.items()
         }
+        self._unusable: set[Path] = set()  # until a build replaces them
         network = network_key(architecture, twin, dtype, self._layout)
-        self._key = key_of(network, backend.built_with, shapes, cut_settings(architecture), PLANNING_VERSION)
+        self._key = key_of(network, shapes, planning_key(architecture, backend))
 
     def suits(self, manifest: Manifest, size: Size, control: bool) -> bool:
         rows_suit = self._shapes == ANY or size.rows == manifest.profile.opt.rows
@@ -141,11 +139,12 @@ class EngineFamily:
                 self._cache.mark_used(live.path)
                 return live
         for bundle in sorted(self._on_disk(), key=lambda bundle: bundle.manifest.control):
-            if serves(bundle.manifest):
+            if serves(bundle.manifest) and bundle.path not in self._unusable:
                 try:
                     return self._load(bundle)
-                except (BundleError, BackendError):
-                    continue  # evicted or damaged, so it is built again
+                except (BundleError, BackendError) as error:
+                    log(f"A cached engine cannot be used, so it is built again. {error}", logging.WARNING)
+                    self._unusable.add(bundle.path)
         return None
 
     def _on_disk(self) -> Iterator[Bundle]:
@@ -156,28 +155,12 @@ class EngineFamily:
                 continue
 
     def _load(self, bundle: Bundle) -> LiveEngine:
-        self._make_room()
         engine = load_plan(self._backend, bundle.section("plan"), bundle.manifest.graph["key"])
         self._cache.mark_used(bundle.path)
-        live = _loaded[bundle.path, self._backend.device] = LiveEngine(bundle.path, bundle.manifest, engine, self._twin)
+        live = _loaded[bundle.path, self._backend.device] = LiveEngine(bundle.path, bundle.manifest, engine)
         while len(_loaded) > _KEPT_LOADED:
             _loaded.popitem(last=False)[1].close()
         return live
-
-    def _make_room(self) -> None:
-        """For one more engine like this network's others. Beforehand, as the driver keeps the VRAM of the peak."""
-        counts = {
-            key: live.engine.profile_count
-            for key, live in _loaded.items()
-            if live.twin is self._twin and key[1] == self._backend.device
-        }
-        allowed = affordable_profiles(sum(weight.nbytes for weight in self._layout.values()))
-        excess = sum(counts.values()) + max(counts.values(), default=0) - allowed
-        for key, count in counts.items():  # the longest unused first
-            if excess > 0 and _loaded[key].bound_to is None and not _loaded[key].serves_a_sampler:
-                log(f"Unloading the idle engine for {_loaded[key].manifest.profile.label()}, to save its VRAM.")
-                _loaded.pop(key).close()
-                excess -= count
 
     def _build(
         self, size: Size, control: bool, weights: Mapping[str, torch.Tensor], announce: Callable[[str], None]
@@ -186,7 +169,6 @@ class EngineFamily:
         profile = profile_for(architecture, size, self._shapes)
         network = type(self._twin).__name__
         announce(f"Building an engine, once, for {network} at {profile.label()} with {self._backend.built_with}.")
-        self._make_room()
         in_place = needs_of_build(plan_bytes=0, bound_bytes=0)
         require_room(in_place, self._backend.device, self._cache.folder)
         spec = GraphSpec(architecture, self._twin, self._dtype, profile, self._layout)
@@ -195,5 +177,6 @@ class EngineFamily:
         shapes = {name: {"shape": list(weight.shape)} for name, weight in built.bound.items()}
         path = self._cache.folder / f"{self._key}-{identity}{LIVE_SUFFIX}"
         bundle = write_bundle(path, built.manifest(identity, shapes, {}, {}), {"plan": built.plan})
+        self._unusable.discard(path)
         self._cache.trim(keep=path)
         return bundle

@@ -10,9 +10,9 @@ import torch
 
 from ..arch import architecture_of
 from ..arch.base import Network
-from ..arch.dispatch import has_control, run_on_engine, size_needed
+from ..arch.dispatch import has_control, require_finite, run_on_engine, size_needed
 from ..arch.rope import RopeTables
-from ..export.sage import follow_sage_flag
+from ..export.attention_flags import follow_attention_flag
 from ..export.twin import blueprint_of, make_twin, weights_of
 from ..export.weights import refuse_packed_weights
 from ..runtime.engine import Backend
@@ -47,7 +47,6 @@ class LiveNetwork:
         self._family: EngineFamily | None = None
         self._weights: ResidentWeights | None = None
         self._live: LiveEngine | None = None
-        self._used: list[LiveEngine] = []  # in this run
         self._rope = RopeTables()
         self._turns_left = 0  # calls after which the engine keeps no memory
         self._failures: dict[str, str] = {}
@@ -87,11 +86,9 @@ class LiveNetwork:
         if live is None or not self._family.suits(live.manifest, size, control):
             self._let_go_of_engine()
             live = self._live = self._obtain(self._family, size, control, self._weights)
-            self._used.append(live)
-            live.serves_a_sampler = True
             live.bind(self._weights.tensors)
         architecture = dataclasses.replace(architecture, control=live.manifest.control)
-        of_sage = follow_sage_flag(architecture, live.engine)
+        of_flag = follow_attention_flag(architecture, live.engine)
         takes_turns, self._turns_left = control or self._turns_left > 0, max(self._turns_left - 1, 0)
         with self._rope.lent_to(call) as call, self.watch.checked_after(self.network, obstacles.refuse):
             try:
@@ -104,9 +101,10 @@ class LiveNetwork:
         if self._weights.are_patched_on_the_fly():
             self.release()
             raise NotResidentError
+        require_finite(output, call)
         remedy = "Set `shapes` to exact to build an engine for this size."
         of_size = untuned_notice(architecture, self.backend, live.manifest.profile, self._portions, size, remedy)
-        self.notices = [notice for notice in (of_sage, of_size) if notice]
+        self.notices = [notice for notice in (of_flag, of_size) if notice]
         return output.to(call["x"].dtype)
 
     def make_way(self) -> None:
@@ -117,8 +115,6 @@ class LiveNetwork:
 
     def end_run(self) -> None:
         self._turns_left = 0
-        while self._used:
-            self._used.pop().serves_a_sampler = False
         self.release()
         self.watch.reset()
         self._shortages.clear()

@@ -12,12 +12,12 @@ import torch
 
 from ..arch import architecture_named
 from ..arch.base import Network
-from ..arch.dispatch import has_control, run_on_engine
+from ..arch.dispatch import has_control, require_finite, run_on_engine
 from ..arch.rope import RopeTables
+from ..export.attention_flags import follow_attention_flag
 from ..export.build import FIXED
 from ..export.fp8 import pack
 from ..export.resources import within_memory
-from ..export.sage import follow_sage_flag
 from ..export.twin import blueprint_of, borrowing, weights_of
 from ..export.weights import PREFIX, WeightPatcher
 from ..refit.patched_engine import PatchedEngine
@@ -39,6 +39,7 @@ from .tampering import ModuleWatch
 from .untuned import untuned_notice
 
 _WAVERING_BYTES = 2**28
+_OVERFLOW_ADVICE = "Lower the strength, or use AnvilAccelerate in AnvilLoad's place, which runs such calls in PyTorch."
 
 
 def backend_for_bundle(bundle: Bundle, device: torch.device) -> Backend:
@@ -126,8 +127,9 @@ class LoadedEngine:
             )
 
     def base_weights(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
+        """Copies, as other nodes may keep them or write to them."""
         try:
-            return {name: self.base.get(name) for name in names}
+            return {name: self.base.get(name).clone() for name in names}
         finally:
             self.base.close_source()
 
@@ -152,6 +154,7 @@ class LoadedEngine:
         try:
             with within_memory(f"patching {self.bundle.path.name}", "put the LoRA before AnvilExport"):
                 resident.apply(wanted, compute, check_cancel)
+            self.bundle.container.require_unchanged()
         except BaseException:
             self.unload()
             raise
@@ -175,12 +178,13 @@ class LoadedEngine:
         if self.resident is None:
             raise AnvilError("The engine was called while unloaded. Pass its MODEL to load_models_gpu() first.")
         engine, profile = self.resident.engine, self.bundle.manifest.profile
-        of_sage = follow_sage_flag(self.architecture, engine)
+        of_flag = follow_attention_flag(self.architecture, engine)
         with self._rope.lent_to(call) as call, self.watch.checked_after(network, self.refuse):
             output = run_on_engine(self.architecture, network, engine, profile, call, self._portions, has_control(call))
+        require_finite(output, call, self.advice and _OVERFLOW_ADVICE)
         size, remedy = self.architecture.size(call), "Export an engine for this size."
         of_size = untuned_notice(self.architecture, self.resident.backend, profile, self._portions, size, remedy)
-        for notice in (of_sage, of_size):
+        for notice in (of_flag, of_size):
             if notice and notice not in self._noticed:
                 self._noticed.add(notice)
                 announce(notice, self.node, logging.WARNING)
@@ -192,6 +196,9 @@ class LoadedEngine:
         self._rope.clear()
         if self.resident is not None:
             self.resident.engine.rest()
+            if not self.bundle.container.is_unchanged():
+                text = f"{self.bundle.path.name} has changed on disk. This sampler ran on the copy that was loaded."
+                announce(text, self.node, logging.WARNING)
 
     def working_bytes(self, input_shape: Sequence[int], cond_shapes: Any = None) -> float:
         """Stands in for the model's estimate of PyTorch's needs: what was measured at export, scaled by area."""

@@ -18,6 +18,7 @@ from ..runtime.container import blaming, damaged
 from ..runtime.dtypes import FP8, scale_name
 from ..runtime.errors import BundleError, UnsupportedError
 from ..runtime.legacy_file import refuse_legacy_file
+from . import folders
 from .borrowing_controls import lend_embedders, refuse_control_loras
 from .engine_patcher import EnginePatcher, ManagedEngine
 from .feedback import announce, current_node
@@ -32,7 +33,7 @@ def load_model(path: Path, source: Any | None = None) -> EnginePatcher:
     refuse_legacy_file(path)
     if isinstance(source, EnginePatcher):
         raise UnsupportedError("The connected `model` is an engine, not a checkpoint. Connect the checkpoint's loader.")
-    patcher = model_from_bundle(open_bundle(path), source)
+    patcher = model_from_bundle(open_bundle(path, folders.cache()), source)
     if source is not None:
         _check_source(patcher.model.anvil_engine, source)
     return patcher

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from ..runtime.backends import AUTO, open_backend
+from ..runtime.backends import AUTO, install_command, open_backend
 from ..runtime.engine import Backend
-from ..runtime.errors import AnvilError
+from ..runtime.errors import AnvilError, UnsupportedError
 from ..runtime.ort_backend import ONNXRUNTIME
+from ..runtime.trt_library import CLASSIC
 from . import folders
 from .feedback import announce
 
@@ -16,7 +17,7 @@ PRECISIONS = {AUTO: None, "fp16": torch.float16, "bf16": torch.bfloat16, "fp32":
 
 
 def backend_for(patcher: Any, name: str) -> Backend:
-    backend = open_backend(name, patcher.load_device, folders.cache())
+    backend = open_backend(name, patcher.load_device, folders.cache(), builds=True)
     if name == AUTO and backend.built_with.backend == ONNXRUNTIME:
         announce("The model runs on the CPU, so this uses ONNX Runtime, not TensorRT.")
     return backend
@@ -32,4 +33,9 @@ def engine_dtype(model_dtype: torch.dtype, precision: str, backend: Backend) -> 
     dtype = backend.compute_dtype(chosen or model_dtype)
     if chosen not in (None, dtype):
         raise AnvilError(f"{backend.built_with} cannot compute in {precision}. Set `precision` to auto.")
+    if dtype == torch.float32 and not backend.multiplies_in_fp32:
+        raise UnsupportedError(
+            "On an RTX 20 series card, TensorRT-RTX has no matrix products in fp32, which this model would need. "
+            f"Set `precision` to fp16 if it allows that, or install classic TensorRT:\n{install_command(CLASSIC)}"
+        )
     return dtype

@@ -8,7 +8,13 @@ from datetime import datetime
 from .host import add_folder_arguments, enter_comfyui
 from .reply import DONE, FAILED, Reply, labelled
 
-_KINDS = {".live": "Engines", ".graph": "ONNX graphs", ".kernels": "Kernel caches", ".timings": "Timing caches"}
+_KINDS = {
+    ".live": "Engines",
+    ".graph": "ONNX graphs",
+    ".kernels": "Kernel caches",
+    ".timings": "Timing caches",
+    ".checked": "Records of checked bundles",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

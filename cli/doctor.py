@@ -112,9 +112,9 @@ def _machine(cpu: bool) -> Iterator[Finding]:
     try:
         import torch
 
-        from ..runtime.backends import install_command
+        from ..runtime.backends import flavours_for, install_command
+        from ..runtime.engine import TITLES
         from ..runtime.ort_backend import ONNXRUNTIME
-        from ..runtime.trt_library import CLASSIC, RTX
     except (ImportError, OSError) as error:
         yield Finding("PyTorch", PROBLEM, f"cannot be used ({error})", "Run this with ComfyUI's own Python.")
         return
@@ -128,18 +128,18 @@ def _machine(cpu: bool) -> Iterator[Finding]:
     elif not cpu:
         yield _why_no_gpu(torch.version.cuda)
 
-    titles = {ONNXRUNTIME: "ONNX Runtime"} if cpu else {RTX: "TensorRT-RTX", CLASSIC: "TensorRT"}
-    trials = {name: _trial(name, "cuda:0" if on_gpu else "cpu") for name in titles}
+    names = (ONNXRUNTIME,) if cpu else flavours_for(capability)
+    trials = {name: _trial(name, "cuda:0" if on_gpu else "cpu") for name in names}
     # `auto` takes the first backend that opens, so a later one that works does not make up for it.
     chosen = next((name for name, trial in trials.items() if trial["opens"]), None)
     for name, trial in trials.items():
         matters = chosen in (name, None)
         if trial["works"]:
             taken = " Backend `auto` takes this one." if matters and on_gpu else ""
-            yield Finding(titles[name], OK, trial["detail"] + taken)
+            yield Finding(TITLES[name], OK, trial["detail"] + taken)
         else:
             fix = f"To install or update it:\n{install_command(name, capability)}"
-            yield Finding(titles[name], PROBLEM if matters else NOTE, trial["detail"], fix)
+            yield Finding(TITLES[name], PROBLEM if matters else NOTE, trial["detail"], fix)
         if trial["conflict"]:
             yield Finding("Other TensorRT", NOTE, trial["conflict"])
 

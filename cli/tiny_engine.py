@@ -65,7 +65,10 @@ def try_out(backend: Backend) -> str:
 
 def _open(name: str, device: torch.device, cache: DiskCache) -> Backend:
     """Unlike open_backend(), this takes TensorRT without a GPU, to tell as much as can be told."""
-    return OnnxRuntimeBackend(device) if name == ONNXRUNTIME else TensorRTBackend(load_library(name), device, cache)
+    if name == ONNXRUNTIME:
+        return OnnxRuntimeBackend(device)
+    load_library(name).require_builder()
+    return TensorRTBackend(load_library(name), device, cache)
 
 
 def _graph(dtype: torch.dtype) -> bytes:

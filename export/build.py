@@ -1,12 +1,13 @@
 """From a network and its weights to a checked plan."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import comfy.model_management
 import torch
 
+from ..arch.base import Architecture
 from ..runtime.bundle import Manifest
 from ..runtime.cache import DiskCache, key_of
 from ..runtime.cut_engine import load_plan
@@ -14,6 +15,9 @@ from ..runtime.dtypes import FP8, dtype_name, scale_name
 from ..runtime.engine import Backend, Plan
 from ..runtime.placement import free_pinned_memory, place
 from ..runtime.progress import OnProgress, part_of
+from ..runtime.splitter import Call
+from .code_digest import code_digest
+from .cut_choice import cut_settings
 from .fp8 import Packed
 from .fp8_graph import with_fp8
 from .graph import GraphSpec
@@ -38,6 +42,11 @@ class Built:
         return Manifest(identity=identity, weights=weights, model=model, source=source, **self.facts)
 
 
+def planning_key(architecture: Architecture, backend: Backend) -> str:
+    """Changes with whatever turns the same graph into another plan."""
+    return key_of(backend.built_with, cut_settings(architecture), code_digest([__name__, type(backend).__module__]))
+
+
 def input_weights(spec: GraphSpec, weight_mode: str, device: torch.device) -> set[str]:
     """Those that stay outside the plan. Only they can be streamed from RAM, so a large model's matrices always do."""
     if weight_mode == LIVE:
@@ -55,10 +64,16 @@ def build_checked(
     cache: DiskCache,
     on_progress: OnProgress,
     packed: Mapping[str, Packed] | None = None,
+    in_comfyui: Callable[[Call], torch.Tensor] | None = None,
 ) -> Built:
-    """`device` is where PyTorch computes the results that the engine must match. `packed` matrices go in as FP8."""
+    """`device` is where PyTorch computes the results that the engine must match. `packed` matrices go in as FP8.
+
+    With `in_comfyui`, the error that is reported is against that.
+    """
     # First, so that PyTorch's memory is free again before the engine needs any.
     expected = expectations(spec, weights, device, part_of(on_progress, 0, 0.05), packed, is_tuned(spec, backend))
+    if in_comfyui is not None:
+        expected = [replace(case, comfyuis=in_comfyui(case.call)) for case in expected]
     graph = obtain_graph(spec, backend.max_opset, cache, part_of(on_progress, 0.05, 0.4))
     graph_inputs = graph.input_names()
     packed = {name: matrix for name, matrix in (packed or {}).items() if name in graph_inputs}
@@ -69,7 +84,7 @@ def build_checked(
     onnx, key = graph.onnx, spec.key
     if packed:
         as_inputs = inputs.issuperset(packed)
-        onnx, key = with_fp8(onnx, packed, as_inputs), key_of(key, FP8, as_inputs)
+        onnx, key = with_fp8(onnx, packed), key_of(key, FP8, as_inputs)
         (bound if as_inputs else constants).update({name: matrix.values for name, matrix in packed.items()})
         bound |= {scale_name(name): matrix.scale for name, matrix in packed.items()}
     if device.type == "cuda":

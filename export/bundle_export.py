@@ -1,32 +1,27 @@
 """A MODEL to a bundle file."""
 
-import logging
-import os
+import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..refit.fingerprint import file_fingerprint, weight_digest
-from ..runtime.bundle import Bundle, open_bundle, write_bundle
-from ..runtime.cache import DiskCache, key_of
+from ..refit.fingerprint import file_fingerprint
+from ..runtime.bundle import Bundle, open_bundle, weight_digest, write_bundle
+from ..runtime.cache import LIVE_SUFFIX, DiskCache, key_of
 from ..runtime.dtypes import FROM_FP8, FROM_WIDER, dtype_name
 from ..runtime.engine import Backend
-from ..runtime.errors import BundleError
-from ..runtime.legacy_file import starts_as_anvil_bundle
 from ..runtime.progress import OnProgress, part_of
-from .build import REFIT, build_checked, input_weights
-from .cut_choice import cut_settings, may_cut
+from .activations import require_room_for_check
+from .build import REFIT, build_checked, input_weights, planning_key
+from .cut_choice import may_cut
 from .description import describe_model
 from .effective_weights import EffectiveWeights
 from .graph import GraphSpec
+from .naming import SAME, Naming, by_identity, free_or_same
+from .quantized import in_comfyui
 from .resources import Needs, needs_of_build, require_room, with_streaming, within_memory
 from .weights import ModelWeight, WeightPatcher, model_weights
-
-logger = logging.getLogger(__name__)
-
-Naming = Callable[[int], str]
-"""A file's name at the first attempt, the second and so on."""
 
 
 @within_memory("building the engine", "export a smaller size, range or batch_size")
@@ -41,7 +36,7 @@ def export_bundle(
     on_progress: OnProgress,
     announce: Callable[[str], None],
     naming: Naming | None = None,
-    suffix: str = ".bundle",
+    is_cached: bool = False,
 ) -> Bundle:
     """The same export twice builds once. Without `naming`, the name ends in a digest of the weights and settings."""
     description, model_tensors = describe_model(patcher, spec.dtype)
@@ -56,30 +51,28 @@ def export_bundle(
     if patched:
         announce(patching.report(len(patched)))
     identity = key_of(
-        spec.key, spec.fp8, spec.profile.to_json(), weight_mode, backend.built_with, digests, patched, description,
-        model_digests, cut_settings(spec.architecture),
+        spec.key, spec.fp8, spec.profile.to_json(), weight_mode, digests, patched, description, model_digests,
+        planning_key(spec.architecture, backend), sorted(input_weights(spec, weight_mode, backend.device)),
     )  # fmt: skip
-    if widened := [name for name in weights if sources[name].is_fp8 and not spec.fp8]:
-        count = sum(spec.weights[name].numel() for name in widened)
-        announce(
-            f"The model's {count / 1e9:.1f} GB of FP8 weights take {sum(map(spec.stored_bytes, widened)) / 1e9:.1f} GB "
-            "in this engine." + " Set `precision` to fp8 to keep their size." * spec.architecture.takes_fp8
-        )
-
+    formats = sorted({sources[name].quantization for name in weights} - {""})
     checkpoint = _checkpoint_of(patcher)
     model_name = re.sub(r"[^\w.-]+", "_", checkpoint.stem)[:40] if checkpoint else description["config"]
-    stem = "_".join(filter(None, (prefix, model_name, spec.profile.label(), identity[:8])))
-    naming = naming or (lambda attempt: stem + suffix if attempt == 1 else f"{stem}_{attempt}{suffix}")
+    naming = naming or by_identity(
+        (prefix, model_name, spec.profile.label()), identity, LIVE_SUFFIX if is_cached else ".bundle"
+    )
     with cache.building(identity, lambda: on_progress(0.02)):
-        path, existing = _free_or_same(folder, naming, identity)
-        if existing is not None:
+        path, state = free_or_same(folder, naming, identity, cache)
+        if state == SAME:
             announce("An earlier export of this model has the same settings, so nothing was built.")
-            return existing
+            return open_bundle(path, cache)
 
         require_room(needs, backend.device, folder, path.name)
+        require_room_for_check(spec, backend, patcher.load_device)
         packed = weights.packed(part_of(on_progress, 0.02, 0.04))
+        reference = functools.partial(in_comfyui, patcher) if formats and not is_cached else None
+        progress = part_of(on_progress, 0.04, 0.97)
         built = build_checked(
-            spec, weights, weight_mode, backend, patcher.load_device, cache, part_of(on_progress, 0.04, 0.97), packed
+            spec, weights, weight_mode, backend, patcher.load_device, cache, progress, packed, reference
         )
         in_fp8 = packed.keys() - built.outside.keys()
         # No checkpoint has the weights that a LoRA or merge changed, and later LoRAs must be added to them.
@@ -98,11 +91,12 @@ def export_bundle(
                 "name": checkpoint and checkpoint.name,
                 "fingerprint": checkpoint and file_fingerprint(checkpoint),
                 "dtype": dtype_name(patcher.model_dtype()),
+                "quantized": " and ".join(formats),
             },
         )
-        if path.exists():  # another process has taken the name during the build
-            path, _ = _free_or_same(folder, naming, identity)
-        return write_bundle(path, manifest, {"plan": built.plan, **stored, "model": model_tensors})
+        if path.exists():  # another process may have taken the name during the build
+            path, _ = free_or_same(folder, naming, identity, cache)
+        return write_bundle(path, manifest, {"plan": built.plan, **stored, "model": model_tensors}, cache)
 
 
 def _entry(source: ModelWeight, digest: str, in_fp8: bool, section: str | None) -> dict[str, Any]:
@@ -124,8 +118,7 @@ def _needs(spec: GraphSpec, sources: dict[str, ModelWeight], weight_mode: str, b
     )
     constants = sum(map(spec.stored_bytes, in_plan))
     # Few of a cut graph's constants enter the builder.
-    may_be_cut = may_cut(backend) and not spec.fp8
-    needs = needs_of_build(0, constants + bound, kept) if may_be_cut else needs_of_build(constants, bound, kept)
+    needs = needs_of_build(0, constants + bound, kept) if may_cut(backend) else needs_of_build(constants, bound, kept)
     needs = with_streaming(needs, bound, backend.device)
     return needs._replace(ram=needs.ram + sum(map(spec.stored_bytes, spec.fp8)))  # packed just before the build
 
@@ -146,15 +139,3 @@ def _checkpoint_of(patcher: Any) -> Path | None:
     if arguments and isinstance(arguments[0], str | Path) and Path(arguments[0]).is_file():
         return Path(arguments[0])
     return None
-
-
-def _free_or_same(folder: Path, naming: Naming, identity: str) -> tuple[Path, Bundle | None]:
-    attempt = 1
-    while os.path.exists(path := folder / naming(attempt)):
-        try:
-            if starts_as_anvil_bundle(path) and (existing := open_bundle(path)).manifest.identity == identity:
-                return path, existing
-        except BundleError as error:
-            logger.warning("%s", error)
-        attempt += 1
-    return path, None

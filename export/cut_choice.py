@@ -18,7 +18,7 @@ from ..runtime.errors import AnvilError
 from ..runtime.ort_backend import ONNXRUNTIME
 from ..runtime.progress import ignore_progress
 from ..runtime.pytorch_steps import attend
-from .sage import sage_asks_for_a_cut
+from .attention_flags import flag_asks_for_a_cut
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ PRODUCTS = Work(
 
 
 def cut_settings(architecture: Architecture) -> tuple[str, ...]:
-    return ATTENTION.setting, PRODUCTS.setting, *["sage"] * sage_asks_for_a_cut(architecture)
+    return ATTENTION.setting, PRODUCTS.setting, *["flag"] * flag_asks_for_a_cut(architecture)
 
 
 def may_cut(backend: Backend, work: Work = ATTENTION) -> bool:

@@ -3,11 +3,11 @@
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..runtime.cut_program import Attend, Multiply, Program, RunPiece, Step, input_name, output_name
-from ..runtime.engine import Plan, ShapeRange
+from ..runtime.engine import ShapeRange
 from .outside_steps import ProductFinder, Products, take_out_attentions, tokens_if_plain
 from .value_shapes import ShapeFinder, Value, values_at_ends
 
@@ -37,7 +37,6 @@ class Piece(NamedTuple):
 class Cut(NamedTuple):
     pieces: list[Piece]
     program: Program
-    in_pytorch: Mapping[int, Plan] = {}  # the pieces that get no engine, by their number
 
     @property
     def label(self) -> str:
@@ -48,29 +47,24 @@ class Cut(NamedTuple):
         return any(isinstance(step, Multiply) for step in self.program.steps)
 
 
-def cuts_at_attention(graph: bytes, shapes: Mapping[str, ShapeRange], matrices: Collection[str] = ()) -> Iterator[Cut]:
-    """At every attention that is worth it, and then again and again without those that have the fewest tokens.
-
-    Each is also cut at the products with `matrices`.
-    """
+def cut_at_attention(graph: bytes, shapes: Mapping[str, ShapeRange], matrices: Collection[str] = ()) -> Cut | None:
+    """At every attention that is worth it, and at the products with `matrices`. None without such an attention."""
     import onnx
 
     model = onnx.load_from_string(graph)
     tuned = ShapeFinder(model).values({name: shape.opt for name, shape in shapes.items()})
-    tokens = {node.output[0]: tokens_if_plain(node, tuned) for node in model.graph.node}
-    for least in sorted({count for count in tokens.values() if count >= LEAST_TOKENS}):
-        cuts = {name for name, count in tokens.items() if count >= least}
-        yield _cut_around(onnx.load_from_string(graph), cuts, shapes, matrices)
+    cuts = {node.output[0] for node in model.graph.node if tokens_if_plain(node, tuned) >= LEAST_TOKENS}
+    return _cut_around(model, cuts, shapes, matrices) if cuts else None
 
 
-def cut_evenly(graph: bytes, shapes: Mapping[str, ShapeRange], most_pieces: int) -> Cut | None:
+def cut_evenly(graph: bytes, shapes: Mapping[str, ShapeRange]) -> Cut | None:
     """With nothing between the pieces, and at a norm's input, where little is in flight. None for a short graph."""
     import onnx
 
     model = onnx.load_from_string(graph)
     nodes = list(model.graph.node)
     attentions = [index for index, node in enumerate(nodes) if node.op_type in ("Attention", "Softmax")]
-    if (count := min(math.ceil(len(attentions) / ATTENTIONS_A_PIECE), most_pieces)) < 2:
+    if (count := math.ceil(len(attentions) / ATTENTIONS_A_PIECE)) < 2:
         return None
     starts = [attentions[len(attentions) * piece // count] for piece in range(1, count)]
     norms = [node.input[0] for start in starts for node in _last_norm(nodes[:start])]

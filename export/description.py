@@ -36,7 +36,7 @@ def describe_model(patcher: Any, dtype: torch.dtype) -> tuple[dict[str, Any], Te
         "sampling_bases": [_known_name(base, _sampling_classes()) for base in _bases(type(sampling))],
         "sampling": _encode({**_attributes(sampling), **dict(sampling.named_buffers())}, "sampling", tensors),
         "latent_format_class": _known_name(type(latent_format), _classes_in(comfy.latent_formats)),
-        "latent_format": _encode(_attributes(latent_format), "latent_format", tensors),
+        "latent_format": _encode(_settings_of(latent_format), "latent_format", tensors),
     }, tensors
 
 
@@ -132,6 +132,15 @@ def _attributes(instance: Any) -> dict[str, Any]:
         name: value
         for name, value in vars(instance).items()
         if not name.startswith("_") and name != "training" and not name.endswith("_comfy_model_dtype")
+    }
+
+
+def _settings_of(latent_format: Any) -> dict[str, Any]:
+    """Without the functions that its own constructor sets, such as Flux.2's for previews. Loading sets them again."""
+    made = {name: getattr(value, "__code__", None) for name, value in vars(type(latent_format)()).items()}
+    settings = _attributes(latent_format).items()
+    return {
+        name: value for name, value in settings if not (inspect.isfunction(value) and value.__code__ is made.get(name))
     }
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from ..refit.fingerprint import weight_digest
+from ..runtime.bundle import weight_digest
 from ..runtime.errors import UnsupportedError
 from ..runtime.progress import OnProgress
 from .fp8 import Packed, pack

@@ -2,9 +2,6 @@
 
 Each row of the activations is scaled by its own largest value, so nothing is calibrated and nothing saturates. Q/DQ
 scales have to be constants, so they are fixed, and the true scales are multiplied in after the product.
-
-TensorRT refuses FP8 inputs, and TensorRT-RTX 1.4 cannot make FP8 constants refittable. So a matrix that may change
-comes in as bytes, which the graph turns back into FP8 just before its product.
 """
 
 from collections.abc import Collection
@@ -17,15 +14,14 @@ from .fp8 import LARGEST
 # Exact in every dtype. It brings both factors below 2, so that their product cannot overflow fp16.
 _FIXED_SCALE = 2.0**-8
 _LEAST_ROW = 1e-20
-_LEAST_FP8 = 2.0**-9
 
 
-def with_fp8(graph: bytes, matrices: Collection[str], as_bytes: bool) -> bytes:
-    """Each of these inputs becomes FP8, or its bytes, and gets a second input for its scale."""
+def with_fp8(graph: bytes, matrices: Collection[str]) -> bytes:
+    """Each of these inputs becomes FP8, and gets a second input for its scale."""
     import onnx
 
     model = onnx.load_from_string(graph)
-    rewriter = _Rewriter(onnx, model.graph, matrices, as_bytes)
+    rewriter = _Rewriter(onnx, model.graph, matrices)
     for node in model.graph.node:
         rewriter.add(node)
     replace_nodes(model.graph, rewriter.nodes)
@@ -33,22 +29,23 @@ def with_fp8(graph: bytes, matrices: Collection[str], as_bytes: bool) -> bytes:
 
 
 class _Rewriter:
-    def __init__(self, onnx: Any, graph: Any, matrices: Collection[str], as_bytes: bool) -> None:
+    def __init__(self, onnx: Any, graph: Any, matrices: Collection[str]) -> None:
         self.nodes: list[Any] = []
-        self._as_bytes = as_bytes
         self._helper, self._types, self._graph = onnx.helper, onnx.TensorProto, graph
         self._element_types: dict[str, int] = {}  # of the matrices, as traced
+        self._shapes: dict[str, list[int]] = {}
         self._transposed: dict[str, str] = {}  # a value's name, to the matrix that it is the transpose of
         self._made: dict[tuple[Any, ...], str] = {}  # so that products of the same rows share their rounding
         for value in list(graph.input):
             if value.name in matrices:
+                self._shapes[value.name] = [side.dim_value for side in value.type.tensor_type.shape.dim]
                 self._element_types[value.name] = value.type.tensor_type.elem_type
-                value.type.tensor_type.elem_type = self._types.UINT8 if as_bytes else self._types.FLOAT8E4M3FN
+                value.type.tensor_type.elem_type = self._types.FLOAT8E4M3FN
                 graph.input.append(self._helper.make_tensor_value_info(scale_name(value.name), self._types.FLOAT, [1]))
 
     def add(self, node: Any) -> None:
         settings = {each.name: self._helper.get_attribute_value(each) for each in node.attribute}
-        inputs, first_axis = list(node.input), ("axes", self._types.INT64, [1], 0)
+        inputs = list(node.input)
         is_linear = (settings.get("transA", 0), settings.get("alpha", 1), settings.get("beta", 1)) == (0, 1, 1)
         if node.op_type == "Transpose" and inputs[0] in self._element_types and settings.get("perm") != [0, 1]:
             self._transposed[node.output[0]] = inputs[0]
@@ -56,9 +53,7 @@ class _Rewriter:
         if node.op_type == "MatMul" and inputs[1] in self._transposed:
             result = self._product(inputs[0], self._transposed[inputs[1]])
         elif node.op_type == "Gemm" and is_linear and (matrix := self._matrix_of_gemm(inputs[1], settings)):
-            # With a batch axis, for the same reason that TensorRT's graphs have no Gemm.
-            product = self._product(self._op("Unsqueeze", inputs[0], self._constant(*first_axis)), matrix)
-            result = self._op("Squeeze", product, self._constant(*first_axis))
+            result = self._product(inputs[0], matrix)
             if any(inputs[2:]):
                 result = self._op("Add", result, inputs[2])
         else:
@@ -73,14 +68,17 @@ class _Rewriter:
         return self._transposed.get(name)
 
     def _product(self, rows: str, matrix: str) -> str:
-        narrow, op = self._element_types[matrix], self._op
-        wide = op("Cast", rows, to=self._types.FLOAT)
-        largest = op("ReduceMax", op("Abs", wide), self._constant("last", self._types.INT64, [1], -1))
+        narrow, op, (channels, width) = self._element_types[matrix], self._op, self._shapes[matrix]
+        # With a batch axis, TensorRT-RTX takes three to four times as long.
+        flat = op("Reshape", rows, op("Concat", self._integer(-1), self._integer(width), axis=0))
+        wide = op("Cast", flat, to=self._types.FLOAT)
+        largest = op("ReduceMax", op("Abs", wide), self._integer(-1))
         step = op("Div", op("Max", largest, self._number(_LEAST_ROW)), self._number(LARGEST * _FIXED_SCALE))
         scaled = op("Cast", op("Div", wide, step), to=narrow)
-        weights = op("Transpose", self._matrix(matrix, narrow, step), perm=(1, 0))
+        weights = op("Transpose", self._dequantized(matrix, narrow), perm=(1, 0))
         product = op("MatMul", self._rounded(scaled, narrow), weights)
-        return self._scaled(product, op("Mul", step, self._true_scale(matrix)), narrow)
+        result = self._scaled(product, op("Mul", step, self._true_scale(matrix)), narrow)
+        return op("Reshape", result, op("Concat", op("Shape", rows, end=-1), self._integer(channels), axis=0))
 
     def _in_16_bits(self, name: str) -> str:
         """For a matrix that is read in some other way, such as in slices."""
@@ -89,25 +87,7 @@ class _Rewriter:
         if name not in self._element_types:
             return name
         narrow = self._element_types[name]
-        return self._scaled(self._matrix(name, narrow), self._true_scale(name), narrow)
-
-    def _matrix(self, name: str, narrow: int, step: str = "") -> str:
-        if not self._as_bytes:
-            return self._dequantized(name, narrow)
-        op, number = self._op, self._number
-        byte = op("Cast", name, to=self._types.FLOAT)
-        if step:
-            # Times one. TensorRT would otherwise convert all matrices first, and hold a second copy of the model.
-            flat = op("Reshape", step, self._constant("last", self._types.INT64, [1], -1))
-            byte = op("Mul", byte, op("Sign", op("ReduceMax", flat)))
-        # E4M3: a sign bit, four bits of exponent and three of mantissa. Exponents 0 and 1 share their step.
-        is_negative = op("Floor", op("Mul", byte, number(1 / 128)))
-        bits = op("Sub", byte, op("Mul", is_negative, number(128)))
-        doublings = op("Max", op("Floor", op("Sub", op("Mul", bits, number(1 / 8)), number(1))), number(0))
-        steps = op("Sub", bits, op("Mul", doublings, number(8)))
-        least = op("Mul", op("Sub", number(0.5), is_negative), number(2 * _LEAST_FP8 * _FIXED_SCALE))
-        value = op("Mul", op("Mul", steps, least), op("Pow", number(2), doublings))
-        return self._rounded(op("Cast", value, to=narrow), narrow)
+        return self._scaled(self._dequantized(name, narrow), self._true_scale(name), narrow)
 
     def _rounded(self, value: str, narrow: int) -> str:
         return self._dequantized(self._op("QuantizeLinear", value, *self._fixed(narrow)), narrow)
@@ -124,6 +104,9 @@ class _Rewriter:
     def _fixed(self, narrow: int) -> tuple[str, str]:
         scale = self._constant(f"scale{narrow}", narrow, [], _FIXED_SCALE)
         return scale, self._constant("zero", self._types.FLOAT8E4M3FN, [], 0)
+
+    def _integer(self, value: int) -> str:
+        return self._constant(f"[{value}]", self._types.INT64, [1], value)
 
     def _number(self, value: float) -> str:
         return self._constant(str(float(value)), self._types.FLOAT, [], value)

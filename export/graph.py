@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import inspect
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NoReturn
 
 import torch
@@ -16,6 +13,7 @@ from ..arch.base import Architecture, Draw, Network
 from ..runtime.cache import key_of
 from ..runtime.engine import Inputs, ShapeRange
 from ..runtime.profile import Profile, Size
+from .code_digest import code_digest
 from .twin import META
 
 # Sizes to trace ranged axes at. They are odd at every level and unlike each other, so no shortcut gets baked in.
@@ -93,19 +91,6 @@ def network_key(
     """Changes with anything that changes what a network computes, except for its weights' values."""
     config = {**architecture.config, "dtype": dtype}
     layout = {name: (weight.shape, weight.dtype) for name, weight in weights.items()}
-    classes = frozenset(type(module) for module in twin.modules())
-    return key_of(architecture.name, architecture.variant, config, layout, _code_digest(classes, type(architecture)))
-
-
-@functools.cache
-def _code_digest(classes: frozenset[type], architecture: type) -> str:
-    """Of the code that a trace runs, so that an update of ComfyUI or of this pack never meets a stale graph."""
-    files = {Path(inspect.getfile(cls)) for cls in classes if not cls.__module__.startswith("torch.")}
-    declaration = Path(inspect.getfile(architecture))
-    files |= {declaration, *(declaration.with_name(name) for name in ("base.py", "control.py", "patches.py"))}
-    files |= {
-        path
-        for pattern in ("plain_*.py", "twin.py", "tracing.py", "blocks.py", "inlining.py")
-        for path in Path(__file__).parent.glob(pattern)
-    }
-    return key_of(sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in files))
+    classes = {base for module in twin.modules() for base in type(module).__mro__[:-1]} | {type(architecture)}
+    code = code_digest([f"{__package__}.tracing", *(each.__module__ for each in classes)])
+    return key_of(architecture.name, architecture.variant, config, layout, code)

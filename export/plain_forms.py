@@ -1,25 +1,19 @@
 """Plain PyTorch forms, which export to ONNX, of comfy_kitchen's fused ops and of ops that export badly."""
 
 import functools
+import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from comfy_kitchen.backends import eager
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..runtime.errors import UnsupportedError
 
-
-def _rope1(x: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    """Each adjacent pair of channels, times its 2x2 matrix."""
-    pairs = x.to(table.dtype).reshape(*x.shape[:-1], -1, 1, 2)
-    return (table[..., 0] * pairs[..., 0] + table[..., 1] * pairs[..., 1]).flatten(-2).to(x.dtype)
-
-
-def _rope(q: torch.Tensor, k: torch.Tensor, table: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return _rope1(q, table), _rope1(k, table)
+_KITCHEN = "comfy_kitchen::"
 
 
 def _rms_norm(
@@ -74,48 +68,35 @@ def _repeat_interleave(x: torch.Tensor, repeats: Any, dim: int | None = None) ->
     return x.unsqueeze(dim + 1).expand(*x.shape[: dim + 1], repeats, *x.shape[dim + 1 :]).flatten(dim, dim + 1)
 
 
-def _rope1_split_half(x: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    """Pairs channel i with channel i + half. Split or joined in fp32, the whole tensor would be kept in scratch."""
-    first, second = (half.to(table.dtype) for half in x.chunk(2, dim=-1))
-    halves = [(table[..., row, 0] * first + table[..., row, 1] * second).to(x.dtype) for row in (0, 1)]
-    return torch.cat(halves, dim=-1)
+def _diagonal(x: torch.Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> torch.Tensor:
+    """Of RoPE's 2x2 matrices. The exporter's own form multiplies by a mask and sums."""
+    inner, outer = sorted((dim1 % x.ndim, dim2 % x.ndim), reverse=True)
+    if offset or not all(statically_known_true(x.shape[axis] == 2) for axis in (inner, outer)):
+        return torch.diagonal(x, offset, dim1, dim2)
+    return torch.stack([x.select(inner, index).select(outer, index) for index in range(2)], dim=-1)
 
 
-def _normed(
-    rotate: Callable[..., torch.Tensor], x: torch.Tensor, table: torch.Tensor, scale: Any, eps: float = 1e-6
-) -> Any:
-    return rotate(_rms_norm(x, x.shape[-1:], scale, eps), table)
+def _kitchen(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """As comfy_kitchen computes it without its kernels."""
+    name = op._qualified_op_name.removeprefix(_KITCHEN)
+    # Its in-place forms compare addresses, which a trace has not. They only copy the other form's results back.
+    if (form := getattr(eager, name.removesuffix("_"), None)) is None:
+        raise UnsupportedError(f"comfy_kitchen has no plain form of its op '{name}'. Run this model in PyTorch.")
+    with PlainForms():
+        result = form(*args, **kwargs)
+    if not name.endswith("_"):
+        return result
+    for target, value in zip(args, result if isinstance(result, tuple) else (result,), strict=False):
+        target.copy_(value)
+    return None
 
 
-def _normed_pair(
-    rotate: Callable[..., torch.Tensor],
-    q: Any,
-    k: Any,
-    table: Any,
-    q_scale: Any,
-    k_scale: Any,
-    eps: float,
-    rotated: int = 0,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    if rotated not in (0, q.shape[-1]):
-        raise UnsupportedError("RoPE on only a part of each head has no ONNX form. Run this model in PyTorch.")
-    return _normed(rotate, q, table, q_scale, eps), _normed(
-        rotate, k, table, q_scale if k_scale is None else k_scale, eps
-    )
-
-
-_KITCHEN: dict[str, Callable[..., Any]] = {
-    "apply_rope": _rope,
-    "apply_rope1": _rope1,
-    "rms_rope": functools.partial(_normed_pair, _rope1),
-    "rms_rope1": functools.partial(_normed, _rope1),
-    "rms_rope_split_half": functools.partial(_normed_pair, _rope1_split_half),
-}
 # The exporters disagree with PyTorch about rms_norm's default epsilon, or lack the op altogether.
 _TORCH: dict[Any, Callable[..., Any]] = {
     functional.rms_norm: _rms_norm,
     functional.pad: _pad,
     torch.einsum: _einsum,
+    torch.Tensor.diagonal: _diagonal,
     torch.repeat_interleave: _repeat_interleave,
 }
 
@@ -132,10 +113,21 @@ class PlainForms(TorchFunctionMode):
             func = _convolution
         elif func in _TORCH:
             func = _TORCH[func]
-        elif (name := getattr(func, "_qualified_op_name", "")).startswith("comfy_kitchen::"):
-            func = _KITCHEN.get(name.removeprefix("comfy_kitchen::"))
-            if func is None:
-                raise UnsupportedError(
-                    f"The op {name} has no ONNX form. Update the pack, or run this model in PyTorch."
-                )
+        elif getattr(func, "_qualified_op_name", "").startswith(_KITCHEN):
+            func = functools.partial(_kitchen, func)
         return func(*args, **(kwargs or {}))
+
+
+def onnx_forms() -> dict[Any, Any]:
+    """For ops that arise only inside the exporter."""
+    op: Any = importlib.import_module("onnxscript").opset18
+
+    def select_scatter(self: Any, src: Any, dim: int, index: int) -> Any:
+        """A write to `x[..., index, :]`, as a choice. That fuses with its neighbours, and a scatter does not."""
+        axis = dim % len(self.shape)
+        length = op.Squeeze(op.Shape(self, start=axis, end=axis + 1))
+        is_written = op.Equal(op.Range(0, length, 1), op.Add(length, index) if index < 0 else index)
+        along_axis = op.Reshape(is_written, [-1] + [1] * (len(self.shape) - axis - 1))
+        return op.Where(along_axis, op.Unsqueeze(src, [axis]), self)
+
+    return {torch.ops.aten.select_scatter.default: select_scatter}

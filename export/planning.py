@@ -3,27 +3,25 @@
 import functools
 import itertools
 import logging
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
 
+from ..arch.svd import SVD
 from ..arch.unet import UNet
 from ..runtime.cache import DiskCache
 from ..runtime.cut_program import PROGRAM, WEIGHT, RunPiece, input_name, piece_prefix
-from ..runtime.dtypes import FP8
 from ..runtime.engine import Backend, PieceJob, Plan, Shape, ShapeRange
 from ..runtime.errors import BackendError
 from ..runtime.progress import OnProgress, part_of
+from .attention_flags import flag_asks_for_a_cut
 from .cut_choice import ATTENTION, PRODUCTS, PYTORCH, Work, may_cut, pytorch_is_faster
-from .cutting import Cut, Piece, cut_evenly, cuts_at_attention
+from .cutting import Cut, Piece, cut_at_attention, cut_evenly
 from .filter_products import usual_share, with_filter_products
 from .graph import GraphSpec
-from .light_pieces import lightest_pieces
 from .resources import needs_of_build, require_room
-from .sage import sage_asks_for_a_cut
 from .tokens_first import with_tokens_first
 from .twin import block_matrices
 from .verify import Verdict
@@ -34,14 +32,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 V = TypeVar("V")
 
-# Raised when the same graph is planned in another way, so that AnvilAccelerate replaces its cached engines.
-PLANNING_VERSION = 3
-# TensorRT-RTX opens 128 CUDA streams for each profile of each engine that runs, and the driver keeps their VRAM.
-_PROFILE_BYTES = 85 * 10**6
-# They may take this share of what PyTorch needs at the least: the weights, and CUDA itself.
-_PROFILES_SHARE, _BESIDE_WEIGHTS = 0.1, 9 * 10**8
-# Cut at attention, a UNet takes this much more scratch than in PyTorch. It comes out of that share.
-_UNET_SCRATCH_BYTES = 240 * 10**6
 # Below this area, a call takes too little time to repay a second profile.
 _LEAST_TUNED_PIXELS = 256 * 256
 
@@ -53,19 +43,6 @@ class Recipe:
     constants: Mapping[str, torch.Tensor]
     refittable: Collection[str]
     graph_key: str = ""  # that the plan will be loaded with
-
-    @property
-    def most_profiles(self) -> int:
-        if ATTENTION.setting == PYTORCH:
-            return sys.maxsize
-        return self.profiles_beside(_UNET_SCRATCH_BYTES if _is_unet(self.spec) else 0)
-
-    def profiles_beside(self, scratch_bytes: int) -> int:
-        return affordable_profiles(self.spec.total_bytes, scratch_bytes)
-
-
-def affordable_profiles(weight_bytes: int, scratch_bytes: int = 0) -> int:
-    return int((_PROFILES_SHARE * (weight_bytes + _BESIDE_WEIGHTS) - scratch_bytes) / _PROFILE_BYTES)
 
 
 def is_tuned(spec: GraphSpec, backend: Backend, is_whole_export: bool = False) -> bool:
@@ -92,11 +69,11 @@ def build_plan(
             require_room(whole._replace(vram=0, disk=0), backend.device, cache.folder)
         if isinstance(form, Cut):
             build = functools.partial(_build_pieces, backend, recipe, form, on_progress)
-            return tuned_if_right(build, check, tunes and bool(pieces_to_tune(recipe, form)))
+            return tuned_if_right(build, check, tunes and bool(pieces_to_tune(form)))
         build = functools.partial(_build_whole, backend, form, on_progress)
         return tuned_if_right(build, check, is_tuned(recipe.spec, backend, is_whole_export=bool(recipe.constants)))
 
-    for form in _good_forms(backend, recipe, tunes, cache):
+    for form in _good_forms(backend, recipe, cache):
         try:
             return attempt(form)
         except BackendError as error:
@@ -120,49 +97,33 @@ def tuned_if_right(build: Callable[[bool], T], check: Callable[[T], V], tunes: b
     return build_and_check(False)
 
 
-def affordable_cut(recipe: Recipe, tunes: bool) -> Cut | None:
-    """The finest that VRAM allows. A UNet gains more from tuned kernels than from a cut, so all its pieces get them."""
-    each = 2 if tunes and _is_unet(recipe.spec) else 1
-    cuts = cuts_at_attention(recipe.graph, recipe.spec.shape_ranges())
-    return next((cut for cut in cuts if each * len(cut.pieces) <= recipe.most_profiles), None)
+def pieces_to_tune(cut: Cut) -> list[int]:
+    """After a cut at products, too little is left in the pieces to repay that."""
+    return [] if cut.has_products else [index for index, piece in enumerate(cut.pieces) if piece.shapes]
 
 
-def affordable_cut_at_products(recipe: Recipe) -> Cut | None:
-    """Only the finest will do. Its lightest pieces run in PyTorch, if VRAM does not allow an engine for each."""
-    spec = recipe.spec
-    cut = next(cuts_at_attention(recipe.graph, spec.shape_ranges(), block_matrices(spec.twin)), None)
-    if cut is None or not cut.has_products:
-        return None
-    excess = len(cut.pieces) - recipe.most_profiles
-    light = lightest_pieces(cut, excess)
-    return cut._replace(in_pytorch=light) if PRODUCTS.setting == PYTORCH or len(light) >= excess else None
+def _cut_at_products(recipe: Recipe) -> Cut | None:
+    cut = cut_at_attention(recipe.graph, recipe.spec.shape_ranges(), block_matrices(recipe.spec.twin))
+    return cut if cut and cut.has_products else None
 
 
-def pieces_to_tune(recipe: Recipe, cut: Cut) -> list[int]:
-    """As many as VRAM allows, those that run most often first."""
-    if cut.has_products:  # too little is left in its pieces to repay that
-        return []
-    ranged = [index for index, _ in cut.program.uses.most_common() if cut.pieces[index].shapes]
-    return ranged if cut.program.is_even else ranged[: recipe.most_profiles - len(cut.pieces)]
-
-
-def _good_forms(backend: Backend, recipe: Recipe, tunes: bool, cache: DiskCache) -> Iterator[Cut | Recipe]:
+def _good_forms(backend: Backend, recipe: Recipe, cache: DiskCache) -> Iterator[Cut | Recipe]:
     """The best first."""
     spec = recipe.spec
     choices: list[tuple[list[Work], Callable[[], Cut | Recipe | None]]] = []
-    # FP8 constants cannot become the inputs of a shared piece, so every block would need an engine of its own.
-    if may_cut(backend) and not any(weight.dtype == FP8 for weight in recipe.constants.values()):
+    # A UNet gains less from PyTorch's attention than it loses to the cut, and would need more scratch.
+    if may_cut(backend) and (ATTENTION.setting == PYTORCH or not isinstance(spec.architecture, UNet | SVD)):
         # A UNet's products differ from level to level, and would need dozens of pieces.
         if may_cut(backend, PRODUCTS) and not _is_unet(spec) and not spec.fp8:
-            choices.append(([ATTENTION, PRODUCTS], lambda: affordable_cut_at_products(recipe)))
-        choices.append(([ATTENTION], lambda: affordable_cut(recipe, tunes)))
+            choices.append(([ATTENTION, PRODUCTS], lambda: _cut_at_products(recipe)))
+        choices.append(([ATTENTION], lambda: cut_at_attention(recipe.graph, spec.shape_ranges())))
     if type(spec.architecture) is UNet:
-        choices.append(([], lambda: _form_of_unet(backend, recipe, tunes)))
+        choices.append(([], lambda: _form_of_unet(backend, recipe)))
     for taken_over, find in choices:
         try:
             form = find()
             in_doubt = [
-                work for work in taken_over if work is not ATTENTION or not sage_asks_for_a_cut(spec.architecture)
+                work for work in taken_over if work is not ATTENTION or not flag_asks_for_a_cut(spec.architecture)
             ]
             is_faster = form and all(pytorch_is_faster(work, backend, spec.dtype, cache) for work in in_doubt)
         except Exception:  # an undeclared network may hold any op, and the measurement may not fit in VRAM
@@ -172,12 +133,11 @@ def _good_forms(backend: Backend, recipe: Recipe, tunes: bool, cache: DiskCache)
             yield form
 
 
-def _form_of_unet(backend: Backend, recipe: Recipe, tunes: bool) -> Cut | Recipe | None:
+def _form_of_unet(backend: Backend, recipe: Recipe) -> Cut | Recipe | None:
     shapes, rearranged = recipe.spec.shape_ranges(), None
     if recipe.spec.dtype in backend.tokens_first_in:
         rearranged = replace(recipe, graph=with_tokens_first(recipe.graph, shapes))
-    most = recipe.profiles_beside(0) // (2 if tunes else 1) if backend.favours_short_graphs else 1
-    cut = cut_evenly((rearranged or recipe).graph, shapes, most)
+    cut = cut_evenly((rearranged or recipe).graph, shapes) if backend.favours_short_graphs else None
     if cut or not rearranged:  # SDXL's wide layers gain nothing from their weights' axes
         return cut
     graph = with_weight_axes(rearranged.graph, shapes, recipe.spec.weights.keys() - recipe.constants.keys())
@@ -196,7 +156,7 @@ def _build_whole(backend: Backend, recipe: Recipe, on_progress: OnProgress, tune
 def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnProgress, tunes: bool) -> Plan:
     """A piece that several steps share takes their constants as inputs. So does PyTorch."""
     constants, uses = recipe.constants, cut.program.uses
-    to_tune = pieces_to_tune(recipe, cut) if tunes else []
+    to_tune = pieces_to_tune(cut) if tunes else []
     # Only even pieces take long enough to repay a process each.
     program, pieces = cut.program._replace(own_kernels=cut.program.is_even), cut.pieces
     # A twin builds beside its piece, where a second profile would follow the first. It would double any constants.
@@ -204,10 +164,10 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
         program = program._replace(tuned=list(range(len(pieces), 2 * len(pieces))))
         pieces, to_tune = [*pieces, *(piece.at_tuned_size() for piece in pieces)], []
     plan = {PROGRAM: program.to_tensor()}
-    inside: dict[int, dict[str, str]] = {index: {} for index in range(len(pieces)) if index not in cut.in_pytorch}
+    inside: dict[int, dict[str, str]] = {index: {} for index in range(len(pieces))}
     for step in cut.program.steps:
         read = {input_name(at): name for at, name in enumerate(step.inputs) if name in constants}
-        if isinstance(step, RunPiece) and uses[step.piece] == 1 and step.piece in inside:
+        if isinstance(step, RunPiece) and uses[step.piece] == 1:
             inside[step.piece] = read
         else:
             plan |= {WEIGHT + name: constants[name] for name in read.values()}
@@ -223,7 +183,6 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
             graph_key=program.graph_key_of(index, recipe.graph_key),
         )
         for index, piece in enumerate(pieces)
-        if index in inside
     ]
 
     def build(index: int, job: PieceJob) -> Plan:
@@ -231,8 +190,7 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
         return backend.build(job.graph, job.shapes, job.constants, job.refittable, progress, job.tuned)
 
     side_by_side = backend.build_pieces(jobs, on_progress) if program.own_kernels else None
-    built = dict(zip(inside, side_by_side or itertools.starmap(build, enumerate(jobs)), strict=True))
-    for index, part in {**built, **cut.in_pytorch}.items():
+    for index, part in enumerate(side_by_side or itertools.starmap(build, enumerate(jobs))):
         plan |= {piece_prefix(index) + name: tensor for name, tensor in part.items()}
     return plan
 

@@ -56,9 +56,7 @@ def require_room(needs: Needs, device: torch.device, folder: Path, name: str = "
         _require_writable(folder / (name or "engine"))
     existing = next(filter(os.path.exists, (folder, *folder.absolute().parents)), None)
     disk = shutil.disk_usage(existing).free if existing else 0
-    # Swap makes a build slow, but lets it finish.
-    ram = free_ram() + _free_swap()
-    resources = [("RAM", needs.ram, ram), (f"disk space in {folder}", needs.disk, disk)]
+    resources = [("RAM", needs.ram, ram_with_swap()), (f"disk space in {folder}", needs.disk, disk)]
     if device.type == "cuda":
         resources.append(("VRAM", needs.vram, comfy.model_management.get_free_memory(device)))
     short = [
@@ -100,8 +98,9 @@ def _require_writable(path: Path) -> None:
         ) from error
 
 
-def _free_swap() -> int:
+def ram_with_swap() -> int:
+    """Swap makes a build slow, but lets it finish."""
     try:
-        return int(psutil.swap_memory().free)
+        return free_ram() + int(psutil.swap_memory().free)
     except RuntimeError:  # Windows, with its performance counters turned off
-        return 0
+        return free_ram()

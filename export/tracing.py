@@ -1,7 +1,7 @@
 """A network to an ONNX graph in which every weight is an input, under its state-dict name."""
 
 import contextlib
-import importlib.metadata
+import importlib.util
 import io
 import logging
 import traceback
@@ -21,7 +21,7 @@ from .blocks import Example, Kind, RepeatedBlocks
 from .graph import GraphSpec
 from .inlining import WEIGHT, with_blocks
 from .plain_attention import plain_attention_in, plain_options
-from .plain_forms import PlainForms
+from .plain_forms import PlainForms, onnx_forms
 from .shapes_only import ShapesOnly, placeholder
 from .twin import META, borrowing, weights_of
 
@@ -43,11 +43,13 @@ class Graph(NamedTuple):
 
 def obtain_graph(spec: GraphSpec, backend_opset: int, cache: DiskCache, on_progress: OnProgress) -> Graph:
     """From the cache, or by the architecture's exporter, or else by the other one."""
+    if importlib.util.find_spec("onnxscript") is None:
+        raise AnvilError("Exporting needs onnx and onnxscript. Install the pack's requirements.txt.")
     failures = []
     others = (DYNAMO, TRACING) if spec.architecture.has_second_route else ()
     for exporter in dict.fromkeys((spec.architecture.exporter, *others)):
         opset = min(spec.architecture.opset, backend_opset, _MAX_OPSET[exporter])
-        name = f"{key_of(spec.key, exporter, opset, torch.__version__, _onnxscript_version())}.graph"
+        name = f"{key_of(spec.key, exporter, opset)}.graph"
         try:
             graph = cache.read(name)
             if graph is None:
@@ -175,6 +177,7 @@ def _with_dynamo(module: _Traced, opset: int) -> Any:
             input_names=list(examples),
             output_names=part.outputs,
             opset_version=opset,
+            custom_translation_table=onnx_forms(),
             optimize=False,
             verbose=False,
         )
@@ -220,13 +223,6 @@ def _quiet() -> Iterator[None]:
     finally:
         for each, level in zip(loggers, levels, strict=True):
             each.setLevel(level)
-
-
-def _onnxscript_version() -> str:
-    try:
-        return importlib.metadata.version("onnxscript")
-    except importlib.metadata.PackageNotFoundError as error:
-        raise AnvilError("Exporting needs onnx and onnxscript. Install the pack's requirements.txt.") from error
 
 
 def _root_cause(error: BaseException) -> str:

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import comfy.ops
 import torch
 
 from ..arch.base import Network
@@ -19,27 +20,26 @@ Blueprint = dict[str, tuple[type, dict[str, Any]]]
 _twins: dict[tuple[type, str], Network] = {}
 
 
+def _plain(name: str, **changes: Any) -> Any:
+    """PyTorch's layer, with what ComfyUI's adds to it: networks call those helpers, and fetch weights through them."""
+    own, comfys = getattr(torch.nn, name), getattr(comfy.ops.disable_weight_init, name)
+    added = {key: value for key, value in vars(comfys).items() if not hasattr(own, key)}
+    return type(
+        name, (own, comfy.ops.CastWeightBiasOp), {**added, "weight_function": (), "bias_function": (), **changes}
+    )
+
+
+def _embed(layer: torch.nn.Embedding, ids: torch.Tensor, out_dtype: torch.dtype | None = None) -> torch.Tensor:
+    return torch.nn.Embedding.forward(layer, ids).to(out_dtype)
+
+
 class PlainOps:
     """Stands in for comfy.ops, whose layers cast, offload, and under dynamic VRAM start without weights."""
 
-    Linear = torch.nn.Linear
-    Conv1d = torch.nn.Conv1d
-    Conv2d = torch.nn.Conv2d
-    Conv3d = torch.nn.Conv3d
-    ConvTranspose1d = torch.nn.ConvTranspose1d
-    ConvTranspose2d = torch.nn.ConvTranspose2d
-    BatchNorm2d = torch.nn.BatchNorm2d
-    GroupNorm = torch.nn.GroupNorm
-    LayerNorm = torch.nn.LayerNorm
-
-    class RMSNorm(torch.nn.RMSNorm):
-        # Fused ops fetch this layer's weight through comfy.ops.cast_bias_weight, which reads these.
-        bias = None
-        weight_function = bias_function = ()
-
-    class Embedding(torch.nn.Embedding):
-        def forward(self, ids: torch.Tensor, out_dtype: torch.dtype | None = None) -> torch.Tensor:
-            return super().forward(ids).to(out_dtype)
+    Linear, Conv1d, Conv2d, Conv3d = map(_plain, ("Linear", "Conv1d", "Conv2d", "Conv3d"))
+    ConvTranspose1d, ConvTranspose2d = map(_plain, ("ConvTranspose1d", "ConvTranspose2d"))
+    BatchNorm2d, GroupNorm, LayerNorm = map(_plain, ("BatchNorm2d", "GroupNorm", "LayerNorm"))
+    RMSNorm, Embedding = _plain("RMSNorm", bias=None), _plain("Embedding", bias=None, forward=_embed)
 
     @classmethod
     def conv_nd(cls, dims: int, *args: Any, **kwargs: Any) -> torch.nn.Module:

@@ -19,7 +19,7 @@ from ..runtime.progress import OnProgress, part_of
 from ..runtime.splitter import Call, map_tensors
 from .fp8 import Fp8Products, Packed
 from .graph import GraphSpec
-from .plain_attention import plain_options
+from .plain_attention import in_parts, plain_attention_in, plain_options
 from .twin import borrowing, make_twin, weights_of
 
 # Beyond PyTorch's own rounding. An engine that has lost some of its constants is off by 0.03 or more.
@@ -32,6 +32,7 @@ class Expectation:
     call: Call
     output: torch.Tensor  # PyTorch's, in fp32
     limit: float
+    comfyuis: torch.Tensor | None = None  # for a quantized file: the result that the reported error is against
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -127,7 +128,7 @@ def verify(
                 f"is {error:.4f}, and the limit is {case.limit:.4f}. It was not kept. "
                 "Try a wider `precision`, another `backend`, or another version of TensorRT."
             )
-        worst = max(worst, error)
+        worst = max(worst, error if case.comfyuis is None else relative_error(outputs[-1], case.comfyuis))
         if case.size == spec.profile.opt:
             working_bytes = engine.working_bytes()
     return Verdict(worst, working_bytes)
@@ -153,7 +154,9 @@ def _in_pytorch(
             return fp8.lend(name, own[name].dtype, x.device)
         return weights[name].to(x.device).to(own[name].dtype)  # in one step, the CPU would convert it
 
-    with torch.no_grad(), borrowing(twin, lend), fp8 if packed else contextlib.nullcontext():
+    kernel = in_parts(lambda: on_progress(len(read) / len(own)))
+    rounding = fp8 if packed else contextlib.nullcontext()
+    with torch.no_grad(), borrowing(twin, lend), plain_attention_in(twin, kernel), rounding:
         # A view, because some networks keep their latest activations as attributes.
         forward = getattr(standing_in(twin), seam_method(type(twin)))
-        return forward(x, timestep, **arguments, transformer_options=plain_options())
+        return forward(x, timestep, **arguments, transformer_options=plain_options(kernel))

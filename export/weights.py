@@ -14,6 +14,7 @@ import comfy.utils
 import torch
 from comfy.quant_ops import QuantizedTensor
 
+from ..runtime.dtypes import dtype_name
 from ..runtime.errors import UnsupportedError
 from .twin import weights_of
 
@@ -26,6 +27,14 @@ class ModelWeight:
     unpack: Any  # ComfyUI's function for a quantised weight, or None
     dtype: torch.dtype | None  # under dynamic VRAM, a weight stays in its file's dtype until it is used
     patches: Sequence[Any]
+    quant_format: str | None
+
+    @property
+    def quantization(self) -> str:
+        """Its format's name, or nothing."""
+        if isinstance(self.stored, QuantizedTensor):
+            return "fp8" if self.is_fp8 else self.quant_format or dtype_name(self.stored.storage_dtype)
+        return "fp8" * self.is_fp8
 
     @property
     def is_fp8(self) -> bool:
@@ -79,7 +88,9 @@ def model_weights(patcher: Any) -> dict[str, ModelWeight]:
             stored = patcher.backup[key].weight
         unpack = getattr(module, f"convert_{attribute}", None)
         dtype = getattr(module, f"{attribute}_comfy_model_dtype", None)
-        weights[name] = ModelWeight(stored, unpack, dtype, patcher.patches.get(key, ()))
+        weights[name] = ModelWeight(
+            stored, unpack, dtype, patcher.patches.get(key, ()), getattr(module, "quant_format", None)
+        )
     return weights
 
 

@@ -3,7 +3,7 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from ..bridge.exporting import ExportSettings, export_model
-from ..bridge.written import deleted_exports
+from ..bridge.written import lost_exports
 from .inputs import CATEGORY, backend_input, precision_input
 
 _MAX_PIXELS, _MAX_ROWS = 16384, 256
@@ -105,8 +105,8 @@ class AnvilExport(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> int:
-        """So that ComfyUI does not answer from its cache with an engine whose file is gone."""
-        return deleted_exports()
+        """So that ComfyUI does not answer from its cache with an engine whose file is gone or damaged."""
+        return lost_exports()
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:

@@ -5,7 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..bridge.legacy.exporting import Range, Request, export_as_original, export_as_reforge, model_names
-from ..bridge.written import deleted_exports
+from ..bridge.written import lost_exports
 from .inputs import CATEGORY
 
 # What each is, its default, and its least and greatest value and step in ComfyUI_TensorRT.
@@ -63,7 +63,7 @@ def _request(inputs: dict[str, Any], name: str, context: str) -> Request:
 class _Exporter(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> int:
-        return deleted_exports()
+        return lost_exports()
 
 
 class StaticConversion(_Exporter):

@@ -8,6 +8,7 @@ from ..bridge import folders
 from ..bridge.legacy.kinds import ORIGINAL_TYPES, REFORGE_TYPES, kind_named
 from ..bridge.legacy.loading import file_names, load_file, type_by_name
 from ..runtime.errors import AnvilError
+from ..runtime.files import stamp_of
 from .inputs import CATEGORY
 
 _DESCRIPTION = "Runs workflows that were saved with {}. For new ones, use Load Engine (TensorRT Anvil)."
@@ -36,10 +37,7 @@ def _validate(setting: str, name: str | None, model_type: str | None) -> bool | 
 
 
 def _fingerprint(name: str | None) -> Any:
-    if name is None:
-        return None
-    status = folders.engine_path(name).stat()
-    return status.st_size, status.st_mtime_ns
+    return None if name is None else stamp_of(folders.engine_path(name))
 
 
 class OriginalLoader(io.ComfyNode):

@@ -5,6 +5,7 @@ from comfy_api.latest import io
 from ..bridge import folders
 from ..bridge.loading import load_model
 from ..runtime.errors import AnvilError
+from ..runtime.files import stamp_of
 from .inputs import CATEGORY, link_problem
 
 
@@ -44,8 +45,7 @@ class AnvilLoad(io.ComfyNode):
     def fingerprint_inputs(cls, engine_name: str | None = None, model: Any = None) -> Any:
         if engine_name is None:
             return None  # linked, so the node that makes the name decides
-        status = folders.engine_path(engine_name).stat()
-        return status.st_size, status.st_mtime_ns
+        return stamp_of(folders.engine_path(engine_name))
 
     @classmethod
     def execute(cls, engine_name: str, model: Any = None) -> io.NodeOutput:

@@ -5,9 +5,10 @@ from comfy_api.latest import io, ui
 from ..bridge import folders
 from ..bridge.vae.choosing import TILE_CHOICES
 from ..bridge.vae.jobs import PYTORCH, TARGETS, accelerate_vae, export_vae, load_vae, vae_engine_names
-from ..bridge.written import deleted_exports
+from ..bridge.written import lost_exports
 from ..runtime.backends import AUTO
 from ..runtime.errors import AnvilError
+from ..runtime.files import stamp_of
 from ..runtime.vae_file import VAE_SUFFIXES
 from ..runtime.vae_layout import DIRECTIONS, MOST_FRAMES
 from .inputs import CATEGORY, backend_input, choice, link_problem
@@ -23,7 +24,7 @@ def _target_and_tile() -> list[io.Combo.Input]:
         choice(
             "tile",
             list(TILE_CHOICES),
-            f"In pixels. With {AUTO}, SeedVR2 takes 512 if VRAM allows and else 256, and image VAEs are not tiled.",
+            f"In pixels. Tiles save VRAM and change the picture a little. {AUTO} gives ComfyUI's own result.",
             advanced=False,
         ),
     ]
@@ -82,7 +83,7 @@ class AnvilExportVAE(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> int:
-        return deleted_exports()
+        return lost_exports()
 
     @classmethod
     def execute(cls, vae: Any, **settings: Any) -> io.NodeOutput:
@@ -97,7 +98,7 @@ class AnvilLoadVAE(io.ComfyNode):
             choice(
                 direction,
                 [AUTO, PYTORCH, *vae_engine_names(direction)],
-                f"The {direction}'s engine. {AUTO} takes the best one in the tensorrt folders for each clip.",
+                f"The {direction}'s engine. {AUTO} takes one from the tensorrt folders that gives ComfyUI's result.",
                 advanced=False,
             )
             for direction in DIRECTIONS
@@ -129,8 +130,7 @@ class AnvilLoadVAE(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> Any:
-        files = {name: folders.engine_path(name).stat() for name in folders.engine_names(VAE_SUFFIXES)}
-        return tuple((name, status.st_size, status.st_mtime_ns) for name, status in files.items())
+        return tuple((name, stamp_of(folders.engine_path(name))) for name in folders.engine_names(VAE_SUFFIXES))
 
     @classmethod
     def execute(cls, vae: Any, **settings: str) -> io.NodeOutput:

@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from ..runtime.bundle import Bundle
+from ..runtime.bundle import Bundle, weight_digest
 from ..runtime.dtypes import FP8, FROM_WIDER, scale_name
 from ..runtime.errors import AnvilError
-from .fingerprint import weight_digest
 
 _SAMPLES = 16
 
@@ -20,18 +19,20 @@ class BaseWeights:
 
     def __init__(self, bundle: Bundle, source: Source, source_label: str) -> None:
         self._bundle, self._open_source, self._source_label = bundle, source, source_label
-        self._stored: dict[str, torch.Tensor] | None = None
+        self._stored: dict[str, torch.Tensor] = {}  # kept between refits, so that the file stays mapped
+        self._is_fresh = False
         self._source: Mapping[str, Callable[[], torch.Tensor]] | None = None
         self._proven: set[str] = set()
 
     @property
     def stored(self) -> dict[str, torch.Tensor]:
-        if self._stored is None:
+        if not self._is_fresh:
             self._stored = {
                 name: weight
                 for part in ("bound", "outside", "kept")
                 for name, weight in self._bundle.section(part).items()
             }
+            self._is_fresh = True
         return self._stored
 
     def get(self, name: str) -> torch.Tensor:
@@ -47,8 +48,8 @@ class BaseWeights:
             self._from_source(name)
 
     def close_source(self) -> None:
-        """ComfyUI may move or patch the source's weights before the next refit, so they are looked up anew."""
-        self._source = None
+        """Before the next refit, ComfyUI may move or patch the source's weights, and the bundle may change."""
+        self._source, self._is_fresh = None, False
 
     def _from_source(self, name: str) -> torch.Tensor:
         manifest = self._bundle.manifest

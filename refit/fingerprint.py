@@ -1,18 +1,10 @@
-"""Recognising weights and checkpoint files by their content."""
+"""Recognising checkpoint files by their content."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import torch
-
 _SAMPLES, _SAMPLE_BYTES = 32, 2**15
-
-
-def weight_digest(weight: torch.Tensor) -> str:
-    """Covers every byte."""
-    data = weight.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
-    return hashlib.sha256(data.numpy().data).hexdigest()[:16]
 
 
 def file_fingerprint(path: Path) -> str:

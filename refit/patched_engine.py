@@ -28,6 +28,7 @@ class PatchedEngine:
         self.outside = place(bundle.section("outside"), model_device)  # for the layers that run in PyTorch
         self.engine: Engine = load_plan(backend, bundle.section("plan"), bundle.manifest.graph["key"])
         self.engine.bind(self._bound)
+        bundle.container.require_unchanged()
         self._applied: dict[str, Any] = {}
 
     def changes_for(self, wanted: Mapping[str, Any]) -> list[str]:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .container import MODEL, Sections, damaged, read_manifest, read_section, typed, within, write_container
-from .cut_program import LISTING, PROGRAM, Program, piece_prefix
-from .dtypes import named_dtype
+from .cache import DiskCache
+from .container import MODEL, Container, Sections, Tensors, bytes_of, damaged, typed, within, write_container
+from .cut_program import CONSTANT, LISTING, PROGRAM, WEIGHT, Program, piece_prefix
+from .dtypes import FP8, named_dtype
 from .engine import BuiltWith, Plan
 from .ort_backend import ONNXRUNTIME
 from .profile import Profile
@@ -19,6 +22,7 @@ _PLAIN_FIELDS = {
     "identity": str, "architecture": str, "control": bool, "dtype": str, "weight_mode": str, "graph": dict,
     "error": float, "working_bytes": int, "weights": dict, "model": dict, "source": dict,
 }  # fmt: skip
+_PLACES_OF_WEIGHTS = ("bound/", "outside/", "kept/", f"plan/{CONSTANT}", f"plan/{WEIGHT}")
 _STORED_WEIGHT = {"shape": list, "digest": str, "patched": bool}
 _WEIGHT_FIELDS: dict[str, dict[str, type]] = {"refit": _STORED_WEIGHT, "fixed": _STORED_WEIGHT, "live": {"shape": list}}
 
@@ -59,7 +63,7 @@ class Manifest:
             typed(weight, _WEIGHT_FIELDS[manifest.weight_mode])
         if "dtype" in manifest.source and not named_dtype(manifest.source["dtype"]).is_floating_point:
             raise ValueError(f"no checkpoint is loaded in {manifest.source['dtype']}")
-        for name in ("name", "fingerprint"):
+        for name in ("name", "fingerprint", "quantized"):
             if manifest.source.get(name) is not None:
                 typed(manifest.source, {name: str})
         return manifest
@@ -69,8 +73,13 @@ def built_with_from(data: dict[str, Any]) -> BuiltWith:
     return BuiltWith(**typed(data, dict.fromkeys(BuiltWith._fields, str)))
 
 
-def plan_in(path: Path, section: str, identity: str, backend: str) -> Plan:
-    plan = read_section(path, section, identity)
+def weight_digest(weight: torch.Tensor) -> str:
+    """Covers every byte."""
+    return hashlib.sha256(bytes_of(weight)).hexdigest()[:16]
+
+
+def whole_plan(plan: Plan, path: Path, section: str, backend: str) -> Plan:
+    """`plan`, once it is known to have every part that loading will ask for."""
 
     def bytes_under(name: str) -> torch.Tensor:
         if name not in plan or (plan[name].dtype, plan[name].ndim) != (torch.uint8, 1) or not len(plan[name]):
@@ -91,19 +100,38 @@ def plan_in(path: Path, section: str, identity: str, backend: str) -> Plan:
 
 @dataclass(frozen=True)
 class Bundle:
-    path: Path
+    container: Container
     manifest: Manifest
 
+    @property
+    def path(self) -> Path:
+        return self.container.path
+
     def section(self, section: str) -> dict[str, torch.Tensor]:
-        if section == "plan":
-            return plan_in(self.path, section, self.manifest.identity, self.manifest.built_with.backend)
-        return read_section(self.path, section, self.manifest.identity)
+        tensors = self.container.section(section, self._check_digests)
+        return (
+            whole_plan(tensors, self.path, section, self.manifest.built_with.backend) if section == "plan" else tensors
+        )
+
+    def _check_digests(self, tensors: Tensors) -> None:
+        """The first release wrote no checksum, but a digest of each weight as it was before any rounding to FP8."""
+        stored = [
+            (name, tensors[place + name], weight["digest"])
+            for name, weight in self.manifest.weights.items()
+            for place in _PLACES_OF_WEIGHTS
+            if "digest" in weight and place + name in tensors and tensors[place + name].dtype != FP8
+        ]
+        with ThreadPoolExecutor() as pool:
+            is_intact = list(pool.map(lambda each: weight_digest(each[1]) == each[2], stored))
+        if not all(is_intact):
+            raise damaged(self.path, f"the weight {stored[is_intact.index(False)][0]!r:.200} does not match its digest")
 
 
-def open_bundle(path: Path) -> Bundle:
-    return Bundle(path, read_manifest(path, MODEL, Manifest.from_json))
+def open_bundle(path: Path, cache: DiskCache | None = None) -> Bundle:
+    container = Container(path, cache)
+    return Bundle(container, container.manifest(MODEL, Manifest.from_json))
 
 
-def write_bundle(path: Path, manifest: Manifest, sections: Sections) -> Bundle:
+def write_bundle(path: Path, manifest: Manifest, sections: Sections, cache: DiskCache | None = None) -> Bundle:
     write_container(path, MODEL, manifest.to_json(), sections)
-    return Bundle(path, manifest)
+    return open_bundle(path, cache)

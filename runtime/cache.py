@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,18 +14,27 @@ from typing import Any, NamedTuple
 
 import filelock
 
-from .files import remove_abandoned, written_whole
+from .files import Stamp, remove_abandoned, written_whole
 
 logger = logging.getLogger(__name__)
 
 LIVE_SUFFIX = ".live"  # of an engine that an Accelerate node built
-# Only these are ever deleted, in case the folder holds something of the user's.
-CACHED_SUFFIXES = (".graph", LIVE_SUFFIX, ".kernels", ".timings")
+# Only files that are named as the pack names them are ever deleted, in case the folder holds something of the user's.
+_OWN_NAME = re.compile(
+    r"""[0-9a-f]{20}\.(graph|kernels|timings|checked)
+    | (vae|[0-9a-f]{20})-[0-9a-f]{20}\.live
+    | .+_[\d-]+x[\d-]+_[0-9a-f]{8}(_\d+)?\.live  # an FP8 engine""",
+    re.VERBOSE,
+)
 _CHECK_BYTES = 4
 
 
 def key_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+def _record_name(path: Path, check: str) -> str:
+    return f"{key_of(path.absolute(), check)}.checked"
 
 
 def _checksum(data: bytes | memoryview) -> bytes:
@@ -65,6 +75,12 @@ class DiskCache:
         else:
             self.trim(keep=self.folder / name)
 
+    def was_checked(self, path: Path, stamp: Stamp, check: str = "bytes") -> bool:
+        return self.read(_record_name(path, check)) == repr(stamp).encode()
+
+    def note_checked(self, path: Path, stamp: Stamp, check: str = "bytes") -> None:
+        self.write(_record_name(path, check), repr(stamp).encode())
+
     def mark_used(self, path: Path) -> None:
         with contextlib.suppress(OSError):
             os.utime(path)
@@ -75,7 +91,7 @@ class DiskCache:
         for path in self.folder.glob("*") if os.path.isdir(self.folder) else ():
             # Another process may delete a file at any moment.
             with contextlib.suppress(OSError):
-                if path.is_file() and path.suffix in CACHED_SUFFIXES:
+                if path.is_file() and _OWN_NAME.fullmatch(path.name):
                     status = path.stat()
                     found.append(Entry(status.st_mtime, status.st_size, path))
         return sorted(found)

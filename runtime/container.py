@@ -2,41 +2,97 @@
 
 import contextlib
 import json
+import mmap
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
+import blake3
 import safetensors
 import safetensors.torch
 import torch
 
-from .errors import AnvilError, BundleError, ShortageError
-from .files import written_whole
+from .cache import DiskCache
+from .dtypes import dtype_name
+from .errors import AnvilError, BundleError, DamagedError, ShortageError
+from .files import Stamp, stamp_of, written_whole
+from .tensor_file import Header, map_read_only, read_header
 
 FORMAT = 1
 MODEL, VAE = "model", "vae"
 _LOADERS = {MODEL: "a model's engine. Load it with AnvilLoad", VAE: "a VAE's engine. Load it with AnvilLoadVAE"}
-_MANIFEST_KEY = "anvil"
-_MAX_HEADER_BYTES = 16 * 2**20
+_MANIFEST_KEY, _CHECKSUM_KEY = "anvil", "anvil_checksum"
 
 T = TypeVar("T")
-Sections = Mapping[str, Mapping[str, torch.Tensor]]
+Tensors = Mapping[str, torch.Tensor]
+Sections = Mapping[str, Tensors]
+Check = Callable[[Tensors], None]
 
 
-def kind_of(path: Path) -> str:
-    with _open(path) as file:
-        return str(_manifest(file, path)["kind"])
+class Container:
+    """Opening reads only the header. The bytes are checked when a section is first read, and again if they change."""
 
+    def __init__(self, path: Path, cache: DiskCache | None = None) -> None:
+        """`cache` remembers the check for later processes."""
+        self.path, self._cache = path, cache
+        with _reading(path) as file:
+            self._header = _header_of(file, path)
+        self._manifest = _manifest(self._header, path)
+        self.kind: str = self._manifest["kind"]
+        self.identity = self._manifest.get("identity")
+        self.has_checksum = _CHECKSUM_KEY in self._header.metadata
+        self._checked: Stamp | None = None
+        self._map: Callable[[], mmap.mmap | None] = lambda: None  # weak, as Windows cannot delete a mapped file
 
-def read_manifest(path: Path, kind: str, parse: Callable[[dict[str, Any]], T]) -> T:
-    with _open(path) as file:
-        data = _manifest(file, path)
-    if data["kind"] != kind:
-        raise BundleError(f"{path} is {_LOADERS[data['kind']]}.")
-    try:
-        return parse(data)
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, AnvilError) as error:
-        raise damaged(path, f"its manifest is invalid: {error!r:.200}") from error
+    def manifest(self, kind: str, parse: Callable[[dict[str, Any]], T]) -> T:
+        if self.kind != kind:
+            raise BundleError(f"{self.path} is {_LOADERS[self.kind]}.")
+        try:
+            return parse(self._manifest)
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, AnvilError) as error:
+            raise damaged(self.path, f"its manifest is invalid: {error!r:.200}") from error
+
+    def section(self, section: str, check_old: Check | None = None) -> dict[str, torch.Tensor]:
+        """Read-only views of the file. Whatever must outlast a change to it has to be copied."""
+        mapped, prefix = self.check(check_old), f"{section}/"
+        entries = (item for item in self._header.entries.items() if item[0].startswith(prefix))
+        return {name.removeprefix(prefix): entry.tensor_in(mapped) for name, entry in entries}
+
+    def check(self, check_old: Check | None = None) -> mmap.mmap:
+        """`check_old` is for a file without a checksum."""
+        with _reading(self.path) as file:
+            stamp = stamp_of(self.path)
+            if stamp == self._checked and (mapped := self._map()) is not None:
+                return mapped
+            if stamp != self._checked and _header_of(file, self.path) != self._header:
+                raise self._replaced()
+            mapped = map_read_only(file)
+        if stamp != self._checked and not (self._cache and self._cache.was_checked(self.path, stamp)):
+            metadata = self._header.metadata
+            tensors = {name: entry.tensor_in(mapped) for name, entry in self._header.entries.items()}
+            if self.has_checksum and _checksum(metadata[_MANIFEST_KEY], tensors) != metadata[_CHECKSUM_KEY]:
+                raise damaged(self.path, "its bytes do not match its checksum")
+            if not self.has_checksum and check_old:
+                check_old(tensors)
+            if self._cache:
+                self._cache.note_checked(self.path, stamp)
+        self._checked, self._map = stamp, weakref.ref(mapped)
+        return mapped
+
+    def is_unchanged(self) -> bool:
+        """Since a section was last read."""
+        try:
+            return stamp_of(self.path) == self._checked
+        except OSError:
+            return False
+
+    def require_unchanged(self) -> None:
+        if not self.is_unchanged():
+            raise self._replaced()
+
+    def _replaced(self) -> BundleError:
+        return BundleError(f"{self.path} was replaced while in use. Queue the prompt again.")
 
 
 @contextlib.contextmanager
@@ -64,17 +120,6 @@ def within(name: str, value: Any, least: int, most: int) -> int:
     return value
 
 
-def read_section(path: Path, section: str, identity: str) -> dict[str, torch.Tensor]:
-    """One section's tensors, mapped from the file rather than copied."""
-    prefix = f"{section}/"
-    with _open(path) as file:
-        if _manifest(file, path).get("identity") != identity:
-            raise BundleError(f"{path} was replaced while in use. Queue the prompt again.")
-        names = file.keys()
-        with blaming(path):
-            return {name.removeprefix(prefix): file.get_tensor(name) for name in names if name.startswith(prefix)}
-
-
 def write_container(path: Path, kind: str, manifest: Mapping[str, Any], sections: Sections) -> None:
     tensors, seen = {}, set()
     for section, members in sections.items():
@@ -86,7 +131,9 @@ def write_container(path: Path, kind: str, manifest: Mapping[str, Any], sections
     text = json.dumps({"format": FORMAT, "kind": kind, **manifest}, separators=(",", ":"))
     try:
         with written_whole(path) as partial:
-            safetensors.torch.save_file(tensors, partial, {_MANIFEST_KEY: text})
+            safetensors.torch.save_file(
+                tensors, partial, {_MANIFEST_KEY: text, _CHECKSUM_KEY: _checksum(text, tensors)}
+            )
     except (OSError, safetensors.SafetensorError) as error:
         raise unwritable(path, sum(tensor.nbytes for tensor in tensors.values()), error) from error
 
@@ -101,30 +148,40 @@ def unwritable(path: Path, size_bytes: int, error: Exception) -> ShortageError:
     )
 
 
-def damaged(path: Path, reason: str) -> BundleError:
-    return BundleError(f"{path} is damaged or is not an Anvil bundle ({reason}). Copy it again, or export again.")
+def damaged(path: Path, reason: str) -> DamagedError:
+    return DamagedError(f"{path} is damaged or is not an Anvil bundle ({reason}). Copy it again, or export again.")
 
 
-def _open(path: Path) -> Any:
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def _checksum(manifest: str, tensors: Tensors) -> str:
+    hasher = blake3.blake3(manifest.encode(errors="replace"), max_threads=blake3.blake3.AUTO)
+    for name, tensor in sorted(tensors.items()):
+        hasher.update(json.dumps([name, dtype_name(tensor.dtype), list(tensor.shape)]).encode())
+        hasher.update(bytes_of(tensor))
+    return str(hasher.hexdigest())
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as file:
-            start = file.read(8)
-        if not start:
-            raise damaged(path, "it is empty")
-        header_bytes = int.from_bytes(start, "little")
-        if header_bytes > _MAX_HEADER_BYTES:
-            raise damaged(path, f"its header claims {header_bytes} bytes")
-        return safetensors.safe_open(path, framework="pt")
-    except AnvilError:
-        raise
-    except safetensors.SafetensorError as error:
-        raise damaged(path, f"{error!s:.200}") from error
-    except (OSError, RuntimeError, MemoryError, UnicodeError) as error:  # PyTorch maps the file
+            yield file
+    except (OSError, UnicodeError) as error:
         raise unreadable(path, error) from error
 
 
-def _manifest(file: Any, path: Path) -> dict[str, Any]:
-    text = (file.metadata() or {}).get(_MANIFEST_KEY)
+def _header_of(file: BinaryIO, path: Path) -> Header:
+    try:
+        return read_header(file)
+    except ValueError as error:
+        raise damaged(path, str(error)) from error
+
+
+def _manifest(header: Header, path: Path) -> dict[str, Any]:
+    text = header.metadata.get(_MANIFEST_KEY)
     if text is None:
         raise damaged(path, "it has no manifest")
     try:

@@ -121,10 +121,6 @@ class CutEngine(Engine):
             self._dtypes |= dict.fromkeys(step.weight_shapes, named_dtype(step.dtype))
 
     @property
-    def profile_count(self) -> int:
-        return sum(piece.profile_count for piece in self._engines.values())
-
-    @property
     def is_capturable(self) -> bool:
         return all(piece.is_capturable for piece in self._engines.values())
 

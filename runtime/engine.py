@@ -95,11 +95,6 @@ class Engine(ABC):
     device: torch.device
 
     @property
-    def profile_count(self) -> int:
-        """Of those that hold VRAM for as long as it is loaded."""
-        return 0
-
-    @property
     def is_capturable(self) -> bool:
         """Whether a CUDA graph can record its calls."""
         return False
@@ -165,6 +160,8 @@ class Backend(ABC):
     built_with: BuiltWith
     max_opset: int
     takes_fp8: bool
+    multiplies_in_fp32 = True  # whether it has matrix products and 3-D convolutions in fp32
+    stores_scores = False  # whether attention takes memory for every pair of tokens
     favours_fixed_shapes = False  # whether `build` makes use of `tuned`
     favours_short_graphs = False  # whether a graph builds sooner in pieces
     tokens_first_in: Collection[torch.dtype] = ()  # where a UNet's attention is faster with tokens before rows

@@ -23,12 +23,20 @@ class BundleError(AnvilError):
     """A file is not a bundle that can be used here."""
 
 
+class DamagedError(BundleError):
+    """A file's bytes are not those that were written."""
+
+
 class ShortageError(AnvilError):
     """There is too little RAM, VRAM or writable disk space just now."""
 
 
 class UnsupportedError(AnvilError):
     """PyTorch could run this call, but the engine cannot."""
+
+
+class NotFiniteError(UnsupportedError):
+    """A result holds NaN or infinite values. If it is an engine's, PyTorch's may not."""
 
 
 class OutOfProfileError(UnsupportedError):

@@ -12,6 +12,14 @@ import filelock
 # Narrow, because browsers give unfinished downloads this suffix too.
 _WORKSHOPS = "[0-9a-f]" * 12 + ".partial"
 
+Stamp = tuple[int, ...]
+
+
+def stamp_of(path: Path) -> Stamp:
+    """Changes whenever the file is written or replaced."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
 
 @contextlib.contextmanager
 def written_whole(path: Path) -> Iterator[Path]:

@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
 import torch
 
 from .container import unreadable
 from .errors import BundleError
+from .tensor_file import Entry, map_read_only
 
 _BUNDLE_SUFFIXES = (".bundle", ".onnx_and_engine")
 SUFFIXES = (".engine", *_BUNDLE_SUFFIXES)
@@ -56,7 +56,7 @@ class LegacyFile:
         with _reading(self.path) as file:
             if _stamp(file) != self.stamp:
                 raise BundleError(f"{self.path} was replaced while in use. Queue the prompt again.")
-            return torch.from_numpy(np.memmap(file, np.uint8, "c", span.start, (span.length,)))
+            return Entry(span.start, torch.uint8, (span.length,)).tensor_in(map_read_only(file))
 
 
 def starts_as_anvil_bundle(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """ONNX Runtime, which runs the same graphs as TensorRT where there is no TensorRT."""
 
+import functools
 import os
 import platform
 from collections.abc import Collection, Mapping, Sequence
@@ -14,6 +15,7 @@ from .progress import OnProgress
 
 ONNXRUNTIME = "onnxruntime"
 _OLDEST = (1, 23)  # the first with opset 23's Attention
+_CUDA = "CUDAExecutionProvider"
 _ANY_LENGTH = 2**31 - 1
 # ONNX's element type numbers.
 _TYPES = {
@@ -21,7 +23,7 @@ _TYPES = {
     "tensor(float16)": (torch.float16, 10),
     "tensor(bfloat16)": (torch.bfloat16, 16),
     "tensor(float8e4m3fn)": (torch.float8_e4m3fn, 17),
-    "tensor(uint8)": (torch.float8_e4m3fn, 2),  # an FP8 input's bytes
+    "tensor(uint8)": (torch.float8_e4m3fn, 2),  # an FP8 input's bytes, in the first release's plans
     "tensor(int32)": (torch.int32, 6),
     "tensor(int64)": (torch.int64, 7),
     "tensor(bool)": (torch.bool, 9),
@@ -42,8 +44,9 @@ class OnnxRuntimeBackend(Backend):
         if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < _OLDEST:
             raise BackendError(f"ONNX Runtime {onnxruntime.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}.")
         self._ort = onnxruntime
-        on_gpu = device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+        on_gpu = device.type == "cuda" and _cuda_provider_loads(onnxruntime)
         self.device = device if on_gpu else torch.device("cpu")
+        self.stores_scores = not on_gpu
         gpu = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
         self.built_with = BuiltWith(ONNXRUNTIME, onnxruntime.__version__, gpu, platform.system())
 
@@ -67,7 +70,7 @@ class OnnxRuntimeBackend(Backend):
     def load(self, plan: Plan, graph_key: str, idle: bool = False) -> Engine:
         providers: list[Any] = ["CPUExecutionProvider"]
         if self.device.type == "cuda":
-            providers.insert(0, ("CUDAExecutionProvider", {"device_id": self.device.index or 0}))
+            providers.insert(0, (_CUDA, {"device_id": self.device.index or 0}))
         options = self._ort.SessionOptions()
         options.log_severity_level = 3
         options.intra_op_num_threads = torch.get_num_threads()
@@ -91,6 +94,18 @@ class OnnxRuntimeBackend(Backend):
         return OnnxRuntimeEngine(session, types, constants, self.device)
 
 
+@functools.cache
+def _cuda_provider_loads(onnxruntime: Any) -> bool:
+    """It is listed even where its CUDA or cuDNN is missing. A session then goes on without it, on the CPU."""
+    import onnx.parser
+
+    if _CUDA not in onnxruntime.get_available_providers():
+        return False
+    text = '<ir_version: 10, opset_import: ["" : 20]> trial (float[1] x) => (float[1] y) { y = Relu(x) }'
+    session = onnxruntime.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), providers=[_CUDA])
+    return _CUDA in session.get_providers()
+
+
 def _failure(action: str, error: Exception, advice: str) -> AnvilError:
     text = f"ONNX Runtime could not {action} the graph: {error!r:.1000}\n"
     if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
@@ -109,7 +124,8 @@ class OnnxRuntimeEngine(Engine):
         self.device = device
         self._session = session
         self._types = types
-        self._constants = {name: weight.to(device).contiguous() for name, weight in constants.items()}
+        # Copies, as the file that they are views of may be overwritten.
+        self._constants = {name: weight.to(device, copy=True).contiguous() for name, weight in constants.items()}
         self._bound: dict[str, torch.Tensor] = {}
 
     def bind(self, weights: Mapping[str, torch.Tensor]) -> None:

@@ -1,15 +1,16 @@
 """What a bundle holds and whether this machine can run it, in words. Only the manifest or header is read."""
 
 import platform
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from .backends import open_backend
+from .backends import install_command, open_backend
 from .bundle import Manifest, open_bundle
 from .cache import DiskCache
-from .container import VAE, kind_of, unreadable
+from .container import VAE, Container, unreadable
 from .engine import TITLES, BuiltWith
 from .errors import BackendError
 from .legacy_file import refuse_legacy_file
@@ -33,7 +34,7 @@ def summarize(path: Path, device: torch.device, cache: DiskCache) -> Summary:
     is_bare_vae_plan = path.suffix.lower() == PLAN_SUFFIX
     if not is_bare_vae_plan:
         refuse_legacy_file(path)
-    if is_bare_vae_plan or kind_of(path) == VAE:
+    if is_bare_vae_plan or Container(path).kind == VAE:
         file = open_vae_file(path)
         if file.manifest is None:
             reason = _reason_against_bare_plan(file.header(), device, cache)
@@ -77,6 +78,7 @@ def _model_rows(manifest: Manifest) -> dict[str, str]:
     rows = {
         "Model": str(manifest.model.get("config", manifest.architecture)),
         "Checkpoint": str(manifest.source.get("name") or ""),
+        "Quantized as": str(manifest.source.get("quantized") or ""),
         "Merged in": f"LoRAs or merges, in {patched} weights" if patched else "",
         "Sizes": profile.label() + (tuned if profile.has_ranged_sides else ""),
         "Frames": _span(profile, "frames") if profile.max.frames > 1 else "",
@@ -118,7 +120,13 @@ def mismatch(built_with: BuiltWith, here: BuiltWith) -> str:
     """Why a plan does not suit this installation of its own backend, or nothing."""
     if _plan_suits(built_with, here):
         return ""
-    return f"It was built with {built_with}, but this machine has {here}. Export it again on this machine."
+    text = f"It was built with {built_with}, but this machine has {here}. Export it again on this machine"
+    # The version comes from the file, and ends up in a command that the user will run.
+    if re.fullmatch(r"[\d.]+", built_with.version) and _plan_suits(
+        built_with, here._replace(version=built_with.version)
+    ):
+        return f"{text}, or install that version:\n{install_command(built_with.backend, version=built_with.version)}"
+    return f"{text}."
 
 
 def _plan_suits(built_with: BuiltWith, here: BuiltWith) -> bool:

@@ -1,4 +1,4 @@
-"""A light piece of a cut graph that runs in PyTorch, operator by operator, which saves the VRAM of an engine."""
+"""A piece of a cut graph that runs in PyTorch, operator by operator. Bundles from TensorRT-RTX 1.4 hold such pieces."""
 
 import json
 from collections.abc import Mapping

@@ -16,7 +16,7 @@ from .progress import OnProgress
 from .trt_engine import TensorRTEngine
 from .trt_graph import copies_filters, for_tensorrt, has_fp8
 from .trt_kernels import Kernels
-from .trt_library import ADA, Library
+from .trt_library import ADA, RTX, TURING, Library
 
 _BUILD_ADVICE = "Try a smaller size or range, free some VRAM, or choose another `precision` or `backend`."
 
@@ -24,14 +24,17 @@ _BUILD_ADVICE = "Try a smaller size or range, free some VRAM, or choose another 
 class TensorRTBackend(Backend):
     max_opset = 24
 
-    def __init__(self, library: Library, device: torch.device, cache: DiskCache) -> None:
-        """On the CPU device, TensorRT-RTX can build fixed plans but not run them."""
+    def __init__(
+        self, library: Library, device: torch.device, cache: DiskCache, capability: tuple[int, int] | None = None
+    ) -> None:
+        """On the CPU device, TensorRT-RTX can build fixed plans but not run them: for `capability`, or for any card."""
         self.library, self.device, self.cache = library, device, cache
         on_gpu = device.type == "cuda"
-        self.capability = torch.cuda.get_device_capability(device) if on_gpu else None
+        self.capability = torch.cuda.get_device_capability(device) if on_gpu else capability
         if self.capability is not None:
             library.require_support(self.capability)
         self.takes_fp8 = self.capability is None or self.capability >= ADA
+        self.multiplies_in_fp32 = (library.flavour, self.capability) != (RTX, TURING)
         self.favours_fixed_shapes = library.favours_fixed_shapes
         self.favours_short_graphs = library.favours_short_graphs
         self.tokens_first_in = library.tokens_first_in
@@ -53,7 +56,9 @@ class TensorRTBackend(Backend):
         tuned: Sequence[Mapping[str, Shape]] = (),
     ) -> Plan:
         trt, check = self.library.trt, self.library.check
-        with torch.cuda.device(self.device) if self.capability else contextlib.nullcontext():
+        on_gpu = self.device.type == "cuda"
+        self.library.require_builder()
+        with torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext():
             builder = trt.Builder(self.library.logger)
             typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
             network = check(builder.create_network(typed), "create a network")
@@ -63,7 +68,7 @@ class TensorRTBackend(Backend):
             self._parse(parser, graph, host_constants)
 
             config = check(builder.create_builder_config(), "create a build configuration")
-            self.library.set_target(config, self.capability, has_fp8(graph))
+            self.library.configure(config, self.capability, on_gpu, has_fp8(graph))
             if copies_filters(graph, constants):  # for a small picture, other streams would copy them all at once
                 config.max_aux_streams = 0
             for profile in self._profiles(shapes, tuned):
@@ -79,8 +84,7 @@ class TensorRTBackend(Backend):
             if monitor.interruption is not None:
                 self.library.take_errors()
                 raise monitor.interruption
-            advice = self.library.refit_advice(self.capability) if refittable else ""
-            check(plan, "build the engine", advice + _BUILD_ADVICE)
+            check(plan, "build the engine", _BUILD_ADVICE)
             if timings is not None:
                 self.cache.write(self._timings_name, memoryview(check(timings.serialize(), "save its timing cache")))
         return {"engine": torch.frombuffer(plan, dtype=torch.uint8)}

@@ -80,10 +80,6 @@ class TensorRTEngine(Engine):
         return self._workspace is not None and self._workspace.graph is not None
 
     @property
-    def profile_count(self) -> int:
-        return len(self._profiles)
-
-    @property
     def is_capturable(self) -> bool:
         return self._started is None or self._library.can_capture(self._started, self._side_stream)
 

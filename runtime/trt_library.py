@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.util
 import logging
 import threading
 from collections import deque
@@ -18,8 +19,9 @@ T = TypeVar("T")
 
 CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
 _OLDEST = {CLASSIC: (10, 15), RTX: (1, 4)}
+OLDEST_RTX_BUILDER = (1, 6)  # earlier ones compute some graphs wrongly, and only run what they have built
 RTX_MAGIC, _RTX_VERSION = b"vtrt", slice(24, 28)  # in a plan's header
-ADA, _HOPPER = (8, 9), (9, 0)
+TURING, ADA, HOPPER = (7, 5), (8, 9), (9, 0)
 _DIAGNOSES = {
     "VERSION_MISMATCH": "It was built with another version.",
     "UNSUPPORTED_CC": "It was built for another GPU.",
@@ -35,7 +37,7 @@ class Library:
         self.flavour = flavour
         self.title = TITLES[flavour]
         try:
-            self.trt: Any = importlib.import_module(flavour)
+            self.trt: Any = importlib.import_module(module_of(flavour))
             self.version: str = self.trt.__version__
         except (ImportError, OSError, AttributeError) as error:
             raise BackendError(f"{self.title} cannot be imported ({error}).") from error
@@ -57,7 +59,7 @@ class Library:
             trt.float32: torch.float32,
             trt.float16: torch.float16,
             trt.bfloat16: torch.bfloat16,
-            trt.uint8: torch.float8_e4m3fn,  # an FP8 input's bytes
+            trt.uint8: torch.float8_e4m3fn,  # an FP8 input's bytes, in the first release's plans
             trt.fp8: torch.float8_e4m3fn,
             trt.int32: torch.int32,
             trt.int64: torch.int64,
@@ -82,28 +84,31 @@ class Library:
         return reasons
 
     def require_support(self, capability: tuple[int, int]) -> None:
-        supported = capability >= (7, 5)
+        supported = capability >= TURING
         if self.flavour == RTX:
-            on_hopper = capability == _HOPPER and self.release < (1, 7)
-            supported &= capability < _HOPPER or capability >= (12, 0) or on_hopper
+            on_hopper = capability == HOPPER and self.release < (1, 7)
+            supported &= capability < HOPPER or capability >= (12, 0) or on_hopper
         if not supported:
             raise BackendError(
                 f"{self.title} {self.version} does not support compute capability {capability[0]}.{capability[1]}."
             )
 
-    def set_target(self, config: Any, capability: tuple[int, int] | None, has_fp8: bool = False) -> None:
-        """Without a GPU, RTX builds for all of the cards that it supports."""
-        if self.flavour == RTX and capability is not None:
-            # On Hopper, SM80 kernels are faster than those that CURRENT picks, but they have no FP8.
-            known = self.trt.ComputeCapability
-            target = known.SM80 if capability == _HOPPER and not has_fp8 else known.CURRENT
-            config.num_compute_capabilities = 1
-            self.check(config.set_compute_capability(target, 0), "target this GPU")
+    def require_builder(self) -> None:
+        if self.flavour == RTX and self.release < OLDEST_RTX_BUILDER:
+            oldest = ".".join(map(str, OLDEST_RTX_BUILDER))
+            raise BackendError(f"Building needs {self.title} {oldest} or later, and this is {self.version}.")
 
-    def refit_advice(self, capability: tuple[int, int] | None) -> str:
-        if self.flavour == RTX and capability == _HOPPER and self.release > (1, 4):
-            return "On this GPU only TensorRT-RTX 1.4 refits: install it, or use AnvilExport with `lora` off. "
-        return ""
+    def configure(self, config: Any, capability: tuple[int, int] | None, on_gpu: bool, has_fp8: bool) -> None:
+        """Without a capability, RTX builds for all of the cards that it supports."""
+        if self.flavour != RTX:
+            return
+        config.set_flag(self.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or a CUDA graph may fail to capture it
+        if capability is not None:
+            target = "CURRENT" if on_gpu else f"SM{capability[0]}{capability[1]}"
+            if capability == HOPPER:  # these are faster there than the kernels that CURRENT picks
+                target = "SM89" if has_fp8 else "SM80"
+            config.num_compute_capabilities = 1
+            self.check(config.set_compute_capability(getattr(self.trt.ComputeCapability, target), 0), "target this GPU")
 
     def deserialize(self, plan: memoryview, device: torch.device) -> tuple[Any, Any]:
         """The runtime, which must outlive its engine, and the engine."""
@@ -164,6 +169,11 @@ class Library:
                     logger.warning("%s: %s", title, message)
 
         return Logger()
+
+
+def module_of(flavour: str) -> str:
+    """TensorRT-RTX's wheels hold only its bindings: `tensorrt_rtx` is a source package, or from NVIDIA's archive."""
+    return f"{RTX}_bindings" if flavour == RTX and importlib.util.find_spec(f"{RTX}_bindings") else flavour
 
 
 @functools.cache

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from .bundle import built_with_from, plan_in
-from .cache import key_of
-from .container import VAE, read_manifest, typed, unreadable, unwritable, write_container
+from .bundle import built_with_from, whole_plan
+from .cache import DiskCache, key_of
+from .container import VAE, Container, typed, unreadable, unwritable, write_container
 from .dtypes import named_dtype
 from .engine import BuiltWith, Plan
 from .errors import BundleError
@@ -48,7 +48,12 @@ class VaeFile:
     layout: VaeLayout
     key: str  # changes with the content
     size_bytes: int
-    manifest: VaeManifest | None  # a bare plan has none
+    manifest: VaeManifest | None = None  # a bare plan has neither
+    container: Container | None = None
+
+    @property
+    def has_checksum(self) -> bool:
+        return self.container is not None and self.container.has_checksum
 
     @property
     def backend_name(self) -> str:
@@ -62,22 +67,24 @@ class VaeFile:
             raise unreadable(self.path, error) from error
 
     def plans(self) -> dict[str, Plan]:
-        if self.manifest is not None:
-            return {name: plan_in(self.path, name, self.key, self.backend_name) for name in self.layout.engines}
+        if self.container is not None:
+            section = self.container.section
+            return {name: whole_plan(section(name), self.path, name, self.backend_name) for name in self.layout.engines}
         try:
             return {WHOLE: {"engine": torch.frombuffer(bytearray(self.path.read_bytes()), dtype=torch.uint8)}}
         except (OSError, ValueError) as error:
             raise unreadable(self.path, error) from error
 
 
-def open_vae_file(path: Path) -> VaeFile:
+def open_vae_file(path: Path, cache: DiskCache | None = None) -> VaeFile:
     try:
         status = path.stat()
     except OSError as error:
         raise unreadable(path, error) from error
     if path.suffix.lower() != PLAN_SUFFIX:
-        manifest = read_manifest(path, VAE, VaeManifest.from_json)
-        return VaeFile(path, manifest.layout, manifest.identity, status.st_size, manifest)
+        container = Container(path, cache)
+        manifest = container.manifest(VAE, VaeManifest.from_json)
+        return VaeFile(path, manifest.layout, manifest.identity, status.st_size, manifest, container)
     layout = layout_of_plan(path.stem)
     if layout is None:
         raise BundleError(
@@ -86,7 +93,7 @@ def open_vae_file(path: Path) -> VaeFile:
         )
     if not status.st_size:
         raise BundleError(f"{path} is empty. Copy it again, or make it with AnvilExportVAE.")
-    return VaeFile(path, layout, key_of(path, status.st_size, status.st_mtime_ns), status.st_size, None)
+    return VaeFile(path, layout, key_of(path, status.st_size, status.st_mtime_ns), status.st_size)
 
 
 def write_vae_file(path: Path, manifest: VaeManifest, plans: dict[str, Plan]) -> VaeFile:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .errors import AnvilError
+from .errors import NotFiniteError
 from .progress import OnProgress
 from .vae_coder import Prepare, VaeCoder
 from .vae_layout import CELL, ENCODER, ONE_PASS, frames_for, latents_for
@@ -90,10 +90,10 @@ def require_finite(output: torch.Tensor, source: torch.Tensor, where: str) -> No
     if output.sum(dtype=torch.float32).isfinite():
         return
     if not source.isfinite().all():
-        raise AnvilError(
+        raise NotFiniteError(
             f"The VAE was given NaN or infinite values {where}. Look for the cause in the nodes before it."
         )
-    raise AnvilError(
+    raise NotFiniteError(
         f"The VAE overflowed {where}, which would come out black. Start ComfyUI with --bf16-vae or --fp32-vae, "
         "and export its engine again."
     )

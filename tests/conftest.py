@@ -21,6 +21,7 @@ _SHARED_BASE = "ANVIL_TEST_BASE"
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slow cases")
+    parser.addoption("--cards", action="store_true", help="also build plans for each series of RTX cards")
 
 
 def on_gpu(config):
@@ -49,6 +50,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not on_gpu(config):
             item.add_marker(pytest.mark.skip(reason=reason))
+        elif item.get_closest_marker("cards") and not config.option.cards:
+            item.add_marker(pytest.mark.skip(reason="runs with --cards"))
         elif any(map(item.get_closest_marker, slow)) and not config.option.full:
             item.add_marker(pytest.mark.skip(reason="runs with --full"))
     if on_gpu(config):
@@ -109,7 +112,6 @@ def in_three_pieces(comfyui, monkeypatch):
     """A narrow UNet is cut evenly and has its tokens first, as SDXL on TensorRT-RTX."""
     pack = "comfyui_tensorrt_anvil"
     monkeypatch.setattr(f"{pack}.export.cutting.ATTENTIONS_A_PIECE", 2)
-    monkeypatch.setattr(f"{pack}.export.planning.Recipe.profiles_beside", lambda *given: 3)
     monkeypatch.setattr(f"{pack}.runtime.ort_backend.OnnxRuntimeBackend.favours_short_graphs", True)
     monkeypatch.setattr(f"{pack}.runtime.ort_backend.OnnxRuntimeBackend.tokens_first_in", (torch.float32,))
 
@@ -122,7 +124,7 @@ def builder_log(target, comfyui, tmp_path, monkeypatch):
     from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
     from comfyui_tensorrt_anvil.runtime.trt_library import load_library
 
-    pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
+    pytest.importorskip("tensorrt_rtx_bindings", reason="TensorRT-RTX has no build for this platform")
     library, said = load_library("tensorrt_rtx"), []
 
     def aim_and_list_kernels(config, *unused):
@@ -135,7 +137,7 @@ def builder_log(target, comfyui, tmp_path, monkeypatch):
             rtx.build(graph, shapes, {}, (), ignore_progress)
         return "".join(said)
 
-    monkeypatch.setattr(library, "set_target", aim_and_list_kernels)
+    monkeypatch.setattr(library, "configure", aim_and_list_kernels)
     monkeypatch.setattr(type(library.logger), "log", lambda own, severity, message: said.append(message))
     rtx = TensorRTBackend(library, torch.device("cpu"), DiskCache(tmp_path, 10**9))
     return build

@@ -15,7 +15,6 @@ from comfyui_tensorrt_anvil.export import verify
 from comfyui_tensorrt_anvil.export.twin import weights_of
 from comfyui_tensorrt_anvil.runtime.backends import open_backend
 from comfyui_tensorrt_anvil.runtime.errors import BackendError, UnsupportedError
-from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeEngine
 from comfyui_tensorrt_anvil.runtime.profile import Size
 
 from support import (
@@ -116,30 +115,6 @@ def test_exact_shapes_build_once_for_each_size(backend, log, empty_cache):
     for width, expected_builds in ((SIDE, 1), (72, 1), (SIDE, 0)):
         on_the_engine(fast, model, width=width)
         assert builds(log) == expected_builds
-
-
-@pytest.mark.full_on_gpu
-def test_a_models_idle_engines_stay_within_their_share_of_vram_but_a_sampler_keeps_all_of_its_own(backend, monkeypatch):
-    def loaded_widths():
-        return [live.manifest.profile.opt.width for live in live_engines._loaded.values()]
-
-    monkeypatch.setattr(OnnxRuntimeEngine, "profile_count", 1)  # as on TensorRT
-    model = load("sdxl")
-    fast = accelerate(model, backend, shapes="exact")
-    for allowed, expected in ((2, [SIDE, 72]), (1, [72])):
-        monkeypatch.setattr(live_engines, "affordable_profiles", lambda weight_bytes: allowed)  # noqa: B023
-        unload_live_engines()
-        for width in (SIDE, 72):
-            on_the_engine(fast, model, width=width)
-        assert loaded_widths() == expected
-
-    def in_two_sizes(seed):
-        area = {"x": 0, "y": 0, "width": 72, "height": SIDE, "strength": 1.0}
-        return prompt(model, seed) + run_node("ConditioningSetArea", conditioning=prompt(model, seed + 2), **area)
-
-    on_the_engine(fast, model, positive=in_two_sizes(1), negative=in_two_sizes(2))
-    assert sorted(loaded_widths()) == [72, SIDE]
-    assert not any(live.serves_a_sampler for live in live_engines._loaded.values())
 
 
 @pytest.mark.parametrize("change", [{"version": "0.1"}, {"gpu": "another GPU"}])

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import comfy.model_management
 import comfy.utils
 import nodes
+import onnxruntime
 import pytest
 import safetensors.torch
 import torch
@@ -18,9 +19,11 @@ import torch
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.bridge.live_engines import unload_live_engines
 from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.runtime import ort_backend
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
 from comfyui_tensorrt_anvil.runtime.engine import BuiltWith
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, BackendError, BundleError, ShortageError
+from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
 from comfyui_tensorrt_anvil.runtime.summary import mismatch
 
 from support import TOLERANCE, accelerate, assert_same_picture, calls, engine, export, files_under, load, unique
@@ -140,6 +143,7 @@ def test_which_differences_between_machines_count(change):
     here = ELSEWHERE._replace(**change)
     assert mismatch(here, here) == ""
     assert f"built with {ELSEWHERE}, but this machine has {here}. Export it again" in mismatch(ELSEWHERE, here)
+    assert ('"tensorrt-cu12==10.16.1"' in mismatch(ELSEWHERE, here)) == ("version" in change)
     rtx, ort = ([each._replace(backend=name) for each in (ELSEWHERE, here)] for name in ("tensorrt_rtx", ORT))
     assert bool(mismatch(*rtx)) == ("platform" not in change) and not mismatch(*ort)
 
@@ -260,16 +264,16 @@ def test_accelerate_vae_with_a_cache_that_is_read_only_full_or_damaged(comfyui, 
         fast = fast or accelerate_vae(tiny_vae(), ORT)
         log.clear()
         assert relative_error(picture_of(fast), stored_result("picture")) < TOLERANCE[torch.float32]
-        assert vae_calls(fast, "decoder") == (1, 0)
+        assert vae_calls(fast, "decoder")[0] == 1
         comfy.model_management.unload_all_models()
         return log.text.count("Building")
 
     empty_cache.mkdir()
     fast = accelerate_vae(tiny_vae(), ORT)
-    with read_only(empty_cache), pytest.raises(ShortageError, match=r"Permission denied.*ANVIL_CACHE_DIR"):
-        picture_of(fast)
-    with pytest.raises(ShortageError, match="Free some space"), disk_full_after(200_000):
-        picture_of(fast)
+    for fault, notice in ((read_only(empty_cache), "ANVIL_CACHE_DIR"), (disk_full_after(200_000), "Free some space")):
+        with fault:
+            assert relative_error(picture_of(fast), stored_result("picture")) < TOLERANCE[torch.float32]
+        assert re.search(f"runs in PyTorch. No engine could be built.*{notice}", log.text)
     assert builds(fast) == 1
     with read_only(empty_cache):
         assert builds() == 0
@@ -325,3 +329,27 @@ def test_vram_that_runs_out_during_a_load(comfyui):
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert fast.loaded_size() == 0
     assert_same_picture(fast, load("sd15"))
+
+
+def test_a_vae_engine_that_cannot_be_built_leaves_the_prompt_to_pytorch_and_is_not_tried_again(
+    comfyui, empty_cache, monkeypatch, log
+):
+    def refusing(*arguments):
+        raise BackendError("FP32 GEMM is not supported.")
+
+    monkeypatch.setattr(OnnxRuntimeBackend, "build", refusing)
+    fast = accelerate_vae(tiny_vae(), ORT)
+    for _ in range(2):
+        assert torch.equal(picture_of(fast), picture_of(tiny_vae()))
+    assert "runs in PyTorch. No engine could be built. FP32 GEMM" in log.text and log.text.count("Building") == 1
+
+
+def test_onnx_runtime_whose_cuda_provider_does_not_load_counts_as_the_cpus(monkeypatch):
+    """As onnxruntime-gpu does without its CUDA: it lists the provider, and its sessions go without."""
+    listed = onnxruntime.get_available_providers()
+    if "CUDAExecutionProvider" in listed:
+        pytest.skip("this ONNX Runtime may really have CUDA")
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider", *listed])
+    ort_backend._cuda_provider_loads.cache_clear()
+    opened = OnnxRuntimeBackend(torch.device("cuda", 0))
+    assert (opened.device.type, opened.built_with.gpu) == ("cpu", "the CPU")

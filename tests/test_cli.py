@@ -169,18 +169,19 @@ def test_cache_deletes_the_oldest_of_its_own_files_only(empty_cache, monkeypatch
     monkeypatch.setenv("ANVIL_CACHE_GB", "7")
     assert trt_anvil("cache", "--json")[1]["files"] == []
     empty_cache.mkdir()
-    for age, name in enumerate(("new.live", "middle.kernels", "old.graph", "mine.bundle")):
+    key, users = "0123456789abcdef0123", ["mine.bundle", "notes.graph", "show.live", "sketch.kernels"]
+    for age, name in enumerate((f"vae-{key}.live", f"{key}.kernels", f"{key}.graph", *users)):
         (empty_cache / name).write_bytes(bytes(10**6))
         os.utime(empty_cache / name, (10**9 - age, 10**9 - age))
     status, text = trt_anvil("cache")
     assert status == 0 and "3.0 MB of 7 GB" in text
     _, result = trt_anvil("cache", "--trim", "0.002", "--json")
     assert ([file["name"] for file in result["files"]], result["freed_bytes"]) == (
-        ["middle.kernels", "new.live"],
+        [f"{key}.kernels", f"vae-{key}.live"],
         10**6,
     )
     assert trt_anvil("cache", "--clear")[0] == 0
-    assert [path.name for path in empty_cache.iterdir()] == ["mine.bundle"]
+    assert sorted(path.name for path in empty_cache.iterdir()) == users
 
 
 def test_link_makes_and_removes_a_link_and_nothing_else(tmp_path):

@@ -16,7 +16,7 @@ from comfyui_tensorrt_anvil.runtime.native_libraries import conflict_notice, for
 
 from support.command import trt_anvil
 
-needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="needs TensorRT-RTX")
+needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx_bindings"), reason="needs TensorRT-RTX")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="loads a library by Linux's name for it")
 
 
@@ -88,7 +88,7 @@ def test_on_a_gpu_tensorrt_runs_and_refits():
 
 @needs_rtx
 def test_tensorrts_own_libraries_are_no_conflict(tmp_path):
-    __import__("tensorrt_rtx")
+    __import__("tensorrt_rtx_bindings")
     assert conflict_notice("tensorrt_rtx") == ""
     names = ("tensorrt_libs/libnvinfer.so.10", "pack/libnvinfer_plugin.so.10", "pack/lib/libnvinfer.so.8.6.1")
     for name in names:
@@ -106,4 +106,6 @@ def test_install_commands_suit_the_python(tmp_path):
     plain = r"C:\ComfyUI\venv\Scripts\python.exe"
     assert Python.at(plain).install_from_source("a") == f'{plain} -m pip install --upgrade "a"'
     assert Python.at(plain, has_pip=False).install("a") == f'uv pip install --python {plain} "a"'
-    assert "==1.4.*" in install_command("tensorrt_rtx", (9, 0)) and ">=1.4" in install_command("tensorrt_rtx", (8, 9))
+    for capability, wanted in (((9, 0), "==1.6.*"), ((8, 9), ">=1.6")):
+        wheels = f'"tensorrt-rtx-cu12-libs{wanted}" "tensorrt-rtx-cu12-bindings{wanted}"'
+        assert install_command("tensorrt_rtx", capability).endswith(wheels)

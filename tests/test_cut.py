@@ -85,7 +85,7 @@ def test_a_range_with_and_without_a_controlnet(backend):
 def test_fp8(backend, kind, lora):
     case = BY_ID[kind]
     model, fast = load(kind), engine(kind, backend, precision="fp8", lora=lora, **case.export)
-    assert ("program" in fast.engine.bundle.section("plan")) == lora
+    assert "program" in fast.engine.bundle.section("plan")
     assert relative_error(sample(fast, **case.inputs(model)), sample(model, **case.inputs(model))) < 0.1
 
 

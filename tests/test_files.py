@@ -68,13 +68,16 @@ def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
 
 def test_the_cache_drops_the_least_recently_used_and_only_its_own_files(tmp_path):
     cache = DiskCache(tmp_path, max_bytes=350)
-    (tmp_path / "notes.txt").write_bytes(bytes(1000))
-    for age, name in enumerate(["a.live", "b.graph", "c.kernels"]):
+    key = "0123456789abcdef0123"
+    used, oldest, old, new = f"{key}-{key}.live", f"{key}.graph", f"{key}.kernels", "flux_64-2048x512_0a1b2c3d.live"
+    (tmp_path / "notes.graph").write_bytes(bytes(1000))
+    os.utime(tmp_path / "notes.graph", (0, 0))
+    for age, name in enumerate([used, oldest, old]):
         cache.write(name, bytes(100))
         os.utime(tmp_path / name, (age, age))
-    assert cache.read("a.live") == bytes(100)
-    cache.write("d.live", bytes(100))
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.live", "c.kernels", "d.live", "notes.txt"]
+    assert cache.read(used) == bytes(100)
+    cache.write(new, bytes(100))
+    assert {path.name for path in tmp_path.iterdir()} == {used, old, new, "notes.graph"}
 
 
 def test_a_builder_waits_for_another_process_and_takes_over_when_it_is_killed(tmp_path):

@@ -8,7 +8,7 @@ import torch
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_lora, weight_shapes
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.export import filter_products, planning
+from comfyui_tensorrt_anvil.export import filter_products
 from comfyui_tensorrt_anvil.export.filter_products import usual_share, with_filter_products
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
 from comfyui_tensorrt_anvil.runtime.engine import ShapeRange
@@ -72,7 +72,6 @@ def test_even_pieces_are_judged_at_the_usual_size_and_their_twins_at_their_own(
         spreads.append(sum(node.output[0].endswith("/spread") for node in onnx.load_from_string(graph).graph.node))
         return build(own, graph, *rest)
 
-    monkeypatch.setattr(planning.Recipe, "profiles_beside", lambda *given: 6)
     monkeypatch.setattr(OnnxRuntimeBackend, "favours_fixed_shapes", True)
     monkeypatch.setattr(OnnxRuntimeBackend, "build", counting)
     model = load("sdxl")

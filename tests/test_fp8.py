@@ -85,17 +85,17 @@ def one_layer(use, side, element_type=onnx.TensorProto.FLOAT):
 
 
 @pytest.mark.parametrize("use", ["MatMul", "Gemm", "Add"])
-@pytest.mark.parametrize("as_bytes", [False, True])
-def test_rows_of_any_magnitude_come_through_an_fp8_product(backend, use, as_bytes):
+@pytest.mark.parametrize("as_input", [False, True])
+def test_rows_of_any_magnitude_come_through_an_fp8_product(backend, use, as_input):
     side = 64
     rows, matrix = torch.randn(2, side, side, generator=torch.Generator().manual_seed(0))
     rows *= torch.logspace(-6, 6, side)[:, None]
     rows[0] = 0
     packed = pack("w", matrix, None, patches_fp8=False)
     opened = open_backend(backend, comfy.model_management.get_torch_device(), folders.cache())
-    constants, bound = ({}, {"w": packed.values}) if as_bytes else ({"w": packed.values}, {})
-    plan = opened.build(with_fp8(one_layer(use, side), ["w"], as_bytes), {}, constants, (), ignore_progress)
-    loaded = opened.load(plan, f"{use} {as_bytes}")
+    constants, bound = ({}, {"w": packed.values}) if as_input else ({"w": packed.values}, {})
+    plan = opened.build(with_fp8(one_layer(use, side), ["w"]), {}, constants, (), ignore_progress)
+    loaded = opened.load(plan, f"{use} {as_input}")
     output = loaded.run_all({"x": rows, "w/scale": packed.scale, **bound})["y"].cpu()
     loaded.close()
     if use == "Add":  # not a product, so only the matrix is rounded
@@ -106,10 +106,10 @@ def test_rows_of_any_magnitude_come_through_an_fp8_product(backend, use, as_byte
     assert max(map(relative_error, output, expected)) < 1e-3 < relative_error(output, rows @ packed.unpacked().T)
 
 
-def test_every_fp8_value_comes_back_from_its_byte(backend):
+def test_every_fp8_value_reaches_the_engine(backend):
     values = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num().view(16, 16)
     opened = open_backend(backend, comfy.model_management.get_torch_device(), folders.cache())
-    loaded = opened.load(opened.build(with_fp8(one_layer("Add", 16), ["w"], True), {}, {}, (), ignore_progress), "all")
+    loaded = opened.load(opened.build(with_fp8(one_layer("Add", 16), ["w"]), {}, {}, (), ignore_progress), "all")
     output = loaded.run_all({"x": torch.zeros(16, 16), "w": values.to(FP8), "w/scale": torch.ones(1)})["y"].cpu()
     loaded.close()
     assert torch.equal(output, values.T)
@@ -148,7 +148,7 @@ def test_with_lora_off_the_matrices_are_in_the_plan(backend):
 def test_a_tensorrt_plan_holds_a_matrix_in_one_byte_a_weight(comfyui):
     rtx = TensorRTBackend(load_library(RTX), comfy.model_management.get_torch_device(), folders.cache())
     matrix = pack("w", torch.randn(2048, 2048), None, patches_fp8=False).values
-    graph = with_fp8(one_layer("MatMul", 2048, onnx.TensorProto.BFLOAT16), ["w"], as_bytes=False)
+    graph = with_fp8(one_layer("MatMul", 2048, onnx.TensorProto.BFLOAT16), ["w"])
     assert 1 < rtx.build(graph, {}, {"w": matrix}, (), ignore_progress)["engine"].nbytes / matrix.numel() < 1.5
 
 

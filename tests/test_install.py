@@ -1,6 +1,7 @@
 """The main job, in a real server, from each kind of install."""
 
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -89,6 +90,24 @@ def test_cloned_into_custom_nodes_under_any_name(comfyui, repository, tmp_path):
     assert_main_job_runs(tmp_path)
     assert "doctor" in call(sys.executable, "run.py", "trt-anvil", "--help", cwd=clone)
     assert not (clone / ".venv").exists()
+
+
+def test_the_published_pack_works_and_holds_nothing_that_runs_pip(comfyui, repository, tmp_path):
+    pack = tmp_path / "custom_nodes" / "comfyui-tensorrt-anvil"
+    call("git", "clone", "-q", repository, pack, cwd=tmp_path)
+
+    def files_that_run_pip():
+        return [path.name for path in pack.rglob("*.py") if re.search(r'"-m",\s+"pip"', path.read_text("utf-8"))]
+
+    assert "set_up.py" in files_that_run_pip()
+    for name in call("git", "ls-files", "-z", "-ci", "--exclude-from=.comfyignore", cwd=pack).split("\0")[:-1]:
+        (pack / name).unlink()
+    assert files_that_run_pip() == []
+    assert_main_job_runs(tmp_path)
+    assert "doctor" in call(sys.executable, "run.py", "trt-anvil", "--help", cwd=pack)
+    assert (
+        "--checkpoint" in call(sys.executable, "run.py", "demo", "--help", cwd=pack) and not (pack / ".venv").exists()
+    )
 
 
 def test_installed_from_a_wheel(comfyui, repository, tmp_path):

@@ -20,8 +20,6 @@ from support import (
     assert_differs,
     assert_matches,
     assert_same_picture,
-    checkpoint,
-    load,
     model_folder,
     prompt,
     sample,
@@ -31,7 +29,9 @@ from support.adapters import convolutions, diffusers, kohya, lora_file, norm_dif
 from support.legacy_files import reforge_bundle
 from support.legacy_plans import (
     REFORGE,
+    checkpoint,
     installed,
+    load,
     onnx_plan,
     reforge_loader,
     tensorrt_plan,

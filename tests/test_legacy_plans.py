@@ -21,7 +21,7 @@ from comfyui_tensorrt_anvil.runtime.errors import (
 )
 from comfyui_tensorrt_anvil.runtime.profile import Profile, Size
 
-from support import assert_differs, assert_same_picture, load, prompt, run_node, sample
+from support import assert_differs, assert_same_picture, prompt, run_node, sample
 from support.adapters import kohya, lora_file, with_lora
 from support.controls import Residuals, controlled
 from support.legacy_plans import (
@@ -29,6 +29,7 @@ from support.legacy_plans import (
     REFORGE,
     SHORT,
     installed,
+    load,
     onnx_plan,
     original_loader,
     reforge_loader,
@@ -90,8 +91,20 @@ def test_sd2_768_is_sampled_with_v_prediction():
     name, model = installed(onnx_plan("sd2")), load("sd2")
     with_v = run_node("ModelSamplingDiscrete", model=model, sampling="v_prediction", zsnr=False)
     prompts = short_prompts(model)
-    picture = assert_same_picture(original_loader(name, "sd2.x-768v"), with_v, **prompts)
-    assert_differs(picture, assert_same_picture(original_loader(name, "sd1.x"), model, **prompts))
+    assert_differs(
+        assert_same_picture(original_loader(name, "sd2.x-768v"), with_v, **prompts), sample(model, **prompts)
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "model_type", "sampling"), [("sdxl_v", "sdxl_base", "v_prediction"), ("sd15", "sd2.x-768v", "eps")]
+)
+def test_a_plan_that_predicts_something_else_stops_with_the_node_that_mends_it(kind, model_type, sampling):
+    fast, model = original_loader(installed(onnx_plan(kind)), model_type), load(kind)
+    with pytest.raises(UnsupportedError, match=f"Add a ModelSamplingDiscrete node.*`sampling` at {sampling}"):
+        sample(fast, **short_prompts(model))
+    mended = run_node("ModelSamplingDiscrete", model=fast, sampling=sampling, zsnr=kind == "sdxl_v")
+    assert_same_picture(mended, model, **short_prompts(model))
 
 
 @pytest.mark.parametrize(
@@ -258,7 +271,7 @@ def test_files_that_are_no_diffusion_plan_are_refused():
 
 
 def test_a_real_plan_without_a_gpu_says_what_it_needs_and_anvil_load_says_who_takes_it():
-    pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
+    pytest.importorskip("tensorrt_rtx_bindings", reason="TensorRT-RTX has no build for this platform")
     plan = tensorrt_plan(relu_graph("x"))
     for content, backend in ((plan, "tensorrt_rtx"), (b"f" + plan[1:], "tensorrt")):
         name = installed(content)

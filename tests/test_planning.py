@@ -10,15 +10,13 @@ import torch
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import narrow_seedvr2
 from comfyui_tensorrt_anvil.bridge import folders, live_engines, untuned
 from comfyui_tensorrt_anvil.export import cutting, planning
-from comfyui_tensorrt_anvil.export.graph import GraphSpec
 from comfyui_tensorrt_anvil.export.planning import (
     Recipe,
-    affordable_cut,
-    affordable_cut_at_products,
     is_tuned,
     pieces_to_tune,
 )
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
+from comfyui_tensorrt_anvil.export.twin import block_matrices
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
 from comfyui_tensorrt_anvil.runtime.cache import LIVE_SUFFIX
 from comfyui_tensorrt_anvil.runtime.cut_engine import CutEngine
@@ -41,15 +39,10 @@ def recipe_for(kind):
 
 
 @pytest.fixture
-def allow(comfyui, monkeypatch):
+def wrong_when_tuned(comfyui, monkeypatch):
+    """A backend with such a fault. The list gets each build's tuned shapes."""
     monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
     monkeypatch.setattr(planning, "_LEAST_TUNED_PIXELS", 0)
-    return lambda profiles: monkeypatch.setattr(Recipe, "most_profiles", profiles)
-
-
-@pytest.fixture
-def wrong_when_tuned(allow, monkeypatch):
-    """A backend with such a fault. The list gets each build's tuned shapes."""
     build, asked = OnnxRuntimeBackend.build, []
 
     def spoiled(backend, graph, shapes, constants, refittable, on_progress, tuned=()):
@@ -62,39 +55,15 @@ def wrong_when_tuned(allow, monkeypatch):
     return asked
 
 
-def test_a_cut_leaves_out_the_smallest_attentions_until_its_pieces_fit(allow):
-    recipe = recipe_for("sd15")
-    counts = [len(cut.pieces) for cut in cutting.cuts_at_attention(recipe.graph, recipe.spec.shape_ranges())]
-    assert counts[0] > counts[-1] > 1
-    for profiles in (counts[0], counts[-1]):
-        allow(profiles)
-        assert len(affordable_cut(recipe, tunes=False).pieces) == profiles
-    allow(counts[-1] - 1)
-    assert affordable_cut(recipe, tunes=False) is None
-
-
-def test_tuned_profiles_count_against_the_same_vram(allow):
+def test_every_piece_is_tuned_after_a_cut_at_attention_and_none_after_one_at_products(comfyui, monkeypatch):
+    monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
     recipe = recipe_for("flux")
-    allow(99)
-    cut = affordable_cut(recipe, tunes=True)
-    assert sorted(pieces_to_tune(recipe, cut)) == list(range(len(cut.pieces)))
-    for spare in (0, 1):
-        allow(len(cut.pieces) + spare)
-        assert len(pieces_to_tune(recipe, cut)) == spare
-
-
-def test_a_cut_at_products_leaves_only_light_pieces_to_pytorch_and_none_is_tuned(allow):
-    recipe = recipe_for("flux")
-    allow(8)
-    cut = affordable_cut_at_products(recipe)
-    assert len(cut.pieces) == 8 and not cut.in_pytorch  # the first and the last, and three for each kind of block
-    allow(7)
-    (light,) = affordable_cut_at_products(recipe).in_pytorch
-    assert cut.program.uses[light] == 1
-    allow(2)
-    assert affordable_cut_at_products(recipe) is None
-    allow(99)
-    assert pieces_to_tune(recipe, cut) == []
+    shapes, matrices = recipe.spec.shape_ranges(), block_matrices(recipe.spec.twin)
+    cut = cutting.cut_at_attention(recipe.graph, shapes)
+    assert pieces_to_tune(cut) == list(range(len(cut.pieces)))
+    cut = cutting.cut_at_attention(recipe.graph, shapes, matrices)
+    assert len(cut.pieces) == 8  # the first and the last, and three for each kind of block
+    assert pieces_to_tune(cut) == []
 
 
 @pytest.mark.full_on_gpu
@@ -114,7 +83,6 @@ def test_a_long_unet_is_accelerated_in_even_pieces(in_three_pieces, backend, emp
 def test_even_pieces_without_constants_have_twins_for_the_tuned_size(
     in_three_pieces, backend, empty_cache, monkeypatch, log
 ):
-    monkeypatch.setattr(Recipe, "profiles_beside", lambda *given: 6)
     monkeypatch.setattr(planning, "_LEAST_TUNED_PIXELS", 0)
     monkeypatch.setattr(OnnxRuntimeBackend, "favours_fixed_shapes", True)
     model, choose, chosen = load("sdxl"), CutEngine._piece_for, set()
@@ -157,7 +125,7 @@ def test_a_long_unet_is_exported_in_even_pieces_that_take_a_lora_and_a_controlne
 
 def test_even_pieces_pass_their_images_with_the_channels_last(in_three_pieces):
     recipe = recipe_for("sdxl")
-    first = cutting.cut_evenly(recipe.graph, recipe.spec.shape_ranges(), 3).pieces[0]
+    first = cutting.cut_evenly(recipe.graph, recipe.spec.shape_ranges()).pieces[0]
     outputs = onnx.load_from_string(first.onnx).graph.output
     shapes = {tuple(side.dim_value for side in output.type.tensor_type.shape.dim) for output in outputs}
     assert {shape for shape in shapes if len(shape) == 4} == {(2, 16, 16, 64), (2, 8, 8, 64), (2, 8, 8, 128)}
@@ -191,12 +159,6 @@ def test_a_whole_unet_of_one_size_is_tuned_if_exported_and_not_if_accelerated(ba
         assert_differs(changed, base)
     assert_same_picture(accelerate(model, backend, on_unsupported="error", shapes="exact"), model)
     assert tuned == [True, False]
-
-
-def test_a_unet_leaves_room_for_its_scratch(comfyui, monkeypatch):
-    monkeypatch.setattr(GraphSpec, "total_bytes", 5135 * 10**6)  # SDXL's, whose coarsest cut has seven pieces
-    recipes = [Recipe(spec_for(load(kind), torch.float32), b"", {}, ()) for kind in ("sdxl", "flux")]
-    assert [recipe.most_profiles for recipe in recipes] == [4, 7]
 
 
 @pytest.mark.parametrize("attention", ["engine", "pytorch"])

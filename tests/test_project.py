@@ -1,11 +1,11 @@
 """What users' workflows and installs depend on, and the rules of the layout."""
 
 import ast
-import re
 from pathlib import Path
 
 import nodes
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["nodes", "bridge", "export", "refit", "arch", "runtime"]
@@ -51,8 +51,17 @@ def test_imports_go_only_downwards(layer):
 def test_the_requirements_leave_torch_alone_and_comfyui_reads_the_registry_fields():
     from comfy_config.config_parser import extract_node_configuration
 
-    names = re.findall(r"^[a-z][\w-]*", (ROOT / "requirements.txt").read_text(), re.MULTILINE)
-    assert names == ["tensorrt-cu12", "onnx", "onnxscript", "onnxruntime-gpu", "safetensors", "numpy"]
+    lines = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if not line.startswith("#")]
+    wanted = list(map(Requirement, lines))
+
+    def installed_on(platform):
+        return [each.name for each in wanted if not each.marker or each.marker.evaluate(platform)]
+
+    wheels = ["tensorrt-rtx-cu12-libs", "tensorrt-rtx-cu12-bindings"]
+    others = ["onnx", "onnxscript", "onnxruntime-gpu", "safetensors", "numpy", "blake3"]
+    assert installed_on({"sys_platform": "win32", "platform_machine": "AMD64"}) == [*wheels, *others]
+    assert installed_on({"sys_platform": "linux", "platform_machine": "x86_64"}) == [*wheels, "tensorrt-cu12", *others]
+    assert {limit.operator for each in wanted for limit in each.specifier} == {">="}  # so nothing is downgraded
     project = extract_node_configuration(str(ROOT)).project
     assert project.supported_comfyui_version == ">=0.30.0" and project.supported_accelerators == ["GPU :: NVIDIA CUDA"]
     assert not any("torch" in requirement for requirement in project.dependencies)

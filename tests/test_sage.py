@@ -56,7 +56,6 @@ def test_the_flag_asks_for_a_cut_whose_attention_is_sages_outside_any_cuda_graph
 ):
     pytest.importorskip("sageattention")
     monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
-    monkeypatch.setattr("comfyui_tensorrt_anvil.export.planning.affordable_profiles", lambda *sizes: 99)
     monkeypatch.setenv("ANVIL_PRODUCTS", "engine")
     monkeypatch.setattr(args, "use_sage_attention", True)
     fast = engine("flux", "tensorrt_rtx", filename_prefix=unique("sage"))

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
 
 from support import SIDE, TOLERANCE, assert_differs, checkpoint, evicting_node, load, meddling_node
 from support.adapters import convolutions, kohya, norm_diffs
+from support.raw_bundles import zero_a_block
 
 
 def picture(server, graph, model="model", side=SIDE, **settings):
@@ -31,7 +33,7 @@ def install(base, kind):
     (base / "models" / "diffusion_models").mkdir(parents=True, exist_ok=True)
     shutil.copy(checkpoint(kind), base / "models" / "diffusion_models")
     for seed in (1, 2):
-        extra = {} if kind == "flux" else {**convolutions(kind, seed), **norm_diffs(kind, seed)}
+        extra = {} if kind in ("flux", "wan") else {**convolutions(kind, seed), **norm_diffs(kind, seed)}
         save({**kohya(kind, seed), **extra}, base / "models" / "loras" / f"{seed}.safetensors")
     return checkpoint(kind).name, TOLERANCE[load(kind).model_dtype()]
 
@@ -99,6 +101,30 @@ def test_export_then_load_then_sample(comfyui, tmp_path, flags, kind):
         assert outcome.status == "error" and "max_width = 512" in outcome.error
         with pytest.raises(RuntimeError, match=r"There is no engine 'absent\.bundle'"):
             picture(server, {"model": node("AnvilLoad", engine_name="absent.bundle")})
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind"),
+    [
+        pytest.param(("--cpu",), "wan", marks=pytest.mark.full),
+        *(pytest.param((), kind, marks=pytest.mark.gpu) for kind in ("sd15", "sdxl", "flux", "wan")),
+    ],
+)
+@pytest.mark.longest
+def test_both_routes_with_a_lora_and_nothing_set(comfyui, tmp_path, flags, kind):
+    (name, tolerance), frames = install(tmp_path, kind), 9 if kind == "wan" else 1
+    graph = {**accelerated_behind_a_lora(name), **prompts.export(name, SIDE, SIDE, frames=frames)}
+    graph |= {"engine": node("AnvilLoad", engine_name=("export", 1)), "refitted": lora("engine", 1)}
+
+    def run(model):
+        outcome = server.run(graph | prompts.with_frames(prompts.sampling(model, SIDE, SIDE), frames))
+        return server.latent(outcome), outcome
+
+    with running_server(tmp_path, flags) as server:
+        (plain, _), (expected, _), (refitted, _), (fast, outcome) = map(run, ("loader", "lora", "refitted", "fast"))
+    assert_differs(plain, expected)
+    assert_calls_on_the_engine(outcome, 4)
+    assert 0 < relative_error(fast, expected) < tolerance and 0 < relative_error(refitted, expected) < tolerance
 
 
 @pytest.mark.parametrize(
@@ -214,14 +240,19 @@ def test_accelerate_runs_in_pytorch_if_dynamic_vram_has_no_room_for_the_weights(
         assert_differs(actual, picture(server, graph, "loader")[0])
 
 
-def test_the_cancel_button_stops_an_export_and_a_deleted_engine_is_made_again(comfyui, tmp_path, empty_cache):
+def test_the_cancel_button_stops_an_export_and_a_deleted_or_damaged_engine_is_made_again(
+    comfyui, tmp_path, empty_cache
+):
     name, _ = install(tmp_path, "sdxl")
     with running_server(tmp_path, ["--cpu"]) as server:
         outcome = server.attempt(prompts.export(name, SIDE, SIDE), lambda *_: server.request("/interrupt", {}))
         assert outcome.status == "interrupted" and not list(tmp_path.rglob("*.bundle"))
-        for _ in range(2):
-            (engine_name,) = server.run(prompts.export(name, SIDE, SIDE)).outputs["export"]["text"]
-            (tmp_path / "models" / "tensorrt" / engine_name).unlink()
+        (engine_name,) = server.run(prompts.export(name, SIDE, SIDE)).outputs["export"]["text"]
+        path = tmp_path / "models" / "tensorrt" / engine_name
+        for lose in (Path.unlink, zero_a_block):
+            lose(path)
+            assert server.run(prompts.export(name, SIDE, SIDE)).outputs["export"]["text"] == [engine_name]
+            assert open_bundle(path).section("plan")
 
 
 @pytest.mark.parametrize("with_checkpoint", [False, pytest.param(True, marks=pytest.mark.full)])

@@ -1,19 +1,24 @@
 """Model files as people have them: each is converted correctly, or refused before any long work."""
 
 import dataclasses
+import re
 
 import comfy.ops
+import comfy.quant_ops
 import comfy.sd
 import pytest
 import torch
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.export import plain_attention
 from comfyui_tensorrt_anvil.export.bundle_export import export_bundle
 from comfyui_tensorrt_anvil.export.resources import Needs, require_room
 from comfyui_tensorrt_anvil.export.vae.source import VaeSource
+from comfyui_tensorrt_anvil.export.verify import relative_error
 from comfyui_tensorrt_anvil.runtime.backends import open_backend
-from comfyui_tensorrt_anvil.runtime.errors import AnvilError, UnsupportedError
+from comfyui_tensorrt_anvil.runtime.cut_program import json_tensor
+from comfyui_tensorrt_anvil.runtime.errors import AnvilError, ShortageError, UnsupportedError
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
 from support import (
@@ -148,3 +153,44 @@ def test_models_that_the_server_has_unloaded_between_prompts_can_be_exported(com
     for network in (model.model, vae.first_stage_model):
         network.double().float()  # outside inference mode, as a move to another device is then
     assert (export(model, "onnxruntime"), VaeSource(vae).digest("decoder", torch.float32)) == before
+
+
+def quantized(weights, name):
+    """As ComfyUI's own quantizer writes a transformer's blocks."""
+    packed, layout = dict(weights), comfy.quant_ops.QUANT_ALGOS[name]["comfy_tensor_layout"]
+    for key in [key for key, weight in weights.items() if weight.ndim == 2 and "_blocks." in key]:
+        packed |= comfy.quant_ops.QuantizedTensor.from_float(weights[key], layout).state_dict(key)
+        packed[key.removesuffix("weight") + "comfy_quant"] = json_tensor({"format": name})
+    return packed
+
+
+@pytest.mark.parametrize("name", ["int8_tensorwise", "nvfp4"])
+@pytest.mark.full_on_gpu
+def test_a_quantized_file_is_widened_with_a_notice_and_an_error_against_comfyuis_own_result(name, backend, log):
+    file = model_folder("diffusion_models") / f"{unique(name)}.safetensors"
+    model = load_file(save(quantized(random_checkpoint("flux", 23), name), file))
+    fast = run_node("AnvilLoad", engine_name=export(model, backend))
+    assert re.search(f"weights are {name}, and the engine's are b?float.*against what ComfyUI computes", log.text)
+    # One step without CFG is one call of the network.
+    off = relative_error(sample(fast, steps=1, cfg=1.0), sample(model, steps=1, cfg=1.0))
+    shown = fast.engine.bundle.manifest.error
+    assert off < 0.05 and off / 3 - 1e-4 < shown < 3 * off + 1e-4
+    assert name == "nvfp4" or off > 1e-3  # where its kernels are missing, ComfyUI widens nvfp4 too
+
+
+@pytest.mark.parametrize("side", [16384, 4096])
+def test_a_size_whose_activations_cannot_fit_is_refused_before_any_long_work(backend, empty_cache, side):
+    rows = 2 if backend == "onnxruntime" else 256
+    with pytest.raises(
+        ShortageError, match=rf"{side}x{side} with a batch of {rows} needs at least \d+\.\d GB of V?RAM"
+    ):
+        export(load("sd15"), backend, width=side, height=side, batch_size=rows)
+    assert not list(empty_cache.glob("*.graph"))
+
+
+def test_cancel_is_heard_in_the_middle_of_a_large_attention(monkeypatch):
+    monkeypatch.setattr(plain_attention, "_SCORES_AT_ONCE", 2 * 40 * 16)
+    (q, k, v), asked = torch.randn(3, 1, 2, 40, 8), []
+    output = plain_attention.in_parts(lambda: asked.append(None))(q, k, v, attn_mask=None, scale=0.3)
+    torch.testing.assert_close(output, torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=0.3))
+    assert len(asked) == 3

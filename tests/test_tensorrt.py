@@ -18,7 +18,7 @@ from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export.build import REFIT, input_weights
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
 from comfyui_tensorrt_anvil.runtime import build_apart
-from comfyui_tensorrt_anvil.runtime.backends import install_command, open_backend
+from comfyui_tensorrt_anvil.runtime.backends import flavours_for, install_command, open_backend
 from comfyui_tensorrt_anvil.runtime.cache import DiskCache
 from comfyui_tensorrt_anvil.runtime.engine import PieceJob, ShapeRange, Zeros
 from comfyui_tensorrt_anvil.runtime.errors import BackendError
@@ -28,11 +28,11 @@ from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
 from comfyui_tensorrt_anvil.runtime.trt_graph import for_tensorrt
 from comfyui_tensorrt_anvil.runtime.trt_library import load_library
 
-from support import engine, load, sample
+from support import assert_same_picture, engine, export, load, run_node, sample
 from support.graphs import spec_for, true_weights
 from support.table import CASES
 
-pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
+pytest.importorskip("tensorrt_rtx_bindings", reason="TensorRT-RTX has no build for this platform")
 
 SHAPES = {name: ShapeRange((1, 256), (4, 256), (64, 256)) for name in ("x", "extra")}
 
@@ -254,6 +254,25 @@ def test_cancel_comes_out_of_a_build(rtx):
     assert rtx.build(small_graph(), SHAPES, {"weight": WEIGHT}, (), ignore_progress)["engine"].numel() > WEIGHT.nbytes
 
 
+def test_an_older_release_builds_nothing(rtx, monkeypatch):
+    monkeypatch.setattr(rtx.library, "release", (1, 5))
+    with pytest.raises(BackendError, match=r"Building needs TensorRT-RTX 1\.6 or later"):
+        rtx.build(small_graph(), SHAPES, {"weight": WEIGHT}, (), ignore_progress)
+
+
+@pytest.mark.gpu
+def test_an_older_release_runs_its_bundles_and_an_export_gets_the_command_that_upgrades_it(comfyui, rtx, monkeypatch):
+    name, model = export(load("sd15"), "tensorrt_rtx"), load("sd15")
+    monkeypatch.setattr(rtx.library, "release", (1, 5))
+    assert_same_picture(run_node("AnvilLoad", engine_name=name), model)
+    with pytest.raises(BackendError, match=r"(?s)needs TensorRT-RTX 1\.6.*pip install --upgrade .*-libs[>=]=1\.6"):
+        export(model, "auto")
+
+
+def test_auto_prefers_classic_tensorrt_only_on_an_rtx_20_card():
+    assert [flavours_for(card)[0] for card in ((7, 5), (8, 6), (12, 0))] == ["tensorrt", "tensorrt_rtx", "tensorrt_rtx"]
+
+
 def test_tensorrt_without_a_gpu_is_refused(rtx):
     with pytest.raises(BackendError, match="needs an NVIDIA GPU"):
         open_backend("tensorrt_rtx", torch.device("cpu"), rtx.cache)
@@ -264,13 +283,13 @@ def test_gpus_that_a_release_cannot_run_are_refused_and_hopper_gets_the_release_
     for capability in ((6, 1), (10, 0)):
         with pytest.raises(BackendError, match="does not support compute capability"):
             rtx.library.require_support(capability)
-    assert install_command("tensorrt_rtx", (9, 0)).endswith('==1.4.*"')
+    assert install_command("tensorrt_rtx", (9, 0)).endswith('==1.6.*"')
 
 
 @pytest.mark.gpu
 def test_auto_takes_tensorrt_and_a_missing_flavour_prints_its_install_command(rtx):
     assert open_backend("auto", rtx.device, rtx.cache).built_with.backend == "tensorrt_rtx"
-    with pytest.raises(BackendError, match=r'-m pip install --upgrade "tensorrt-cu1\d>=10.15"'):
+    with pytest.raises(BackendError, match=r'-m pip install --upgrade "tensorrt-cu12>=10.15"'):
         open_backend("tensorrt", rtx.device, rtx.cache)
 
 

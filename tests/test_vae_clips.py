@@ -2,6 +2,7 @@
 
 import gc
 import random
+import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,9 +11,9 @@ import comfy.utils
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.bridge.vae.choosing import Job, largest_tile
-from comfyui_tensorrt_anvil.bridge.vae.clips import edge_tiles
+from comfyui_tensorrt_anvil.bridge.vae.choosing import largest_tile
 from comfyui_tensorrt_anvil.bridge.vae.resident import CoderPatcher
+from comfyui_tensorrt_anvil.bridge.vae.tiling import Job, edge_tiles
 from comfyui_tensorrt_anvil.export.vae.source import VaeSource, in_pytorch
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, ShortageError
 from comfyui_tensorrt_anvil.runtime.vae_coder import VaeCoder
@@ -81,7 +82,7 @@ def test_odd_sizes_batches_alpha_and_folded_latents(vae, fast):
     ],
 )
 def test_a_first_clip_names_the_tiles_to_tune_for(frames, height, width, expected):
-    assert edge_tiles(VaeLayout(ENCODER, STREAMED, 512), Job(frames, height, width, 512), None) == expected
+    assert edge_tiles(VaeLayout(ENCODER, STREAMED, 512), Job(frames, height, width), (512, 512)) == expected
 
 
 def test_a_tile_of_one_latent_cell_runs_in_pytorch(vae, fast, log):
@@ -104,7 +105,7 @@ def test_a_picture_larger_than_the_tile_is_tiled_and_says_so(vae, backend, tile,
     expected = decode(vae, samples, tile_size=tile, overlap=tile // 4)
     for tiles in ({}, {"tile_size": 4096, "overlap": 512}):
         assert vae_error(decode(fast, samples, **tiles), expected) < TOLERANCE[vae.vae_dtype]
-    assert log.text.count(f"in tiles of {tile} that overlap by {tile // 4}, not whole") == 1
+    assert log.text.count(f"in tiles of {tile} that overlap by {tile // 4}, not as {2 * tile}x16 whole") == 1
     assert_on_engine_and_same(decode, fast, vae, latents(vae, 1, 16, tile))
 
 
@@ -158,39 +159,51 @@ def test_auto_takes_the_largest_tile_that_fits(vae):
     assert [largest_tile(source, "encoder", free * gigabytes) for free in (4, 5)] == [256, 512]
 
 
-@pytest.mark.full_on_gpu
-def test_when_vram_runs_out_auto_takes_smaller_tiles_and_a_fixed_tile_stops(vae, backend, monkeypatch, log):
-    samples, run = pictures(1, 16, 16), VaeCoder.__call__
-
-    def short_of_memory(coder, frames, *rest):
-        if coder.layout.tile == 512 and frames.shape[-1] == 16:
-            raise torch.OutOfMemoryError
-        return run(coder, frames, *rest)
-
-    monkeypatch.setattr(VaeCoder, "__call__", short_of_memory)
-    monkeypatch.setattr("comfyui_tensorrt_anvil.bridge.vae.choosing._available_bytes", lambda device: 10**12)
-    assert_on_engine_and_same(encode, accelerate_vae(vae, backend), vae, samples)
-    assert "VRAM ran out with tiles of 512, so these are 256" in log.text
-    with pytest.raises(ShortageError, match=r"tiles of 512.*smaller tiles"):
-        encode(accelerate_vae(vae, backend, tile="512"), samples)
+def with_vram(monkeypatch, size):
+    monkeypatch.setattr("comfyui_tensorrt_anvil.bridge.vae.choosing._available_bytes", lambda device: size)
 
 
 @pytest.mark.full_on_gpu
-def test_auto_builds_for_smaller_tiles_when_the_check_runs_out_of_vram(vae, backend, monkeypatch, empty_cache, log):
-    run = VaeCoder.__call__
+def test_auto_gives_comfyuis_result_for_a_picture_or_a_tile_of_any_size(vae, backend, monkeypatch, log):
+    with_vram(monkeypatch, 10**12)
+    fast, samples = accelerate_vae(vae, backend), latents(vae, 2, 32, 704)
+    whole = assert_on_engine_and_same(decode, fast, vae, samples)
+    assert vae_error(decode(vae, samples, tile_size=512, overlap=128), whole) > 0.03
+    assert_on_engine_and_same(decode, fast, vae, samples, tile_size=640, overlap=64)
+    assert_on_engine_and_same(encode, fast, vae, pictures(5, 27, 765))
+    assert "differs" not in log.text and log.text.count("Building an engine") == 2
+
+
+@pytest.mark.parametrize(
+    ("vram", "width", "reason"), [(10**8, 704, r"704x16 whole, an engine needs about 0\.\d GB"), (10**12, 1800, "1792")]
+)
+def test_auto_leaves_to_pytorch_what_no_engine_can_take_whole(vae, monkeypatch, log, vram, width, reason):
+    with_vram(monkeypatch, vram)
+    fast, samples = accelerate_vae(vae, "onnxruntime"), latents(vae, 2, 16, width)
+    assert torch.equal(decode(fast, samples), decode(vae, samples)) and vae_calls(fast, "decoder") == (0, 1)
+    assert re.search(f"runs in PyTorch.*{reason}.*Set `tile`", log.text) and "Building" not in log.text
+
+
+@pytest.mark.parametrize("kind", ["seedvr2", "sd"])
+def test_when_vram_runs_out_on_the_engine_pytorch_takes_over_and_nothing_is_tiled(kind, monkeypatch, log):
+    vae, run = load_vae(kind), VaeCoder.__call__
+    fast, samples = accelerate_vae(vae, "onnxruntime", target="decoder"), latents(vae, 1, 32, 40)
+    assert_on_engine_and_same(decode, fast, vae, samples)
 
     def short_of_memory(coder, *arguments):
-        if coder.layout.tile == 512:
-            raise torch.OutOfMemoryError
-        return run(coder, *arguments)
+        monkeypatch.setattr(VaeCoder, "__call__", run)
+        raise torch.OutOfMemoryError
 
     monkeypatch.setattr(VaeCoder, "__call__", short_of_memory)
-    monkeypatch.setattr("comfyui_tensorrt_anvil.bridge.vae.choosing._available_bytes", lambda device: 10**12)
-    fast = accelerate_vae(vae, backend)
-    for _ in range(2):
-        assert_on_engine_and_same(encode, fast, vae, pictures(1, 16, 16))
-    assert "no room to build for tiles of 512, so these are 256" in log.text
-    assert log.text.count("Building an engine") == 2
+    assert torch.equal(decode(fast, samples), decode(vae, samples)) and vae_calls(fast, "decoder") == (1, 1)
+    assert "runs in PyTorch. VRAM ran out while running the decoder" in log.text
+
+
+def test_comfyuis_estimate_does_not_tile_the_reference(vae, monkeypatch):
+    frames = torch.randn(1, 16, 2, 40)
+    whole = in_pytorch(vae, "decoder", frames)
+    monkeypatch.setattr(vae.patcher, "get_free_memory", lambda device: 1)
+    assert torch.equal(in_pytorch(vae, "decoder", frames), whole)
 
 
 def test_comfyuis_tiled_retry_is_never_taken_for_the_reference(vae):
@@ -215,7 +228,7 @@ def test_threads_get_what_serial_calls_get(vae, fast):
 def test_no_value_that_is_not_finite_is_passed_on(vae, fast):
     samples = latents(vae, 2, 16, 120)
     samples[0, 0, 1, 0, -1] = float("nan")
-    with pytest.raises(AnvilError, match="given NaN or infinite values at x = 64, y = 0"):
+    with pytest.raises(AnvilError, match="given NaN or infinite values in the decoder"):
         decode(fast, samples, tile_size=64, overlap=0)
     with pytest.raises(AnvilError, match=r"overflowed.*--bf16-vae"):
         decode(fast, torch.full_like(samples, 3.3e38))

@@ -14,7 +14,7 @@ from comfyui_tensorrt_anvil.arch.vae import write_graph
 from comfyui_tensorrt_anvil.arch.vae.graph import Graph
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.bridge.vae.choosing import Job, rank
+from comfyui_tensorrt_anvil.bridge.vae.choosing import rank
 from comfyui_tensorrt_anvil.export.vae.build import VaeBuild
 from comfyui_tensorrt_anvil.export.vae.source import VaeSource
 from comfyui_tensorrt_anvil.runtime.backends import open_backend
@@ -192,19 +192,35 @@ def test_auto_picks_the_length_for_each_clip(vae, backend, log):
         assert f"On the engine: encoder for {chosen} frames" in log.text
 
 
+@pytest.mark.full_on_gpu
+def test_auto_takes_no_file_that_would_join_or_tile_and_the_same_file_by_name_does(vae, backend, log):
+    one_pass, streamed = (
+        small_one_pass(vae, backend, "decoder", 5),
+        export_vae(vae, backend, "a", target="encoder", tile="256"),
+    )
+    fast = run_node("AnvilLoadVAE", vae=vae)
+    by_name = run_node("AnvilLoadVAE", vae=vae, encoder=streamed, decoder=one_pass)
+    for run, samples, reason in (
+        (decode, latents(vae, 4, 16, 16), "It takes 5 frames, not 13. Choose it by name"),
+        (decode, latents(vae, 2, 16, 32), "tiles of 16 are not ComfyUI's, which takes 32x16 whole"),
+        (encode, pictures(1, 16, 512), "tiles of 256 are not ComfyUI's"),
+    ):
+        expected = run(vae, samples)
+        assert torch.equal(run(fast, samples), expected) and reason in log.text
+        assert vae_error(run(by_name, samples), expected) > 0.03
+    assert_on_engine_and_same(encode, fast, vae, pictures(1, 16, 512), tile_size=256, overlap=64)
+
+
+def test_auto_does_not_tile_a_picture_because_a_file_was_exported_with_a_tile():
+    vae = load_vae("wan")
+    export_vae(vae, "onnxruntime", "tiled", target="decoder", tile="256")
+    assert_on_engine_and_same(decode, run_node("AnvilLoadVAE", vae=vae), vae, latents(vae, 1, 32, 512))
+
+
 def test_the_order_in_which_auto_prefers_engines():
-    stems = [
-        f"vae_decoder_tile_{tile}_{frames}f" for tile, frames in ((512, 21), (256, 21), (256, 29), (512, 17), (512, 5))
-    ]
-    layouts = [VaeLayout("decoder", STREAMED, 512), VaeLayout("decoder", STREAMED, 256), *map(layout_of_plan, stems)]
-    shuffled = random.Random(0).sample(layouts, len(layouts))
-
-    def order(most_tile=512, missing_bytes=lambda layout: 0):
-        return sorted(shuffled, key=lambda layout: rank(layout, Job(21, 720, 1280, most_tile), missing_bytes(layout)))
-
-    assert order() == layouts
-    assert order(most_tile=256)[:3] == [layouts[1], layouts[3], layouts[4]]
-    assert order(missing_bytes=lambda layout: (layout.frames or 99) - 17)[:2] == layouts[5:]
+    stems = [f"vae_decoder_tile_{tile}_{frames}f" for tile, frames in ((512, 17), (256, 21), (512, 21), (256, 29))]
+    layouts = [VaeLayout("decoder", STREAMED, 256), VaeLayout("decoder", STREAMED, 512), *map(layout_of_plan, stems)]
+    assert sorted(random.Random(0).sample(layouts, len(layouts)), key=rank) == layouts
     assert layout_of_plan("vae_encoder_21f_tile512") == VaeLayout("encoder", ONE_PASS, 512, 21)
 
 

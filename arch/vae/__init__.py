@@ -25,9 +25,14 @@ def weights_for(family: VaeFamily, direction: str, weights: Mapping[str, torch.T
 
 
 def write_graph(
-    family: VaeFamily, layout: VaeLayout, engine: str, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
+    family: VaeFamily,
+    layout: VaeLayout,
+    engine: str,
+    weights: Mapping[str, torch.Tensor],
+    dtype: torch.dtype,
+    scores: torch.dtype = torch.float32,
 ) -> Graph:
-    graph = Graph(weights, dtype)
+    graph = Graph(weights, dtype, scores)
     family.write(graph, layout, engine)
     if unread := sorted(weights_for(family, layout.direction, weights).keys() - graph.weights_read):
         raise UnsupportedError(

@@ -33,10 +33,11 @@ Dimensions = Sequence[int | Side]
 class Graph:
     """Values are known by their names. Weights are inputs, with their values in `constants`, as backends take them."""
 
-    def __init__(self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype) -> None:
+    def __init__(self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype, scores: torch.dtype) -> None:
+        """`scores` is the dtype of attention's products."""
         from onnx import helper
 
-        self.dtype = dtype
+        self.dtype, self._scores = dtype, scores
         self.constants: dict[str, torch.Tensor] = {}
         self.inputs: dict[str, Dimensions] = {}
         self.weights_read: set[str] = set()
@@ -134,14 +135,14 @@ class Graph:
         return self.convolve(x, f"{layer}[{channels.start}:{channels.stop}]", kernel, bias, halve)
 
     def attention(self, query: str, key: str, value: str, width: int, pieces: int) -> str:
-        """One head over each frame. It is too wide to be fused, so scores are stored: in fp32, a piece at a time."""
+        """One head over each frame. It is too wide to be fused, so scores are stored, a piece at a time."""
 
         def flat(x: str) -> str:
-            return self.cast(self.op("Reshape", x, self.integers(0, 0, -1)), torch.float32)
+            return self.cast(self.op("Reshape", x, self.integers(0, 0, -1)), self._scores)
 
         queries, values = (self.op("Transpose", flat(x), perm=[0, 2, 1]) for x in (query, value))
         keys = self.op(
-            "Mul", flat(key), self.constant(f"scale{width}", torch.full((1, 1, 1), width**-0.5), torch.float32)
+            "Mul", flat(key), self.constant(f"scale{width}", torch.full((1, 1, 1), width**-0.5), self._scores)
         )
         count = self.slice(self.op("Shape", queries), 1, 2)
         bounds = [

@@ -95,6 +95,28 @@ _NARROW_FLUX = {
     "context_in_dim": 64,
     "vec_in_dim": 32,
 }
+_FLUX2_KLEIN = {
+    **_FLUX,
+    "image_model": "flux2",
+    "in_channels": 128,
+    "out_channels": 128,
+    "patch_size": 1,
+    "depth": 5,
+    "depth_single_blocks": 20,
+    "mlp_ratio": 3.0,
+    "context_in_dim": 7680,
+    "vec_in_dim": None,
+    "axes_dim": [32, 32, 32, 32],
+    "theta": 2000,
+    "txt_ids_dims": [3],
+    "qkv_bias": False,
+    "guidance_embed": False,
+    "global_modulation": True,
+    "mlp_silu_act": True,
+    "ops_bias": False,
+    "default_ref_method": "index",
+    "ref_index_scale": 10.0,
+}
 
 _SD2 = {**_SD15, "use_linear_in_transformer": True, "context_dim": 1024}
 _REFINER = {
@@ -235,6 +257,7 @@ MODELS = {
     "flux_shallow": Model("Flux", {**_FLUX, "depth": 5, "depth_single_blocks": 10}, _NARROW_FLUX),
     "flux_schnell": Model("FluxSchnell", {**_FLUX, "guidance_embed": False}, _NARROW_FLUX),
     "flux_fill": Model("FluxInpaint", {**_FLUX, "in_channels": 96}, _NARROW_FLUX),
+    "flux2": Model("Flux2", _FLUX2_KLEIN, {**_NARROW_FLUX, "vec_in_dim": None}),
     "anima": Model("Anima", _ANIMA, {"model_channels": 256, "num_blocks": 2, "num_heads": 2}),
     "wan": Model("WAN21_T2V", _WAN, _NARROW_WAN, pixels=480),
     "wan21_i2v": Model("WAN21_I2V", {**_WAN_14B, "model_type": "i2v", "in_dim": 36}, _NARROW_WAN, pixels=480),

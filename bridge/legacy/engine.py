@@ -1,5 +1,6 @@
 """The engine behind a MODEL from an earlier pack's file, shared by all clones of that MODEL."""
 
+import functools
 import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from ...arch.base import Architecture, Network
-from ...arch.dispatch import has_control, run_on_engine
+from ...arch.dispatch import has_control, require_finite, run_on_engine
 from ...export.verify import relative_error
 from ...export.weights import PREFIX, WeightPatcher
 from ...refit.mapped_engine import Compute, MappedEngine
@@ -22,6 +23,7 @@ from ..feedback import announce, check_cancel, current_node
 from ..patch_identity import PatchStack
 from ..tampering import ModuleWatch
 from .architecture import Foreign
+from .prediction import PredictionCheck
 from .source import Source
 
 # The same weights give the same result but for the rounding of fused layers: what export allows a 16-bit engine.
@@ -30,6 +32,7 @@ _SAME_RESULT = 0.015
 
 class ForeignEngine:
     watch: ModuleWatch
+    prediction: PredictionCheck | None = None
 
     def __init__(self, file: LegacyFile, plan: Engine, architecture: Foreign, source: Source | str) -> None:
         """`plan` is the file's, loaded. Where there is no `source`, that argument says why."""
@@ -75,7 +78,12 @@ class ForeignEngine:
         self.refuse(found + ["the input 'control' (a ControlNet or T2I-Adapter)"] * has_control(call))
         if self.resident is None:
             raise AnvilError("The engine was called while unloaded. Pass its MODEL to load_models_gpu() first.")
-        return run_on_engine(self.architecture, None, self.resident.engine, self._profile, call)
+        run = functools.partial(run_on_engine, self.architecture, None, self.resident.engine, self._profile)
+        output = run(call)
+        require_finite(output, call, "Export the checkpoint again, or use AnvilAccelerate in this loader's place.")
+        if self.prediction is not None:
+            self.prediction.require_match(run, call)
+        return output
 
     def weight_layouts(self) -> Mapping[str, torch.Tensor]:
         return self._checkpoint().layouts

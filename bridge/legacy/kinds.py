@@ -26,6 +26,10 @@ class Kind:
     def is_anima(self) -> bool:
         return self.rank == 5
 
+    @property
+    def is_image_unet(self) -> bool:
+        return self.patch == 1 and not self.is_clip
+
     def describes(self, model: Any) -> bool:
         return isinstance(model.model_config, tuple(map(_config_class, self.configs.values())))
 

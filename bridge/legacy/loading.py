@@ -23,6 +23,7 @@ from .engine import ForeignEngine
 from .kinds import ANY_FLUX, FLUX_DEV, FLUX_SCHNELL, REFORGE_TYPES, kind_named
 from .network import ForeignNetwork
 from .plan_inputs import frames_per_clip, inputs_of
+from .prediction import PredictionCheck
 from .source import Source, open_source
 
 
@@ -47,7 +48,7 @@ def load_file(path: Path, model_type: str) -> EnginePatcher:
         # The plan had to be loaded to be read. From here on, ComfyUI counts its memory and may unload it.
         comfy.model_management.load_models_gpu([patcher])
         return patcher
-    patcher = model_from_bundle(open_bundle(path), None)
+    patcher = model_from_bundle(open_bundle(path, folders.cache()), None)
     if not kind.describes(patcher.model):
         config = type(patcher.model.model_config).__name__
         announce(f"{path.name} records that its model is {config}, so model_type '{model_type}' is not used.")
@@ -65,6 +66,8 @@ def _foreign_model(file: LegacyFile, model_type: str) -> EnginePatcher:
         source, model = _source_and_model(file, architecture, model_type)
         engine = ForeignEngine(file, plan, architecture, source)
         model.diffusion_model = ForeignNetwork(engine.run, engine.weight_layouts, inputs.dtype, kind.patch, adapter)
+        if isinstance(source, str) and kind.is_image_unet:
+            engine.prediction = PredictionCheck(model, model.model_type.name == "EPS", file.path.name)
         engine.watch = ModuleWatch(blueprint_of(model.diffusion_model))
     except BaseException:
         plan.close()

@@ -1,8 +1,10 @@
 """Finds the engine for a call: one that is built on first use, one that the user named, or the best in the folders."""
 
+import dataclasses
 import logging
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,28 +13,24 @@ import torch
 
 from ...export.vae.build import VaeBuild, working_bytes
 from ...export.vae.source import VaeSource
-from ...export.vae.verify import case_for_foreign_plan, verify
+from ...export.vae.verify import case_without_checksum, verify
 from ...runtime.backends import AUTO, open_backend
 from ...runtime.cache import LIVE_SUFFIX
 from ...runtime.dtypes import dtype_name, named_dtype
 from ...runtime.engine import Backend
-from ...runtime.errors import AnvilError, BackendError, BundleError, UnsupportedError
+from ...runtime.errors import AnvilError, BackendError, BundleError, DamagedError, ShortageError, UnsupportedError
+from ...runtime.files import stamp_of
 from ...runtime.summary import reason_against
 from ...runtime.vae_file import VAE_SUFFIXES, VaeFile, open_vae_file
 from ...runtime.vae_layout import ONE_PASS, STILL, STREAMED, TILES, VaeLayout
 from .. import folders
-from ..feedback import Status, check_cancel, log, progress_bar
+from ..feedback import Status, check_cancel, current_prompt, log, progress_bar
 from .resident import CoderPatcher, patcher_for
+from .tiling import Job, edge_tiles, has_whole_tiles_only, takes_own_tiles
 
 TILE_CHOICES = (AUTO, *map(str, TILES))
-
-
-class Job(NamedTuple):
-    frames: int  # of the clip, in pixels' time
-    height: int
-    width: int
-    most_tile: int  # lowered after VRAM has run out
-    edge_tiles: Callable[[VaeLayout], Sequence[tuple[int, int]]] = lambda layout: ()
+# Engines for whole clips come in these steps. Beyond the last, attention's scores have 2^31 elements.
+_UNTILED_SIDES = range(256, 1792 + 1, 256)
 
 
 class Choice(NamedTuple):
@@ -50,12 +48,20 @@ def tile_for(source: VaeSource, direction: str, setting: str) -> int:
 
 
 def largest_tile(source: VaeSource, direction: str, available_bytes: int) -> int:
-    fitting = (tile for tile in TILES if _needed_bytes(source, VaeLayout(direction, STREAMED, tile)) <= available_bytes)
+    layouts = (VaeLayout(direction, STREAMED, tile) for tile in TILES)
+    fitting = (each.tile for each in layouts if _needed_bytes(source, each, each.tile**2) <= available_bytes)
     return max(fitting, default=min(TILES))
 
 
-def _needed_bytes(source: VaeSource, layout: VaeLayout) -> int:
-    return working_bytes(source, layout, layout.tile**2) + 2 * int(source.vae.model_size())
+def _needed_bytes(source: VaeSource, layout: VaeLayout, pixels: int) -> int:
+    return working_bytes(source, layout, pixels) + 2 * int(source.vae.model_size())
+
+
+def _reason_against_vram(source: VaeSource, layout: VaeLayout, job: Job) -> str:
+    needed = _needed_bytes(source, layout, math.prod(job.first_tile(job.tiling)))
+    if needed <= (available := _available_bytes(source.vae.device)):
+        return ""
+    return f"For {job}, an engine needs about {needed / 1e9:.1f} GB of VRAM, and {available / 1e9:.1f} GB are free."
 
 
 def _available_bytes(device: torch.device) -> int:
@@ -66,7 +72,7 @@ def _available_bytes(device: torch.device) -> int:
 
 
 class Chooser(ABC):
-    most_tile = max(TILES)  # lowered for good once a build has run out of memory
+    left_to_pytorch: tuple[type[AnvilError], ...] = (UnsupportedError, ShortageError, BackendError)
     builds_untiled = False  # whether `choose` may spend minutes on an engine that a large picture cannot use
 
     def __init__(self, source: VaeSource, direction: str, status: Status) -> None:
@@ -77,20 +83,30 @@ class Chooser(ABC):
     def choose(self, job: Job) -> Choice:
         """Raises UnsupportedError if the call is PyTorch's."""
 
-    def would_build_less(self, job: Job) -> bool:
-        """Whether a lower `most_tile` is worth another build."""
-        return False
-
     def _patcher(self, file: VaeFile, backend: Backend) -> CoderPatcher:
         patcher = patcher_for(file, backend, self.source.family.latent_scale)
-        if file.manifest is None and file.key not in self._kept:
-            case = case_for_foreign_plan(self.source, file.layout)
-            working = working_bytes(self.source, file.layout, file.layout.tile**2)
-            comfy.model_management.load_models_gpu([patcher], memory_required=working)
-            advice = "It was made from another VAE, or computes wrongly here. Move it away, and use AnvilExportVAE."
-            verify(patcher.coder, [case], str(file.path), advice)
+        if file.container is not None:
+            file.container.check()
+        if not file.has_checksum and file.key not in self._kept:
+            self._compare_with_pytorch(file, patcher)
         self._kept[file.key] = patcher
         return patcher
+
+    def _compare_with_pytorch(self, file: VaeFile, patcher: CoderPatcher) -> None:
+        cache, record = folders.cache(), (file.path, stamp_of(file.path), "result")
+        if file.manifest is not None and cache.was_checked(*record):  # only a manifest ties it to this VAE
+            return
+        case = case_without_checksum(self.source, file.layout)
+        working = working_bytes(self.source, file.layout, file.layout.tile**2 * (file.layout.mode == ONE_PASS))
+        comfy.model_management.load_models_gpu([patcher], memory_required=working)
+        cause = "It was made from another VAE" if file.manifest is None else "It is damaged"
+        try:
+            advice = f"{cause}, or computes wrongly here. Move it away, and use AnvilExportVAE."
+            verify(patcher.coder, [case], str(file.path), advice)
+        except BackendError:
+            patcher.unpatch_model()  # or a sound copy of the file would share this engine
+            raise
+        cache.note_checked(*record)
 
     def _backend_of(self, file: VaeFile) -> Backend:
         return open_backend(file.backend_name, self.source.vae.device, folders.cache())
@@ -114,22 +130,47 @@ class BuiltOnUse(Chooser):
         super().__init__(source, direction, status)
         self._tile, self._backend = tile, backend
         self.builds_untiled = not tile_for(source, direction, tile)
+        self._failures: dict[tuple[str, str | None], str] = {}  # by identity, and for a shortage by prompt
 
     def choose(self, job: Job) -> Choice:
-        tile = tile_for(self.source, self.direction, self._tile)
-        if not self.source.family.takes_clips:
-            return Choice(VaeLayout(self.direction, STILL, tile), self._obtain(VaeLayout(self.direction, STILL)))
-        layout = VaeLayout(self.direction, STREAMED, min(tile, job.most_tile) if self._tile == AUTO else tile)
-        return Choice(layout, self._obtain(layout, job.edge_tiles(layout)))
+        source, direction, tile = self.source, self.direction, tile_for(self.source, self.direction, self._tile)
+        if not source.family.takes_clips:
+            build = VaeBuild(source, VaeLayout(direction, STILL), self._backend)
+            return Choice(VaeLayout(direction, STILL, tile), self._obtain(build))
+        layout, main_tile = VaeLayout(direction, STREAMED, tile), (tile, tile)
+        if self._tile == AUTO and not takes_own_tiles(layout, job):
+            layout, main_tile = self._large_layout(job), job.first_tile(job.tiling)
+        build = VaeBuild(source, layout, self._backend, edge_tiles(layout, job, main_tile), main_tile)
+        return Choice(layout, self._obtain(build))
 
-    def would_build_less(self, job: Job) -> bool:
-        return self._tile == AUTO and min(tile_for(self.source, self.direction, AUTO), job.most_tile) > min(TILES)
+    def _large_layout(self, job: Job) -> VaeLayout:
+        layouts = (VaeLayout(self.direction, STREAMED, side) for side in _UNTILED_SIDES)
+        layout = next((each for each in layouts if takes_own_tiles(each, job)), None)
+        if layout is None:
+            reason = f"An engine takes up to {_UNTILED_SIDES[-1]} pixels a side, not {job}."
+        elif not (reason := _reason_against_vram(self.source, layout, job)):
+            return layout
+        raise UnsupportedError(f"{reason} Set `tile` for an engine in tiles, which changes the picture a little.")
 
-    def _obtain(self, layout: VaeLayout, edge_tiles: Sequence[tuple[int, int]] = ()) -> CoderPatcher:
-        build, cache = VaeBuild(self.source, layout, self._backend, edge_tiles), folders.cache()
+    def _obtain(self, build: VaeBuild) -> CoderPatcher:
+        """A build takes minutes, so one that failed is not tried again at every call."""
+        for_good, for_now = (build.identity, ""), (build.identity, current_prompt())
+        if not (reason := self._failures.get(for_good) or self._failures.get(for_now)):
+            try:
+                return self._find_or_build(build)
+            except Exception as error:
+                reason = str(error) if isinstance(error, AnvilError) else f"{type(error).__name__}: {error}"
+                if not isinstance(error, ShortageError):
+                    self._failures[for_good] = reason
+                elif current_prompt():
+                    self._failures[for_now] = reason
+        raise UnsupportedError(f"No engine could be built. {reason}")
+
+    def _find_or_build(self, build: VaeBuild) -> CoderPatcher:
+        cache = folders.cache()
         path = cache.folder / f"vae-{build.identity}{LIVE_SUFFIX}"
         cache.mark_used(path)
-        if (kept := self._kept.get(build.identity)) and (kept.loaded_size() or path.exists()):
+        if (kept := self._kept.get(build.identity)) and kept.loaded_size():
             return kept
 
         def wait() -> None:
@@ -139,7 +180,7 @@ class BuiltOnUse(Chooser):
         with cache.building(build.identity, wait):
             if patcher := self._cached(path):
                 return patcher
-            self.status.announce(f"Building an engine, once: {layout}, with {self._backend.built_with}.")
+            self.status.announce(f"Building an engine, once: {build.layout}, with {self._backend.built_with}.")
             patcher = self._patcher(build.write(path, progress_bar()), self._backend)
         cache.trim(keep=path)
         return patcher
@@ -152,21 +193,27 @@ class BuiltOnUse(Chooser):
             except BackendError:  # TensorRT reports a full GPU as it does a damaged plan
                 comfy.model_management.unload_all_models()
                 comfy.model_management.load_models_gpu([patcher])
-        except (BundleError, BackendError):  # new, evicted or damaged
+        except (BundleError, BackendError) as error:
+            if path.exists():
+                log(f"A cached engine cannot be used, so it is built again. {error}", logging.WARNING)
             return None
         return patcher
 
 
 class Named(Chooser):
+    left_to_pytorch = (UnsupportedError, ShortageError)
+
     def __init__(self, source: VaeSource, direction: str, status: Status, names: str) -> None:
         """`names` may be AnvilExportVAE's output, which has a line for each direction."""
         super().__init__(source, direction, status)
-        files = (open_vae_file(folders.engine_path(name)) for name in names.splitlines() if name)
+        files = (open_vae_file(folders.engine_path(name), folders.cache()) for name in names.splitlines() if name)
         file = next((file for file in files if file.layout.direction == direction), None)
         if file is None:
             raise BundleError(f"`{direction}` is {names!r}, which holds no {direction}. Choose one from its list.")
         if reason := self._mismatch(file):
             raise BundleError(f"{file.path} cannot be used. {reason}")
+        if file.container is not None:
+            file.container.check()  # so that damage stops this node
         self._file = file
 
     def choose(self, job: Job) -> Choice:
@@ -176,24 +223,22 @@ class Named(Chooser):
 
 
 class BestInFolders(Chooser):
+    """Takes only a file that gives ComfyUI's result: with no join, and with no tiles but those of a tiled node."""
+
     def __init__(self, source: VaeSource, direction: str, status: Status) -> None:
         super().__init__(source, direction, status)
-        self._failures: dict[str, str] = {}
+        self._failures: dict[Path, str] = {}
 
     def choose(self, job: Job) -> Choice:
-        available = _available_bytes(self.source.vae.device)
-
-        def order(file: VaeFile) -> tuple[int, ...]:
-            return rank(file.layout, job, _needed_bytes(self.source, file.layout) - available)
-
         passed_over = []
-        for file in sorted(self._files(), key=order):
-            reason = self._failures.get(file.key) or _reason_against_job(file.layout, job)
-            if not (reason := reason or self._mismatch(file) or self._other_dtype(file)):
+        for file in sorted(self._files(), key=lambda file: rank(file.layout)):
+            reason = self._failures.get(file.path) or _reason_against_job(file.layout, job) or self._mismatch(file)
+            if not (reason := reason or self._other_dtype(file) or self._reason_against_clip(file.layout, job)):
+                layout = dataclasses.replace(file.layout, tile=0) if file.layout.mode == STILL else file.layout
                 try:
-                    return Choice(file.layout, self._patcher(file, self._backend_of(file)))
-                except BackendError as error:  # only loading a bare plan shows what it was built for
-                    reason = self._failures[file.key] = str(error)
+                    return Choice(layout, self._patcher(file, self._backend_of(file)))
+                except (BackendError, DamagedError) as error:  # only loading a bare plan shows what it was built for
+                    reason = self._failures[file.path] = str(error)
                     log(reason, logging.WARNING)
             passed_over.append(f"{file.path.name}: {reason}")
         nearest = f"The nearest is {passed_over[0]}" if passed_over else "Make one with AnvilExportVAE."
@@ -202,7 +247,7 @@ class BestInFolders(Chooser):
     def _files(self) -> Iterator[VaeFile]:
         for name in folders.engine_names(VAE_SUFFIXES):
             try:
-                file = open_vae_file(folders.engine_path(name))
+                file = open_vae_file(folders.engine_path(name), folders.cache())
             except BundleError as error:
                 log(str(error), logging.WARNING)
                 continue
@@ -212,6 +257,15 @@ class BestInFolders(Chooser):
             ):
                 yield file
 
+    def _reason_against_clip(self, layout: VaeLayout, job: Job) -> str:
+        if layout.mode == STILL:
+            return ""
+        if layout.mode == ONE_PASS and job.frames > layout.frames:
+            return f"It takes {layout.frames} frames, not {job.frames}. Choose it by name to accept joins in the clip."
+        if not takes_own_tiles(layout, job) or (layout.mode == ONE_PASS and not has_whole_tiles_only(job)):
+            return f"Its tiles of {layout.tile} are not ComfyUI's, which takes {job}. Choose it by name to accept them."
+        return _reason_against_vram(self.source, layout, job)
+
     def _other_dtype(self, file: VaeFile) -> str:
         wanted = dtype_name(self._backend_of(file).compute_dtype(self.source.vae.vae_dtype))
         found = file.manifest.dtype if file.manifest else "float16"  # as the published plans do
@@ -220,11 +274,9 @@ class BestInFolders(Chooser):
         return f"It computes in {found}, and ComfyUI chose {wanted}. Choose it by name, or export again."
 
 
-def rank(layout: VaeLayout, job: Job, missing_bytes: int) -> tuple[int, ...]:
-    """Lowest is best: what VRAM allows, then no joins, then the least padding or the fewest joins, then large tiles."""
-    has_joins = layout.mode == ONE_PASS and layout.frames < job.frames
-    distance = abs(layout.frames - job.frames) if layout.mode == ONE_PASS else -1
-    return layout.tile > job.most_tile, max(missing_bytes, 0), has_joins, distance, -layout.tile
+def rank(layout: VaeLayout) -> tuple[int, int]:
+    """Lowest is best: any length, then the least padding, then the tuned size nearest to the picture's."""
+    return layout.frames, layout.tile
 
 
 def _reason_against_job(layout: VaeLayout, job: Job) -> str:

@@ -1,25 +1,24 @@
 """SeedVR2's calls: from ComfyUI's tensors and tile settings to tiles on an engine, and back."""
 
-import functools
-from collections import Counter
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import comfy.model_management
 import torch
 
+from ...export.resources import within_memory
 from ...export.vae.build import working_bytes
-from ...runtime.errors import OutOfProfileError, ShortageError
-from ...runtime.vae_layout import CELL, ENCODER, ONE_PASS, TILES, VaeLayout, frames_for, latents_for
+from ...runtime.errors import OutOfProfileError
+from ...runtime.vae_layout import CELL, ENCODER, ONE_PASS, VaeLayout, frames_for, latents_for
 from ...runtime.vae_tiles import Tiling, run_in_tiles, spans
 from ..feedback import progress_bar
-from .choosing import Choice, Chooser, Job
+from .choosing import Chooser
+from .tiling import Job, takes_own_tiles, tiling_for
 
 Notice = Callable[[str], None]
 # ComfyUI's own tile and overlap for a tiled call that names none: pixels to encode, cells to decode.
 _DEFAULTS = {True: (512, 64), False: (32, 8)}
-# Each tuned size costs a longer build and some VRAM. A picture has at most three besides the whole tile.
-_MOST_EDGE_TILES = 2
 
 
 def run_clip(
@@ -32,103 +31,42 @@ def run_clip(
     height, width = (side * (1 if encodes else CELL) for side in clips.shape[-2:])
     if min(height, width) < CELL or not clips.numel():
         raise OutOfProfileError(f"The input, of shape {list(samples.shape)}, does not fill one latent cell.")
-    job = Job(frames, height, width, chooser.most_tile)
-    job = job._replace(edge_tiles=functools.partial(edge_tiles, job=job, tiles=tiles))
-    choice = _choose(chooser, job, notice)
-    result = _unless_out_of_vram(vae, chooser, choice, clips, job, tiles, notice)
-    if result is None:
-        first, choice = choice, chooser.choose(job._replace(most_tile=min(TILES)))
-        if choice.layout.tile < first.layout.tile:
-            notice(f"VRAM ran out with tiles of {first.layout.tile}, so these are {choice.layout.tile}.")
-            result = _unless_out_of_vram(vae, chooser, choice, clips, job, tiles, notice)
-    if result is None:
-        raise ShortageError(
-            f"VRAM ran out in the {choice.layout}. Close other programs that use the GPU, or use smaller tiles: "
-            "an engine for 256, or a lower tile_size on the tiled VAE nodes."
-        )
-    result = result.movedim(2, 1).contiguous() if encodes else vae.process_output(result).movedim(2, -1)
-    return result.to(vae.output_device, vae.vae_output_dtype()), choice.layout
-
-
-def tiling_for(layout: VaeLayout, job: Job, tiles: dict[str, int] | None, notice: Notice) -> Tiling:
-    cells, largest = (job.height // CELL, job.width // CELL), layout.tile // CELL
-    asked = Tiling(*cells, 0)
-    if tiles is not None:
-        per_cell = CELL // layout.pixels_per_input
-        tile, overlap = _DEFAULTS[layout.direction == ENCODER]
-        sides = (max(tiles.get(name, tile) // per_cell, 1) for name in ("tile_y", "tile_x"))
-        asked = Tiling(*sides, tiles.get("overlap", overlap) // per_cell)  # type: ignore[call-arg]
-    used = tuple(map(min, asked[:2], cells))
-    if used == (largest, largest) or (layout.mode != ONE_PASS and max(used) <= largest):
-        return asked
-    wanted = "whole" if used == cells else f"in tiles of {used[1] * CELL}x{used[0] * CELL}"
-    overlap = largest // 4 if tiles is None else min(asked.overlap, largest // 4)
-    notice(
-        f"The picture goes through in tiles of {layout.tile} that overlap by {overlap * CELL}, not {wanted}, so it "
-        "differs a little from PyTorch's. The tiled VAE nodes with these settings give the same in both."
-    )
-    return Tiling(largest, largest, overlap)
-
-
-def edge_tiles(layout: VaeLayout, job: Job, tiles: dict[str, int] | None) -> list[tuple[int, int]]:
-    """The heights and widths, other than the layout's own, of the tiles that take most of a clip's pixels."""
-    tiling = tiling_for(layout, job, tiles, lambda text: None)
-    pixels: Counter[tuple[int, int]] = Counter()
-    for height in _tile_sides(job.height, tiling.height, tiling.overlap):
-        for width in _tile_sides(job.width, tiling.width, tiling.overlap):
-            pixels[height, width] += height * width
-    del pixels[layout.tile, layout.tile]
-    sizes = [size for size, _ in pixels.most_common() if min(size) >= 2 * CELL]
-    return sizes[:_MOST_EDGE_TILES] if job.frames > 1 else []
-
-
-def _tile_sides(side: int, tile: int, overlap: int) -> list[int]:
-    """The last tile takes the pixels that do not fill a cell."""
-    *others, last = spans(side // CELL, tile, overlap, 1)
-    return [*((span.stop - span.start) * CELL for span in others), side - last.start * CELL]
-
-
-def _choose(chooser: Chooser, job: Job, notice: Notice) -> Choice:
-    try:
-        return chooser.choose(job)
-    except ShortageError:
-        if not chooser.would_build_less(job):
-            raise
-    chooser.most_tile = min(TILES)
-    notice(f"There was no room to build for tiles of {job.most_tile}, so these are {chooser.most_tile}.")
-    return chooser.choose(job._replace(most_tile=chooser.most_tile))
-
-
-def _unless_out_of_vram(
-    vae: Any,
-    chooser: Chooser,
-    choice: Choice,
-    clips: torch.Tensor,
-    job: Job,
-    tiles: dict[str, int] | None,
-    notice: Notice,
-) -> torch.Tensor | None:
-    layout, memory = choice.layout, comfy.model_management
-    tiling = tiling_for(layout, job, tiles, notice)
+    job = Job(frames, height, width, None if tiles is None else _asked(tiles, encodes))
+    layout, patcher = chooser.choose(job)
+    tiling = tiling_for(layout, job)
     _refuse_single_cells(layout, job, tiling)
+    for text in _departures(layout, job, tiling):
+        notice(text)
+    working = working_bytes(chooser.source, layout, math.prod(job.first_tile(tiling)))
+    comfy.model_management.load_models_gpu([patcher], memory_required=working)
+    coder, prepare = patcher.coder, vae.process_input if encodes else torch.Tensor.float
+    try:
+        with within_memory(f"running the {layout}", "use smaller tiles"):
+            result = run_in_tiles(coder, clips, tiling, prepare, progress_bar())
+    finally:
+        coder.rest()
+    result = result.movedim(2, 1).contiguous() if encodes else vae.process_output(result).movedim(2, -1)
+    return result.to(vae.output_device, vae.vae_output_dtype()), layout
+
+
+def _asked(tiles: dict[str, int], encodes: bool) -> Tiling:
+    per_cell, (tile, overlap) = CELL if encodes else 1, _DEFAULTS[encodes]
+    height, width = (max(tiles.get(name, tile) // per_cell, 1) for name in ("tile_y", "tile_x"))
+    return Tiling(height, width, tiles.get("overlap", overlap) // per_cell)
+
+
+def _departures(layout: VaeLayout, job: Job, tiling: Tiling) -> Iterator[str]:
+    """How the result will differ from ComfyUI's, through the tile or the file that the user chose."""
+    if not takes_own_tiles(layout, job):
+        yield (
+            f"The picture goes through in tiles of {layout.tile} that overlap by {tiling.overlap * CELL}, not as "
+            f"{job}, so it differs a little from PyTorch's. The tiled VAE nodes with these settings agree in both."
+        )
     if layout.mode == ONE_PASS and job.frames > layout.frames:
-        notice(
+        yield (
             f"The engine takes {layout.frames} frames and the clip has {job.frames}, so it restarts along the way, "
             "with a visible join each time. An export with `frames` at 0 has none."
         )
-    pixels = min(tiling.height * CELL, job.height) * min(tiling.width * CELL, job.width)
-    memory.load_models_gpu([choice.patcher], memory_required=working_bytes(chooser.source, layout, pixels))
-    coder = choice.patcher.coder
-    prepare = vae.process_input if layout.direction == ENCODER else torch.Tensor.float
-    try:
-        return run_in_tiles(coder, clips, tiling, prepare, progress_bar())
-    except Exception as error:
-        if not isinstance(error, ShortageError):
-            memory.raise_non_oom(error)
-    finally:
-        coder.rest()
-    memory.soft_empty_cache()  # only now, as the error held on to the tensors
-    return None
 
 
 def _refuse_single_cells(layout: VaeLayout, job: Job, tiling: Tiling) -> None:

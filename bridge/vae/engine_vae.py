@@ -39,7 +39,7 @@ class Route:
                 result, layout = run_clip(vae, self.chooser, samples, tiles, notices.append)
             else:
                 result, layout = run_stills(vae, self.chooser, samples, tiles)
-        except UnsupportedError as error:
+        except self.chooser.left_to_pytorch as error:
             self.pytorch_calls += 1
             self._report(f"The {direction} runs in PyTorch. {error}", logging.WARNING)
         else:
@@ -75,6 +75,11 @@ class EngineVae(comfy.sd.VAE):
         self.__dict__.update(vars(plain(vae)))
         merged = {**(vae.anvil_routes if isinstance(vae, EngineVae) else {}), **routes}
         self.anvil_routes: dict[str, Route] = {name: route for name, route in merged.items() if route is not None}
+
+    if hasattr(comfy.sd.VAE, "clone"):  # ComfyUI's own gives a VAE without the engines
+
+        def clone(self) -> "EngineVae":
+            return EngineVae(plain(self).clone(), self.anvil_routes)
 
     def encode(self, pixel_samples: torch.Tensor, *args: Any, **options: Any) -> Any:
         return self._anvil_run(ENCODER, pixel_samples, False, args, options)

@@ -1,17 +1,16 @@
 """What the three VAE nodes do."""
 
-import itertools
-import os
 from pathlib import Path
 from typing import Any
 
+from ...export.naming import FREE, by_identity, free_or_same, state_of
 from ...export.vae.build import VaeBuild
 from ...export.vae.source import VaeSource
 from ...runtime.backends import AUTO
 from ...runtime.errors import AnvilError, BundleError
 from ...runtime.progress import OnProgress, part_of
 from ...runtime.trt_library import RTX
-from ...runtime.vae_file import VAE_SUFFIX, VAE_SUFFIXES, open_vae_file
+from ...runtime.vae_file import VAE_SUFFIX, VAE_SUFFIXES
 from ...runtime.vae_layout import (
     DECODER,
     DIRECTIONS,
@@ -31,10 +30,11 @@ from ..feedback import Status, announce, current_node, progress_bar
 from ..obstacles import refuse
 from ..settings import backend_for
 from ..written import remember_export
-from .choosing import BestInFolders, BuiltOnUse, Job, Named, tile_for
+from .choosing import BestInFolders, BuiltOnUse, Named, tile_for
 from .engine_vae import EngineVae, Route, plain
 from .obstacles import in_vae, replaced_methods
 from .resident import one_at_a_time
+from .tiling import Job
 
 BOTH, PYTORCH = "both", "pytorch"
 TARGETS = (BOTH, *DIRECTIONS)
@@ -114,15 +114,17 @@ def _layout(source: VaeSource, direction: str, tile: str, frames: int) -> VaeLay
 
 
 def _export(build: VaeBuild, folder: Path, prefix: str, on_progress: OnProgress) -> Path:
-    layout = build.layout
-    if layout.mode == ONE_PASS:
-        folder = folder / _PLAN_FOLDER if folder == folders.export_folder() else folder
-        path = folder / (layout.stem + (PLAN_SUFFIX if build.backend.built_with.backend == RTX else VAE_SUFFIX))
+    layout, cache = build.layout, folders.cache()
     # Two VAEs may want one published name.
-    with folders.cache().building(layout.stem if layout.mode == ONE_PASS else build.identity, lambda: on_progress(0)):
-        if layout.mode != ONE_PASS:
-            path = _free_or_same(build, folder, prefix)
-        if not os.path.exists(path):
+    with cache.building(layout.stem if layout.mode == ONE_PASS else build.identity, lambda: on_progress(0)):
+        if layout.mode == ONE_PASS:
+            folder = folder / _PLAN_FOLDER if folder == folders.export_folder() else folder
+            path = folder / (layout.stem + (PLAN_SUFFIX if build.backend.built_with.backend == RTX else VAE_SUFFIX))
+            state = state_of(path, build.identity, cache)
+        else:
+            naming = by_identity((prefix, build.source.family.name, layout.stem), build.identity, VAE_SUFFIX)
+            path, state = free_or_same(folder, naming, build.identity, cache)
+        if state == FREE:
             return build.write(path, on_progress).path
     if layout.mode == ONE_PASS:
         _require_usable(build, path)
@@ -130,25 +132,12 @@ def _export(build: VaeBuild, folder: Path, prefix: str, on_progress: OnProgress)
     return path
 
 
-def _free_or_same(build: VaeBuild, folder: Path, prefix: str) -> Path:
-    stem = "_".join(filter(None, (prefix, build.source.family.name, build.layout.stem, build.identity[:8])))
-
-    def is_free_or_same(path: Path) -> bool:
-        try:
-            return not os.path.exists(path) or open_vae_file(path).key == build.identity
-        except BundleError:
-            return False
-
-    paths = (folder / f"{stem}{f'_{attempt}' if attempt > 1 else ''}{VAE_SUFFIX}" for attempt in itertools.count(1))
-    return next(filter(is_free_or_same, paths))
-
-
 def _require_usable(build: VaeBuild, path: Path) -> None:
     """The published name is the only one that such a file can have, and what holds it is never overwritten."""
     layout = build.layout
     try:
         named = Named(build.source, layout.direction, Status(None), folders.engine_name(path))
-        named.choose(Job(layout.frames, layout.tile, layout.tile, layout.tile))
+        named.choose(Job(layout.frames, layout.tile, layout.tile))
     except AnvilError as error:
         raise BundleError(
             f"{path} exists, and is not overwritten. Move it, or put another folder in filename_prefix. {error}"

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from ...export.resources import within_memory
 from ...runtime.errors import OutOfProfileError
 from ...runtime.vae_layout import CELL, ENCODER, STILL, VaeLayout
 from ...runtime.vae_tiles import require_finite
 from ..feedback import check_cancel
-from .choosing import Chooser, Job
+from .choosing import Chooser
 from .resident import CoderPatcher
+from .tiling import Job
 
 
 class _Network:
@@ -27,7 +29,9 @@ class _Network:
         outputs = []
         for picture in (batch[:, :, 0] if batch.ndim == 5 else batch).split(1):
             check_cancel()
-            (output,) = coder(picture)
+            # As an error of the pack's own, since ComfyUI would answer PyTorch's by starting again in tiles.
+            with within_memory(f"running the {coder.layout}", "set `tile`"):
+                (output,) = coder(picture)
             require_finite(output, picture, f"in the {coder.layout.direction}")
             outputs.append(output)
         return torch.cat(outputs)[:, :, None] if batch.ndim == 5 else torch.cat(outputs)
@@ -48,7 +52,7 @@ def run_stills(
     if tiles is None and chooser.builds_untiled:
         _require_size(plain, *sides)
     height, width = (side * plain.pixels_per_input for side in sides)
-    layout, patcher = chooser.choose(Job(1, height, width, 0))
+    layout, patcher = chooser.choose(Job(1, height, width))
     if tiles is None and layout.tile and max(height, width) > layout.tile:
         side = layout.tile // layout.pixels_per_input
         tiles = {"tile_x": side, "tile_y": side, "overlap": side // 8}

@@ -1,7 +1,7 @@
 """Builds one direction's engines, checks them and writes their file."""
 
 import functools
-import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ from ...runtime.progress import OnProgress, part_of
 from ...runtime.vae_coder import VaeCoder
 from ...runtime.vae_file import VaeFile, VaeManifest, write_vae_file
 from ...runtime.vae_layout import CELL, ONE_PASS, STEP, VaeLayout
+from ..code_digest import code_digest
 from ..planning import tuned_if_right
 from ..resources import needs_of_build, require_room, within_memory
 from .source import VaeSource
@@ -33,6 +34,7 @@ class VaeBuild:
     backend: Backend
     # The heights and widths of smaller tiles that get kernels of their own. Engines with and without are equal.
     edge_tiles: Sequence[tuple[int, int]] = ()
+    main_tile: tuple[int, int] | None = None  # to tune for and check at, where the layout's whole square is too large
 
     @property
     def dtype(self) -> torch.dtype:
@@ -42,16 +44,21 @@ class VaeBuild:
     @property
     def identity(self) -> str:
         weights = self.source.digest(self.layout.direction, self.dtype)
-        return key_of(repr(self.layout), weights, self.dtype, self.backend.built_with, _code_digest())
+        code = code_digest([__name__, type(self.backend).__module__])
+        return key_of(repr(self.layout), weights, self.dtype, self.backend.built_with, code)
+
+    @property
+    def tuned_tile(self) -> tuple[int, int]:
+        return self.main_tile or (self.layout.sides[1], self.layout.sides[1])
 
     def plans(self, on_progress: OnProgress, tunes: bool = True) -> dict[str, Plan]:
         layout, weights = self.layout, self.source.weights()
-        plans = {}
+        plans, scores = {}, torch.float32 if self.backend.multiplies_in_fp32 else torch.float16
         for index, engine in enumerate(layout.engines):
-            graph = families.write_graph(self.source.family, layout, engine, weights, self.dtype)
+            graph = families.write_graph(self.source.family, layout, engine, weights, self.dtype, scores)
             shapes = graph.shape_ranges([side // layout.pixels_per_input for side in layout.sides])
             progress = part_of(on_progress, index / len(layout.engines), (index + 1) / len(layout.engines))
-            sizes = [(layout.sides[1], layout.sides[1]), *(self.edge_tiles if engine == STEP else ())] if tunes else []
+            sizes = [self.tuned_tile, *(self.edge_tiles if engine == STEP else ())] if tunes else []
             tuned = [graph.shapes_at(*(side // layout.pixels_per_input for side in size)) for size in sizes]
             plans[engine] = self.backend.build(graph.serialize(), shapes, graph.constants, (), progress, tuned)
         return plans
@@ -61,13 +68,13 @@ class VaeBuild:
         source, layout, backend = self.source, self.layout, self.backend
         weights = families.weights_for(source.family, layout.direction, source.vae.get_sd())
         plan_bytes = sum(weight.numel() for weight in weights.values()) * self.dtype.itemsize
-        working = working_bytes(source, layout, layout.sides[1] ** 2)
+        working = working_bytes(source, layout, math.prod(self.tuned_tile))
         comfy.model_management.free_memory(working + plan_bytes * len(layout.engines), backend.device)
         require_room(needs_of_build(plan_bytes, bound_bytes=0), backend.device, path.parent, path.name)
-        side, tunes = layout.sides[1], backend.favours_fixed_shapes and layout.mode != ONE_PASS
-        sizes = [(side, side)] if backend.built_with.backend != ONNXRUNTIME or layout.mode == ONE_PASS else []
+        (height, width), tunes = self.tuned_tile, backend.favours_fixed_shapes and layout.mode != ONE_PASS
+        sizes = [(height, width)] if backend.built_with.backend != ONNXRUNTIME or layout.mode == ONE_PASS else []
         if tunes:  # the first of these runs on the general kernels
-            sizes += [(side - CELL, side), *self.edge_tiles]
+            sizes += [(height - CELL, width) if height >= width else (height, width - CELL), *self.edge_tiles]
         cases = cases_for(source, layout, self.dtype, sizes, part_of(on_progress, 0, 0.1))
         comfy.model_management.soft_empty_cache()
         build = functools.partial(self.plans, part_of(on_progress, 0.1, 0.85))
@@ -92,10 +99,3 @@ class VaeBuild:
 def working_bytes(source: VaeSource, layout: VaeLayout, pixels: int) -> int:
     values = source.family.values_per_pixel[layout.direction] * max(layout.frames / _FRAMES_AS_LARGE_AS_A_STEP, 1)
     return int(values * source.vae.vae_dtype.itemsize * pixels)
-
-
-@functools.cache
-def _code_digest() -> str:
-    """So that an update of this pack never meets a stale engine in the cache."""
-    files = sorted(Path(families.__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

@@ -9,7 +9,7 @@ import comfy.sd
 import torch
 
 from ...arch.vae import FAMILIES, family_of, weights_for
-from ...refit.fingerprint import weight_digest
+from ...runtime.bundle import weight_digest
 from ...runtime.cache import key_of
 from ...runtime.errors import UnsupportedError
 from ...runtime.vae_layout import ENCODER
@@ -56,7 +56,9 @@ class VaeSource:
 
 
 class _Untiled:
-    """When VRAM runs out, ComfyUI starts again in tiles, and that result is no reference."""
+    """When VRAM runs out, or would by its estimate, ComfyUI works in tiles, and that result is no reference."""
+
+    comfy_decode_estimate_is_reliable = False
 
     def __init__(self, network: torch.nn.Module) -> None:
         self._network = network

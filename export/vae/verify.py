@@ -55,9 +55,10 @@ def cases_for(
     return cases
 
 
-def case_for_foreign_plan(source: VaeSource, layout: VaeLayout) -> Case:
-    """A bare plan does not say whose weights it holds. A few frames show it."""
-    frames = _example(source, layout, min(layout.frames, 5), layout.tile, layout.tile)
+def case_without_checksum(source: VaeSource, layout: VaeLayout) -> Case:
+    """A bare plan does not say whose weights it holds, nor an old bundle if they are intact. A few frames do."""
+    size = (layout.tile, layout.tile) if layout.mode == ONE_PASS else _SMALL
+    frames = _example(source, layout, 1 if layout.mode == STILL else min(layout.frames or _FRAMES, 5), *size)
     return Case(frames, in_pytorch(source.vae, layout.direction, frames), _FOREIGN_LIMIT)
 
 

@@ -2,23 +2,56 @@
 
 import functools
 import io
+import os
+import re
 import warnings
+from pathlib import Path
 
 import comfy.model_management
+import filelock
 import onnx
 import torch
 
+from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export.plain_attention import plain_attention_in, plain_options
 from comfyui_tensorrt_anvil.export.plain_forms import PlainForms
 from comfyui_tensorrt_anvil.export.twin import PlainOps
 from comfyui_tensorrt_anvil.runtime.trt_library import load_library
 
-from . import load, run_node, unique
+from . import checkpoint as random_file
+from . import load_file, model_folder, run_node, unique
 
 ORIGINAL = {"x": "x", "timestep": "timesteps", "context": "context", "y": "y", "guidance": "guidance", "output": "h"}
 REFORGE = {**ORIGINAL, "x": "latent", "timestep": "timestep", "y": "vector_cond", "output": "output"}
+_PREDICT_NOISE = ("sd15", "sd15_inpaint", "sd15_pix2pix", "sdxl", "sdxl_refiner")
 SHORT = {**ORIGINAL, "x": "cx", "timestep": "t", "context": "ctx"}
+
+
+def load(kind):
+    return load_file(checkpoint(kind))
+
+
+def checkpoint(kind, seed=0):
+    """A UNet also passes its input on, as a trained one that predicts noise does, unless it is for v-prediction."""
+    if kind not in _PREDICT_NOISE:
+        return random_file(kind, seed)
+    path = model_folder("diffusion_models") / f"{kind}-{seed}-predicting-noise.safetensors"
+    with filelock.FileLock(Path(os.environ["ANVIL_TEST_BASE"]) / f"{path.name}.lock"):
+        return path if path.exists() else save(_passing_on(random_checkpoint(kind, seed)), path)
+
+
+def _passing_on(weights):
+    """Through the outermost skip connection, with both signs, as silu(x) - silu(-x) is x."""
+    first, last = weights["input_blocks.0.0.weight"], weights["out.2.weight"]
+    skip = weights[max(name for name in weights if re.fullmatch(r"output_blocks.*skip_connection\.weight", name))]
+    for channel in range(8):
+        sign = 1 if channel < 4 else -1
+        first[channel] = 0
+        first[channel, channel % 4, 1, 1] = sign
+        skip[channel, channel - len(first)] = 30
+        last[channel % 4, channel, 1, 1] += sign
+    return weights
 
 
 @functools.cache
@@ -133,7 +166,8 @@ def tensorrt_plan(graph, shapes=None, refit=False):
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser, config = trt.OnnxParser(network, library.logger), builder.create_builder_config()
     library.check(parser.parse(graph), "parse the graph")
-    library.set_target(config, torch.cuda.get_device_capability(device) if device.type == "cuda" else None)
+    on_gpu = device.type == "cuda"
+    library.configure(config, torch.cuda.get_device_capability(device) if on_gpu else None, on_gpu, has_fp8=False)
     if shapes:
         profile = builder.create_optimization_profile()
         for name, ends in shapes.items():

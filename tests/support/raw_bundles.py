@@ -46,3 +46,12 @@ def with_changes(path, changes):
     for place, value in changes.items():
         manifest = changed(manifest, place.split("/"), value)
     return content_of(manifest, tensors)
+
+
+def zero_a_block(path, start=None):
+    """4 KB, in place, as a bad disk or an interrupted copy leaves them. By default they lie in the largest tensor."""
+    with path.open("r+b") as file:
+        length = int.from_bytes(file.read(8), "little")
+        spans = [each["data_offsets"] for each in json.loads(file.read(length)).values() if "data_offsets" in each]
+        file.seek(8 + length + max(spans, key=lambda span: span[1] - span[0])[0] if start is None else start)
+        file.write(bytes(4096))

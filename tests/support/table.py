@@ -110,6 +110,8 @@ CASES = [
     Case("Flux schnell", "flux_schnell"),
     Case("Flux Fill", "flux_fill", image_given),
     Case("Flux Kontext", "flux", still(reference_latents=REFERENCES), suffix="_kontext"),
+    Case("Flux.2 and Klein", "flux2", quick=True),
+    Case("Flux.2 with references", "flux2", still(reference_latents=[noise(1, 128, 7, 6) * 8]), suffix="_edit"),
     Case("Anima", "anima", quick=True),
     Case("Wan 2.1 and 2.2 text-to-video", "wan", wan_clip(), frames=9),
     Case("Wan 2.1 image-to-video", "wan21_i2v", wan_clip(True, True), frames=9, quick=True, settings=ONE_CLIP),

@@ -1,0 +1,62 @@
+"""Refuses a size whose activations cannot fit, by a run on `meta`."""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import comfy.model_management
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..arch.base import Draw, seam_method, standing_in
+from ..runtime.engine import Backend
+from ..runtime.errors import ShortageError
+from ..runtime.splitter import tensors_in
+from .graph import GraphSpec
+from .plain_attention import plain_attention_in, plain_options
+from .resources import ram_with_swap
+from .twin import META, borrowing, make_twin, weights_of
+
+
+def require_room_for_check(spec: GraphSpec, backend: Backend, device: torch.device) -> None:
+    """`device` is where PyTorch computes."""
+    needed, size = activation_bytes(spec, backend.stores_scores and backend.device == device), spec.profile.opt
+    on_gpu = device.type == "cuda"
+    if needed > (free := comfy.model_management.get_free_memory(device) if on_gpu else ram_with_swap()):
+        raise ShortageError(
+            f"Checking an engine at {size.width}x{size.height} with a batch of {size.rows} needs at least "
+            f"{needed / 1e9:.1f} GB of {'VRAM' if on_gpu else 'RAM'} ({free / 1e9:.1f} GB free), so nothing was built. "
+            "Choose a smaller `width`, `height`, `frames` or `batch_size`."
+        )
+
+
+def activation_bytes(spec: GraphSpec, stores_scores: bool) -> int:
+    """The most at once in the check's fp32 pass at the tuned size, with attention's whole matrix if `stores_scores`."""
+    twin = make_twin(type(spec.twin), spec.architecture.config, torch.float32)
+    call = spec.architecture.example(twin, spec.profile.opt, Draw(META, torch.float32))
+    weights = {name: weight.to(META) for name, weight in weights_of(twin).items()}
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **settings: Any) -> torch.Tensor:
+        q.new_empty(*q.shape[:-1], k.shape[-2] * stores_scores)
+        return q.new_empty(*q.shape[:-1], v.shape[-1])
+
+    forward = getattr(standing_in(twin), seam_method(type(twin)))
+    with torch.no_grad(), borrowing(twin, weights.__getitem__), plain_attention_in(twin, attend), _Peak() as peak:
+        forward(call.pop("x"), call.pop("timestep"), **call, transformer_options=plain_options(attend))
+    return peak.most
+
+
+class _Peak(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._alive: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.most = 0
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = {tensor.untyped_storage() for _, tensor in tensors_in(args, "")}
+        self._alive.update({tensor.untyped_storage() for _, tensor in tensors_in(result, "")} - given)
+        self.most = max(self.most, sum(storage.nbytes() for storage in self._alive))
+        return result

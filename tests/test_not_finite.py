@@ -1,0 +1,68 @@
+"""An engine's NaN never becomes a picture."""
+
+import pytest
+import torch
+
+from comfyui_tensorrt_anvil.runtime.errors import NotFiniteError
+from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeEngine
+
+from support import accelerate, assert_same_picture, calls, engine, load, prompt, run_node, sample
+from support.adapters import kohya, lora_file
+from support.legacy_plans import installed, onnx_plan, original_loader
+from support.tiny import picture_of, tiny_vae
+from support.vaes import accelerate_vae, vae_calls
+
+
+@pytest.fixture
+def overflow(comfyui, monkeypatch):
+    """From then on, one value of each of an engine's results is infinite."""
+    run = OnnxRuntimeEngine.run_all
+
+    def overflowing(running, inputs):
+        results = run(running, inputs)
+        next(iter(results.values())).view(-1)[-1] = torch.inf
+        return results
+
+    return lambda: monkeypatch.setattr(OnnxRuntimeEngine, "run_all", overflowing)
+
+
+def test_accelerate_repeats_the_call_in_pytorch_and_says_so(overflow, log):
+    model, vae = load("sd15"), tiny_vae()
+    fast, fast_vae = accelerate(model, "onnxruntime"), accelerate_vae(vae, "onnxruntime")
+    sample(fast), picture_of(fast_vae)
+    overflow()
+    assert_same_picture(fast, model)
+    assert calls(fast) == (0, 3) and "The engine's result holds NaN or infinite values" in log.text
+    assert torch.equal(picture_of(fast_vae), picture_of(vae)) and vae_calls(fast_vae, "decoder") == (1, 1)
+
+
+def test_a_loader_stops_the_prompt(overflow):
+    model = load("sd15")
+    loaded = (engine("sd15", "onnxruntime"), original_loader(installed(onnx_plan("sd15")), "sd1.x"))
+    overflow()
+    for fast in loaded:
+        with pytest.raises(NotFiniteError, match=r"NaN or infinite values.*use AnvilAccelerate"):
+            sample(fast, positive=prompt(model, 1), negative=prompt(model, 2))
+
+
+def test_nan_that_comes_from_an_earlier_node_is_named(backend):
+    fast = engine("sd15", backend)
+    ((context, extras),) = prompt(fast, 1)
+    with pytest.raises(NotFiniteError, match="input 'context' holds NaN"):
+        sample(fast, positive=[[context * torch.nan, extras]])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["sd15", "sdxl"])
+def test_a_lora_at_strength_50_in_fp16(comfyui, kind, log):
+    def strong(model):
+        return run_node("LoraLoaderModelOnly", model=model, lora_name=lora, strength_model=50.0)
+
+    model, lora = load(kind), lora_file(kohya(kind))
+    fast = accelerate(model, "tensorrt_rtx")
+    sample(fast)
+    assert sample(strong(model)).isfinite().all() and sample(strong(fast)).isfinite().all()
+    print("calls", calls(fast))
+    if calls(fast)[1]:
+        with pytest.raises(NotFiniteError, match="very strong LoRA"):
+            sample(strong(engine(kind, "tensorrt_rtx")))

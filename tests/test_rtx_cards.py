@@ -1,0 +1,64 @@
+"""Plans for each series of RTX cards, built without a GPU. `run.py test` runs these on the newest TensorRT-RTX."""
+
+import comfy.sd
+import pytest
+import torch
+
+from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
+from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.bridge.settings import engine_dtype
+from comfyui_tensorrt_anvil.export.build import REFIT, input_weights
+from comfyui_tensorrt_anvil.export.tracing import obtain_graph
+from comfyui_tensorrt_anvil.export.vae.build import VaeBuild
+from comfyui_tensorrt_anvil.export.vae.source import VaeSource
+from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
+from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
+from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
+from comfyui_tensorrt_anvil.runtime.trt_library import RTX, TURING, load_library
+from comfyui_tensorrt_anvil.runtime.vae_layout import STILL, STREAMED, VaeLayout
+
+from support import load
+from support.graphs import spec_for, true_weights
+from support.table import CASES
+from support.vaes import narrow  # noqa: F401
+
+pytest.importorskip("tensorrt_rtx_bindings", reason="TensorRT-RTX has no build for this platform")
+pytestmark = pytest.mark.cards
+
+CARDS = {"sm_75": TURING, "sm_86": (8, 6), "sm_89": (8, 9), "sm_120": (12, 0)}
+
+
+def backend_for(card):
+    return TensorRTBackend(load_library(RTX), torch.device("cpu"), folders.cache(), CARDS[card])
+
+
+def comfyuis_dtype(dtypes, card):
+    return next(dtype for dtype in (*dtypes, torch.float32) if dtype != torch.bfloat16 or CARDS[card] != TURING)
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("case", [case for case in CASES if case.quick], ids=lambda case: case.id)
+def test_each_architecture_builds_in_the_dtype_that_comfyui_takes_there(comfyui, case, card):
+    model, backend = load(case.kind), backend_for(card)
+    dtype = comfyuis_dtype(model.model.model_config.supported_inference_dtypes, card)
+    if (dtype, card) == (torch.float32, "sm_75"):
+        with pytest.raises(UnsupportedError, match=r"RTX 20.*fp32"):
+            engine_dtype(dtype, "auto", backend)
+        dtype = torch.float16  # as with `precision` fp16
+    spec = spec_for(model, engine_dtype(dtype, "auto", backend), **case.export)
+    graph, weights = obtain_graph(spec, backend.max_opset, folders.cache(), ignore_progress), true_weights(model, spec)
+    # As AnvilExport places them, though without a GPU none can be marked refittable.
+    in_plan = (graph.input_names() & weights.keys()) - input_weights(spec, REFIT, backend.device)
+    plan = backend.build(
+        graph.onnx, spec.shape_ranges(), {name: weights[name] for name in in_plan}, (), ignore_progress
+    )
+    assert plan["engine"].nbytes > sum(weights[name].nbytes for name in in_plan if name.endswith("weight")) + 2**14
+
+
+@pytest.mark.parametrize("card", ["sm_75", *(pytest.param(card, marks=pytest.mark.full) for card in list(CARDS)[1:])])
+@pytest.mark.parametrize("kind", ["sd", "wan", "seedvr2"])
+def test_each_vae_builds_in_the_dtype_that_comfyui_takes_there(kind, card):
+    dtype = comfyuis_dtype(comfy.sd.VAE(sd=random_vae(kind)).working_dtypes, card)
+    layout = VaeLayout("decoder", STREAMED, 256) if kind == "seedvr2" else VaeLayout("decoder", STILL)
+    build = VaeBuild(VaeSource(comfy.sd.VAE(sd=random_vae(kind), dtype=dtype)), layout, backend_for(card))
+    assert build.dtype == dtype and tuple(build.plans(ignore_progress)) == layout.engines
