@@ -6,8 +6,7 @@ import torch
 
 from ..runtime.arena import wait_for_freed_memory
 from ..runtime.engine import Engine, Inputs
-from ..runtime.errors import LaunchError, NotFiniteError, UnsupportedError
-from ..runtime.portions import Portions
+from ..runtime.errors import NotFiniteError, UnsupportedError
 from ..runtime.profile import Profile, Size
 from ..runtime.prompts import own_lengths, run_at_own_lengths
 from ..runtime.splitter import Call, run_in_pieces, tensors_in
@@ -46,7 +45,6 @@ def run_on_engine(
     engine: Engine,
     profile: Profile,
     call: Call,
-    portions: Portions | None = None,
     takes_turns: bool = False,
 ) -> torch.Tensor:
     """An engine that `takes_turns` keeps no memory between calls, so that a ControlNet or PyTorch can have it."""
@@ -73,13 +71,7 @@ def run_on_engine(
     profile.require(size)
 
     def run_rows(rows: Call) -> torch.Tensor:
-        while True:
-            most = portions.most_rows(profile, size) if portions else profile.max.rows
-            try:
-                return run_in_pieces(run_piece, rows, profile.min.rows, most, architecture.rows_per_clip(size))
-            except LaunchError:
-                if not (portions and portions.reduce(profile, size, min(most, size.rows))):
-                    raise
+        return run_in_pieces(run_piece, rows, profile.min.rows, profile.max.rows, architecture.rows_per_clip(size))
 
     if size.tokens != call["context"].shape[1]:
         return run_at_own_lengths(run_rows, call)

@@ -17,7 +17,6 @@ from ..export.twin import blueprint_of, make_twin, weights_of
 from ..export.weights import refuse_packed_weights
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError, BackendError, CheckError, ShortageError, UnsupportedError
-from ..runtime.portions import Portions
 from ..runtime.profile import Size
 from ..runtime.splitter import Call
 from . import folders, obstacles
@@ -42,7 +41,6 @@ class LiveNetwork:
         refuse_packed_weights(self.network)
         self._twin = make_twin(type(self.network), config, dtype)
         self.watch = ModuleWatch(blueprint_of(self._twin))
-        self._portions = Portions()
         self.backend, self._shapes, self._announce = backend, shapes, announce
         self._family: EngineFamily | None = None
         self._weights: ResidentWeights | None = None
@@ -93,7 +91,7 @@ class LiveNetwork:
         with self._rope.lent_to(call) as call, self.watch.checked_after(self.network, obstacles.refuse):
             try:
                 output = run_on_engine(
-                    architecture, self.network, live.engine, live.manifest.profile, call, self._portions, takes_turns
+                    architecture, self.network, live.engine, live.manifest.profile, call, takes_turns
                 )
             except BackendError as error:  # of a launch, or of an idle piece's start
                 self._failed_sizes[size] = f"The engine failed at {size.width}x{size.height}. {error}"
@@ -103,7 +101,7 @@ class LiveNetwork:
             raise NotResidentError
         require_finite(output, call)
         remedy = "Set `shapes` to exact to build an engine for this size."
-        of_size = untuned_notice(architecture, self.backend, live.manifest.profile, self._portions, size, remedy)
+        of_size = untuned_notice(architecture, self.backend, live.manifest.profile, size, remedy)
         self.notices = [notice for notice in (of_flag, of_size) if notice]
         return output.to(call["x"].dtype)
 

@@ -27,7 +27,6 @@ from ..runtime.cut_engine import staging_bytes
 from ..runtime.dtypes import FROM_FP8, scale_name
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError, BackendError, UnsupportedError
-from ..runtime.portions import Portions
 from ..runtime.splitter import Call
 from ..runtime.summary import reason_against
 from . import folders, obstacles
@@ -65,7 +64,6 @@ class LoadedEngine:
         self._least_bytes = self.size_bytes - sum(matrix.nbytes for matrix in matrices)
         self._placeholders = {name: weight for name, weight in weights.items() if isinstance(weight, Placeholder)}
         self.watch = ModuleWatch(blueprint_of(network), weights.items())
-        self._portions = Portions()
         self.resident: PatchedEngine | None = None
         self._rope = RopeTables()
         self._lending = contextlib.ExitStack()
@@ -180,10 +178,10 @@ class LoadedEngine:
         engine, profile = self.resident.engine, self.bundle.manifest.profile
         of_flag = follow_attention_flag(self.architecture, engine)
         with self._rope.lent_to(call) as call, self.watch.checked_after(network, self.refuse):
-            output = run_on_engine(self.architecture, network, engine, profile, call, self._portions, has_control(call))
+            output = run_on_engine(self.architecture, network, engine, profile, call, has_control(call))
         require_finite(output, call, self.advice and _OVERFLOW_ADVICE)
         size, remedy = self.architecture.size(call), "Export an engine for this size."
-        of_size = untuned_notice(self.architecture, self.resident.backend, profile, self._portions, size, remedy)
+        of_size = untuned_notice(self.architecture, self.resident.backend, profile, size, remedy)
         for notice in (of_flag, of_size):
             if notice and notice not in self._noticed:
                 self._noticed.add(notice)

@@ -3,7 +3,6 @@
 from ..arch.base import Architecture
 from ..arch.unet import UNet
 from ..runtime.engine import Backend
-from ..runtime.portions import Portions
 from ..runtime.profile import Profile, Size
 from ..runtime.splitter import plan_pieces
 
@@ -11,14 +10,12 @@ from ..runtime.splitter import plan_pieces
 _MOST_PIXELS = 2 * 1536 * 1536
 
 
-def untuned_notice(
-    architecture: Architecture, backend: Backend, profile: Profile, portions: Portions, size: Size, remedy: str
-) -> str:
+def untuned_notice(architecture: Architecture, backend: Backend, profile: Profile, size: Size, remedy: str) -> str:
     """Empty for any other call."""
     is_large = size.rows * size.width * size.height > _MOST_PIXELS
     if not (is_large and backend.favours_fixed_shapes and type(architecture) is UNet):
         return ""
-    tuned, pieces = profile.opt, plan_pieces(size.rows, profile.min.rows, portions.most_rows(profile, size))
+    tuned, pieces = profile.opt, plan_pieces(size.rows, profile.min.rows, profile.max.rows)
     launched = {(max(rows, profile.min.rows), size.width, size.height) for rows in pieces}
     if launched == {(tuned.rows, tuned.width, tuned.height)}:
         return ""

@@ -16,7 +16,6 @@ LEAST_TOKENS = 512
 # The time that TensorRT-RTX takes to build a graph grows much faster than its length.
 ATTENTIONS_A_PIECE = 48
 _FIRST = sys.maxsize  # the stage, before their number is known
-_CHANNELS_LAST, _CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _FUSED_WITH_THEIR_READER = ("Split", "QuantizeLinear", "DequantizeLinear")
 
 
@@ -70,9 +69,7 @@ def cut_evenly(graph: bytes, shapes: Mapping[str, ShapeRange]) -> Cut | None:
     norms = [node.input[0] for start in starts for node in _last_norm(nodes[:start])]
     if not norms:
         return None
-    stages, values = _stages(model.graph, [], Products([], (), []), norms), values_at_ends(model, shapes)
-    _pass_images_channels_last(stages, values)
-    return _written(model, stages, values)
+    return _written(model, _stages(model.graph, [], Products([], (), []), norms), values_at_ends(model, shapes))
 
 
 class _Stage(NamedTuple):
@@ -82,21 +79,6 @@ class _Stage(NamedTuple):
 
 def _last_norm(nodes: list[Any]) -> list[Any]:
     return [node for node in nodes if node.op_type == "LayerNormalization"][-1:]
-
-
-def _pass_images_channels_last(stages: list[_Stage], values: list[dict[str, Value]]) -> None:
-    """As the convolutions have them. Otherwise TensorRT-RTX changes their layout, and may make a norm that fails."""
-    from onnx import helper
-
-    makers = {name: stage for stage in stages for node in stage.nodes for name in node.output}
-    for stage in stages:
-        for name in _read_from_outside(stage.nodes, ()):
-            if name in makers and len(values[1][name].shape) == 4:
-                if (passed := f"{name}/passed") not in values[1]:
-                    makers[name].nodes.append(helper.make_node("Transpose", [name], [passed], perm=_CHANNELS_LAST))
-                    for end in values:
-                        end[passed] = Value(end[name].element_type, tuple(end[name].shape[at] for at in _CHANNELS_LAST))
-                stage.nodes.insert(0, helper.make_node("Transpose", [passed], [name], perm=_CHANNELS_FIRST))
 
 
 def _cut_around(model: Any, cuts: Collection[str], shapes: Mapping[str, ShapeRange], matrices: Collection[str]) -> Cut:

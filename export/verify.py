@@ -13,7 +13,6 @@ from ..arch.base import Draw, seam_method, standing_in
 from ..arch.dispatch import run_on_engine
 from ..runtime.engine import Engine
 from ..runtime.errors import CheckError
-from ..runtime.portions import Portions
 from ..runtime.profile import Profile, Size
 from ..runtime.progress import OnProgress, part_of
 from ..runtime.splitter import Call, map_tensors
@@ -111,9 +110,7 @@ def verify(
     # Fewest rows first, which shows a kernel that was compiled for one row and then reused for more.
     for case in sorted(expected, key=lambda case: case.size.rows):
         device = case.call["x"].device
-        # A batch may run in halves, as in a sampler. If one picture's rows fail, another form may do better.
-        portions = Portions() if case.size.rows > 2 else None
-        run = functools.partial(run_on_engine, spec.architecture, spec.twin, engine, spec.profile, case.call, portions)
+        run = functools.partial(run_on_engine, spec.architecture, spec.twin, engine, spec.profile, case.call)
         with borrowing(spec.twin, lambda name: weights[name].to(device, own[name].dtype)):  # noqa: B023
             outputs = [run()]
             if engine.is_capturable:  # the second call comes from a CUDA graph

@@ -161,6 +161,8 @@ class Backend(ABC):
     max_opset: int
     takes_fp8: bool
     multiplies_in_fp32 = True  # whether it has matrix products and 3-D convolutions in fp32
+    sums_convolutions = True  # whether an encoder is right with sums of convolutions for its 3-D ones
+    takes_single_cells = True  # whether a VAE is right on a tile of one latent cell
     stores_scores = False  # whether attention takes memory for every pair of tokens
     favours_fixed_shapes = False  # whether `build` makes use of `tuned`
     favours_short_graphs = False  # whether a graph builds sooner in pieces

@@ -15,10 +15,6 @@ class CheckError(BackendError):
     """The check against PyTorch failed. Other weights may pass it."""
 
 
-class LaunchError(BackendError):
-    """An engine did not run a call that its profile covers. It may run fewer rows, or another size."""
-
-
 class BundleError(AnvilError):
     """A file is not a bundle that can be used here."""
 

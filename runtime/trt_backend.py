@@ -16,7 +16,7 @@ from .progress import OnProgress
 from .trt_engine import TensorRTEngine
 from .trt_graph import copies_filters, for_tensorrt, has_fp8
 from .trt_kernels import Kernels
-from .trt_library import ADA, RTX, TURING, Library
+from .trt_library import ADA, OLDEST_RTX_BUILDER, RTX, TURING, Library
 
 _BUILD_ADVICE = "Try a smaller size or range, free some VRAM, or choose another `precision` or `backend`."
 
@@ -35,6 +35,8 @@ class TensorRTBackend(Backend):
             library.require_support(self.capability)
         self.takes_fp8 = self.capability is None or self.capability >= ADA
         self.multiplies_in_fp32 = (library.flavour, self.capability) != (RTX, TURING)
+        self.sums_convolutions = library.flavour != RTX
+        self.takes_single_cells = library.flavour != RTX or library.release >= OLDEST_RTX_BUILDER
         self.favours_fixed_shapes = library.favours_fixed_shapes
         self.favours_short_graphs = library.favours_short_graphs
         self.tokens_first_in = library.tokens_first_in
@@ -69,8 +71,8 @@ class TensorRTBackend(Backend):
 
             config = check(builder.create_builder_config(), "create a build configuration")
             self.library.configure(config, self.capability, on_gpu, has_fp8(graph))
-            if copies_filters(graph, constants):  # for a small picture, other streams would copy them all at once
-                config.max_aux_streams = 0
+            is_static = all(-1 not in network.get_input(index).shape for index in range(network.num_inputs))
+            self.library.configure_memory(config, is_static, copies_filters(graph, constants))
             for profile in self._profiles(shapes, tuned):
                 self._add_profile(builder, config, profile)
             if refittable:
@@ -98,7 +100,7 @@ class TensorRTBackend(Backend):
         return TensorRTEngine(self.library, plan["engine"], self.device, kernels, idle)
 
     def _parse(self, parser: Any, graph: bytes, constants: Mapping[str, torch.Tensor]) -> None:
-        loaded = parser.load_model_proto(for_tensorrt(graph, constants)) and all(
+        loaded = parser.load_model_proto(for_tensorrt(graph, constants, self.library.flavour == RTX)) and all(
             parser.load_initializer(name, weight.data_ptr(), weight.nbytes) for name, weight in constants.items()
         )
         if not (loaded and parser.parse_model_proto()):

@@ -22,7 +22,7 @@ from .engine import (
     tensors_of,
     zeros_for,
 )
-from .errors import REEXPORT, BackendError, LaunchError
+from .errors import REEXPORT, BackendError
 from .placement import free_pinned_memory, is_readable
 from .trt_kernels import Kernels
 from .trt_library import Library
@@ -325,10 +325,10 @@ class TensorRTEngine(Engine):
     def _enqueue(self, stream: torch.cuda.Stream) -> None:
         try:
             self._library.check(self._context.execute_async_v3(stream.cuda_stream), "run the engine", _LAUNCH_ADVICE)
-        except BackendError as error:
+        except BackendError:
             if not torch.cuda.is_current_stream_capturing():
                 torch.cuda.synchronize(self.device)  # the kernels before the failed one still use the call's memory
-            raise LaunchError(str(error)) from None
+            raise
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:

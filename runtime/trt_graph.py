@@ -7,11 +7,9 @@ import torch
 
 from .onnx_nodes import replace_nodes
 
-_FIRST_AXIS = "anvil/first_axis"
 
-
-def for_tensorrt(graph: bytes, constants: Mapping[str, torch.Tensor]) -> bytes:
-    """Constants become initializers without data, products change form, and attention may run unfused if it must."""
+def for_tensorrt(graph: bytes, constants: Mapping[str, torch.Tensor], is_rtx: bool) -> bytes:
+    """Constants become initializers without data, and attention may run unfused if it must."""
     import onnx
 
     model = onnx.load_from_string(graph)
@@ -23,10 +21,9 @@ def for_tensorrt(graph: bytes, constants: Mapping[str, torch.Tensor]) -> bytes:
             model.graph.initializer.add(name=value.name, data_type=value.type.tensor_type.elem_type, dims=dims)
         else:
             model.graph.input.append(value)
-    nodes = [each for node in model.graph.node for each in _without_gemm(node)]
-    nodes = _without_transposed_inputs(nodes, {value.name for value in model.graph.input})
-    replace_nodes(model.graph, nodes)
-    model.graph.initializer.append(onnx.helper.make_tensor(_FIRST_AXIS, onnx.TensorProto.INT64, [1], [0]))
+    if is_rtx:
+        names = {value.name for value in model.graph.input}
+        replace_nodes(model.graph, _without_transposed_inputs(list(model.graph.node), names))
     for node in model.graph.node:
         if node.op_type == "Attention":
             node.attribute.append(onnx.helper.make_attribute("TRT_decomposable", 1))
@@ -65,22 +62,3 @@ def _without_transposed_inputs(nodes: list[Any], inputs: Collection[str]) -> lis
         else node
         for node in nodes
     ]
-
-
-def _without_gemm(node: Any) -> list[Any]:
-    """After a call with one row, TensorRT-RTX 1.4 computes only the first row of a Gemm. A batched MatMul is safe."""
-    from onnx import helper
-
-    settings = (
-        {each.name: helper.get_attribute_value(each) for each in node.attribute} if node.op_type == "Gemm" else None
-    )
-    if settings is None or settings.get("transA") or (settings.get("alpha", 1), settings.get("beta", 1)) != (1, 1):
-        return [node]
-    (rows, matrix, *bias), name = node.input, node.output[0]
-    nodes = [helper.make_node("Unsqueeze", [rows, _FIRST_AXIS], [f"{name}/batch"])]
-    if settings.get("transB"):
-        nodes.append(helper.make_node("Transpose", [matrix], [matrix := f"{name}/matrix"], perm=[1, 0]))
-    nodes.append(helper.make_node("MatMul", [f"{name}/batch", matrix], [f"{name}/product"]))
-    if any(bias):
-        nodes.append(helper.make_node("Add", [f"{name}/product", *bias], [f"{name}/sum"]))
-    return [*nodes, helper.make_node("Squeeze", [nodes[-1].output[0], _FIRST_AXIS], [name])]

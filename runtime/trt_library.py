@@ -50,7 +50,7 @@ class Library:
         # For a range, RTX runs general kernels even at the tuned size. A profile of one size gets faster ones.
         self.favours_fixed_shapes = flavour == RTX
         self.favours_short_graphs = flavour == RTX
-        # In fp32, RTX fuses a product, softmax and product too, and then has no kernel for them.
+        # RTX copies the inputs of its fused attention, which is for 16 bits.
         self.tokens_first_in = (torch.float16, torch.bfloat16) if flavour == RTX else ()
         self._errors: deque[tuple[int, str]] = deque(maxlen=8)  # with the thread that logged each
         self.logger = self._make_logger()
@@ -102,13 +102,21 @@ class Library:
         """Without a capability, RTX builds for all of the cards that it supports."""
         if self.flavour != RTX:
             return
-        config.set_flag(self.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or a CUDA graph may fail to capture it
         if capability is not None:
             target = "CURRENT" if on_gpu else f"SM{capability[0]}{capability[1]}"
             if capability == HOPPER:  # these are faster there than the kernels that CURRENT picks
                 target = "SM89" if has_fp8 else "SM80"
             config.num_compute_capabilities = 1
             self.check(config.set_compute_capability(getattr(self.trt.ComputeCapability, target), 0), "target this GPU")
+
+    def configure_memory(self, config: Any, is_static: bool, copies_filters: bool) -> None:
+        if self.flavour != RTX:
+            return
+        # NVIDIA asks for this before stream capture. With dynamic shapes, 1.6 then cannot size its scratch for a call.
+        if is_static:
+            config.set_flag(self.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+        if copies_filters:  # for a small picture, other streams would copy them all at once
+            config.max_aux_streams = 0
 
     def deserialize(self, plan: memoryview, device: torch.device) -> tuple[Any, Any]:
         """The runtime, which must outlive its engine, and the engine."""
@@ -126,7 +134,7 @@ class Library:
         return runtime, engine
 
     def require_own_version(self, plan: memoryview) -> None:
-        """TensorRT-RTX 1.4 goes on to load a plan whose header names another version."""
+        """TensorRT-RTX goes on to load a plan whose header names another version."""
         if self.flavour == RTX and (reason := other_rtx_version(plan, self.version)):
             raise BackendError(reason)
 

@@ -78,7 +78,8 @@ def test_a_group_over_its_limit_has_nothing_free(contain):
 
 def test_builds_their_processes_and_streaming_keep_within_the_limit(contain, monkeypatch, tmp_path):
     contain("0::/", {".": v2(420 * MB)})
-    monkeypatch.setattr(resources, "_free_swap", lambda: 0)
+    swap = psutil.swap_memory()._replace(free=0)
+    monkeypatch.setattr(psutil, "swap_memory", lambda: swap)
     monkeypatch.setattr(build_apart, "_PROCESS_RAM", 150 * MB)
     cpu = torch.device("cpu")
     assert [build_apart.processes_that_fit(cpu, constants) for constants in (0, 20 * MB)] == [1, 0]

@@ -22,6 +22,7 @@ from support import (
     assert_same_picture,
     model_folder,
     prompt,
+    run_node,
     sample,
     unique,
 )
@@ -115,19 +116,21 @@ def test_a_patch_to_a_weight_that_the_map_lacks_is_refused_by_name(parts):
 
 def test_another_checkpoint_under_the_recorded_name_is_never_mixed_in(parts, prompts):
     fast = loaded(*parts, source=checkpoint(KIND, seed=1))
-    with pytest.raises(UnsupportedError, match=r"sdxl-1\.safetensors is not the checkpoint that .* was exported from"):
+    with pytest.raises(UnsupportedError, match=r"sdxl-1.*safetensors is not the checkpoint that .* was exported from"):
         sample(with_lora(fast, lora_file(kohya(KIND))), **prompts)
     assert_same_picture(fast, load(KIND), **prompts)
 
 
 def test_the_checkpoint_gives_the_prediction_type_and_is_found_by_its_folder_among_namesakes(parts, prompts):
     name = f"{unique('whole')}.safetensors"
-    for folder, kind, seed in (("a", KIND, 1), ("b", "sdxl_v", 0), ("c", KIND, 1)):
-        weights = safetensors.torch.load_file(checkpoint(kind, seed))
-        whole = {"model.diffusion_model." * (key not in ("v_pred", "ztsnr")) + key: weights[key] for key in weights}
+    for folder, seed in (("a", 1), ("b", 0), ("c", 1)):
+        weights = safetensors.torch.load_file(checkpoint(KIND, seed))
+        whole = {f"model.diffusion_model.{key}": weight for key, weight in weights.items()}
+        whole |= {marker: torch.zeros(1) for marker in ("v_pred", "ztsnr") if folder == "b"}
         save(whole, model_folder("checkpoints") / folder / name)
     fast, lora = loaded(*parts, source=f"/srv/checkpoints/b/{name}"), lora_file(kohya(KIND))
-    picture = assert_same_picture(with_lora(fast, lora), with_lora(load("sdxl_v"), lora), **prompts)
+    with_v = run_node("ModelSamplingDiscrete", model=load(KIND), sampling="v_prediction", zsnr=True)
+    picture = assert_same_picture(with_lora(fast, lora), with_lora(with_v, lora), **prompts)
     assert_differs(picture, sample(with_lora(load(KIND), lora), **prompts))
 
 

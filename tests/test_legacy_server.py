@@ -13,6 +13,7 @@ from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
 from comfyui_tensorrt_anvil.runtime.profile import Profile, Size
 
 from support import TOLERANCE, checkpoint, load
+from support.legacy_plans import checkpoint as predicting_noise
 from support.legacy_plans import onnx_plan
 from support.legacy_workflows import NAMES, as_prompt, saved
 
@@ -25,7 +26,7 @@ ON_BOTH = pytest.mark.parametrize(
 def install(base):
     (base / "models" / "diffusion_models").mkdir(parents=True)
     (base / "models" / "tensorrt").mkdir()
-    shutil.copy(checkpoint(KIND), base / "models" / "diffusion_models")
+    shutil.copy(predicting_noise(KIND), base / "models" / "diffusion_models" / checkpoint(KIND).name)
     return base
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import types
 
-import onnx
 import pytest
 import torch
 
@@ -22,7 +21,6 @@ from comfyui_tensorrt_anvil.runtime.cache import LIVE_SUFFIX
 from comfyui_tensorrt_anvil.runtime.cut_engine import CutEngine
 from comfyui_tensorrt_anvil.runtime.cut_program import Program
 from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
-from comfyui_tensorrt_anvil.runtime.portions import Portions
 from comfyui_tensorrt_anvil.runtime.profile import Profile, Size
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
@@ -123,14 +121,6 @@ def test_a_long_unet_is_exported_in_even_pieces_that_take_a_lora_and_a_controlne
     assert "one after another" not in log.text
 
 
-def test_even_pieces_pass_their_images_with_the_channels_last(in_three_pieces):
-    recipe = recipe_for("sdxl")
-    first = cutting.cut_evenly(recipe.graph, recipe.spec.shape_ranges()).pieces[0]
-    outputs = onnx.load_from_string(first.onnx).graph.output
-    shapes = {tuple(side.dim_value for side in output.type.tensor_type.shape.dim) for output in outputs}
-    assert {shape for shape in shapes if len(shape) == 4} == {(2, 16, 16, 64), (2, 8, 8, 64), (2, 8, 8, 128)}
-
-
 def test_a_program_that_does_not_mention_kernels_shares_them():
     text = '{"inputs": ["x"], "steps": [{"piece": 1, "inputs": ["x"], "outputs": ["y"]}]}'
     program = Program.from_tensor(torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8))
@@ -210,7 +200,5 @@ def test_a_large_call_on_general_kernels_says_so_once(comfyui, route, log, monke
 def test_a_split_batch_is_tuned_if_all_its_pieces_are(comfyui, least, tuned, rows, says):
     size, architecture = Size(rows, 1024, 1024, 77), spec_for(load("sd15"), torch.float32).architecture
     profile = Profile(*(size._replace(rows=end) for end in (least, tuned, 8)))
-    backend, portions = types.SimpleNamespace(favours_fixed_shapes=True), Portions()
-    assert bool(untuned.untuned_notice(architecture, backend, profile, portions, size, "")) == says
-    portions.reduce(profile, size, 2)
-    assert bool(untuned.untuned_notice(architecture, backend, profile, portions, size, "")) == (least == 1)
+    backend = types.SimpleNamespace(favours_fixed_shapes=True)
+    assert bool(untuned.untuned_notice(architecture, backend, profile, size, "")) == says

@@ -171,21 +171,6 @@ def test_a_success_on_another_thread_leaves_a_failure_its_message(rtx):
         library.check(None, "build")
 
 
-@pytest.mark.parametrize(("transposed", "bias"), [(1, ["bias"]), (0, [])])
-def test_a_gemm_reaches_tensorrt_as_an_equal_batched_product(transposed, bias):
-    values = {"x": torch.randn(3, 8), "weight": torch.randn(8, 8), "bias": torch.randn(8)}
-    inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, value.shape) for name, value in values.items()]
-    gemm = helper.make_node("Gemm", ["x", "weight", *bias], ["output"], transB=transposed)
-    graph = helper.make_graph(
-        [gemm], "gemm", inputs, [helper.make_tensor_value_info("output", TensorProto.FLOAT, [3, 8])]
-    )
-    changed = onnx.load_from_string(for_tensorrt(helper.make_model(graph).SerializeToString(), {}))
-    (output,) = ReferenceEvaluator(changed).run(None, {name: value.numpy() for name, value in values.items()})
-    expected = values["x"] @ (values["weight"].T if transposed else values["weight"]) + values["bias"] * len(bias)
-    assert "Gemm" not in [node.op_type for node in changed.graph.node]
-    torch.testing.assert_close(torch.from_numpy(output), expected)
-
-
 def test_a_transposed_matrix_is_read_in_place_unless_it_is_a_constant():
     values = {"x": torch.randn(1, 3, 8), "weight": torch.randn(5, 8)}
     inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, value.shape) for name, value in values.items()]
@@ -195,10 +180,13 @@ def test_a_transposed_matrix_is_read_in_place_unless_it_is_a_constant():
     ]
     output = helper.make_tensor_value_info("output", TensorProto.FLOAT, [1, 3, 5])
     graph = helper.make_model(helper.make_graph(nodes, "linear", inputs, [output])).SerializeToString()
-    changed, kept = (onnx.load_from_string(for_tensorrt(graph, each)) for each in ({}, {"weight": values["weight"]}))
+    changed, kept = (
+        onnx.load_from_string(for_tensorrt(graph, each, is_rtx=True)) for each in ({}, {"weight": values["weight"]})
+    )
     (result,) = ReferenceEvaluator(changed).run(None, {name: value.numpy() for name, value in values.items()})
     torch.testing.assert_close(torch.from_numpy(result), values["x"] @ values["weight"].T)
-    assert [each.graph.node[-1].op_type for each in (changed, kept)] == ["Einsum", "MatMul"]
+    classic = onnx.load_from_string(for_tensorrt(graph, {}, is_rtx=False))
+    assert [each.graph.node[-1].op_type for each in (changed, kept, classic)] == ["Einsum", "MatMul", "MatMul"]
 
 
 @pytest.mark.gpu

@@ -72,9 +72,9 @@ def test_tensorrt_rtx_fuses_every_attention_and_copies_no_heads(builder_log, mon
     spec = spec_for(load("sdxl"), torch.float16, min_batch_size=1)
     graph, shapes = obtain_graph(spec, 23, folders.cache(), ignore_progress).onnx, spec.shape_ranges()
     count = operators(graph).count("Attention")
-    assert attentions_and_copies(builder_log((graph, shapes))) == (count, 3 * count)
+    assert attentions_and_copies(builder_log((graph, shapes))) == (count, count)
     # In pieces, whose inputs' rows TensorRT cannot know to be equal.
-    pieces = cutting.cut_evenly(with_tokens_first(graph, shapes), shapes, 2).pieces
+    pieces = cutting.cut_evenly(with_tokens_first(graph, shapes), shapes).pieces
     assert attentions_and_copies(builder_log(*pieces)) == (count, 0)
 
 

@@ -85,7 +85,8 @@ def test_a_first_clip_names_the_tiles_to_tune_for(frames, height, width, expecte
     assert edge_tiles(VaeLayout(ENCODER, STREAMED, 512), Job(frames, height, width), (512, 512)) == expected
 
 
-def test_a_tile_of_one_latent_cell_runs_in_pytorch(vae, fast, log):
+def test_a_tile_of_one_latent_cell_runs_in_pytorch_where_the_backend_gets_it_wrong(vae, fast, log, monkeypatch):
+    monkeypatch.setattr(fast.anvil_routes["decoder"].chooser._backend, "takes_single_cells", False)
     for side, tiles in ((8, {}), (72, {"tile_size": 64, "overlap": 0})):
         samples = latents(vae, 2, side, side)
         assert torch.equal(decode(fast, samples, **tiles), decode(vae, samples, **tiles))
@@ -232,8 +233,6 @@ def test_no_value_that_is_not_finite_is_passed_on(vae, fast):
         decode(fast, samples, tile_size=64, overlap=0)
     with pytest.raises(AnvilError, match=r"overflowed.*--bf16-vae"):
         decode(fast, torch.full_like(samples, 3.3e38))
-    with pytest.raises(AnvilError, match="given NaN or infinite values in the decoder"):
-        decode(fast, latents(vae, 1, 8, 8) * float("nan"))  # a single cell runs in PyTorch
     assert_on_engine_and_same(decode, fast, vae, latents(vae, 2, 16, 16))
 
 

@@ -333,5 +333,5 @@ def test_tensorrt_rtx_builds_the_graphs_without_a_gpu(kind, dtype, layout):
     plans = build.plans(ignore_progress)
     assert build.dtype == dtype and tuple(plans) == layout.engines
     for engine, plan in plans.items():
-        constants = write_graph(source.family, layout, engine, source.weights(), dtype).constants
+        constants = write_graph(source.family, layout, engine, source.weights(), dtype, backend).constants
         assert plan["engine"].nbytes > sum(weight.nbytes for weight in constants.values())

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from ...runtime.engine import Backend
 from ...runtime.errors import UnsupportedError
 from ...runtime.vae_layout import VaeLayout
 from .base import VaeFamily
@@ -30,9 +31,9 @@ def write_graph(
     engine: str,
     weights: Mapping[str, torch.Tensor],
     dtype: torch.dtype,
-    scores: torch.dtype = torch.float32,
+    backend: Backend,
 ) -> Graph:
-    graph = Graph(weights, dtype, scores)
+    graph = Graph(weights, dtype, backend)
     family.write(graph, layout, engine)
     if unread := sorted(weights_for(family, layout.direction, weights).keys() - graph.weights_read):
         raise UnsupportedError(

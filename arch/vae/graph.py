@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...runtime.dtypes import ONNX_TYPES
-from ...runtime.engine import Shape, ShapeRange
+from ...runtime.engine import Backend, Shape, ShapeRange
 from ...runtime.errors import UnsupportedError
 
 _OPSET, _IR_VERSION = 23, 10
@@ -33,11 +33,11 @@ Dimensions = Sequence[int | Side]
 class Graph:
     """Values are known by their names. Weights are inputs, with their values in `constants`, as backends take them."""
 
-    def __init__(self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype, scores: torch.dtype) -> None:
-        """`scores` is the dtype of attention's products."""
+    def __init__(self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype, backend: Backend) -> None:
         from onnx import helper
 
-        self.dtype, self._scores = dtype, scores
+        self.dtype, self.stacks_frames = dtype, not backend.sums_convolutions
+        self._scores = torch.float32 if backend.multiplies_in_fp32 else torch.float16
         self.constants: dict[str, torch.Tensor] = {}
         self.inputs: dict[str, Dimensions] = {}
         self.weights_read: set[str] = set()

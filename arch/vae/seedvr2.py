@@ -29,8 +29,7 @@ from .graph import SIDES, Graph, Side
 
 # A one-pass plan streams inside itself, in pieces of this many pixels times latents, to stay below 2^31 elements.
 _PIECE = 2**20
-# In one piece, TensorRT-RTX 1.4 takes it for an attention that it can fuse, and then has no fp32 kernel for it.
-_ATTENTION_PIECES = 2
+_ATTENTION_PIECES = 2  # so that the scores of the largest untiled frame stay below 2^31 elements
 
 
 @dataclass(frozen=True)
@@ -130,8 +129,8 @@ class _FrameByFrame(_Network):
         shape = (1, kernel.shape[1], Side("height", x.level), Side("width", x.level))
         frames = [*(graph.input(PAST + name, shape) for name in names), *x.parts]
         self.caches.update(zip(names, frames[-len(names) :], strict=True))
-        if self._direction == ENCODER and len(frames) == taps:
-            # As a sum, at some fixed sizes, TensorRT-RTX 1.4 is wrong from the attention on.
+        if graph.stacks_frames and self._direction == ENCODER and len(frames) == taps:
+            # As a sum, at some fixed sizes, TensorRT-RTX is wrong from the attention on.
             stacked = graph.op("Concat", *frames, axis=1)
             return _Frames([graph.convolve(stacked, layer, kernel.transpose(1, 2).flatten(1, 2), bias, halve)], 1)
         results = []
@@ -153,7 +152,6 @@ class _AllFramesAtOnce(_Network):
     """One value holds all frames, which keeps the graph of a long clip small."""
 
     def _across_time(self, x: _Frames, layer: str, kernel: torch.Tensor, bias: torch.Tensor, halve: bool) -> _Frames:
-        """Not as a sum of 2-D convolutions, which TensorRT-RTX 1.4 gets wrong in a one-pass encoder."""
         graph, taps, stride, (frames,) = self._graph, kernel.shape[2], 1 + halve, x.parts
         kept = taps - stride
         if self._at_start and x.count == 1:  # every tap sees the same frame

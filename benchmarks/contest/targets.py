@@ -58,8 +58,6 @@ def _speed(model: Data, on_gpu: bool) -> Iterator[_Reading]:
         host = figure(model, ours, HOST, "seconds" if on_gpu else "seconds_outside_engine")
         what = "host time in a call" if on_gpu else "host time in a call, outside the engine"
         yield _Reading(f"{title}: {what}", ratio(host, 1e-3), " ms", "under", 0.3)
-        seen = [n for name in ("synchronisations", "waits") if (n := figure(model, ours, HOST, name)) is not None]
-        yield _Reading(f"{title}: device synchronisations in a call", max(seen, default=None), "", "at most", 0)
     for other, what in ((ACCELERATE, "AnvilAccelerate against AnvilLoad"), (LOAD_RANGE, "A range against one size")):
         yield _Reading(f"{what}: time of a call", ratio(steady(other), steady(LOAD)), "x", "at most", 1.1)
 

@@ -34,7 +34,8 @@ def run_clip(
     job = Job(frames, height, width, None if tiles is None else _asked(tiles, encodes))
     layout, patcher = chooser.choose(job)
     tiling = tiling_for(layout, job)
-    _refuse_single_cells(layout, job, tiling)
+    if not patcher.backend.takes_single_cells:
+        _refuse_single_cells(layout, job, tiling)
     for text in _departures(layout, job, tiling):
         notice(text)
     working = working_bytes(chooser.source, layout, math.prod(job.first_tile(tiling)))
@@ -70,7 +71,7 @@ def _departures(layout: VaeLayout, job: Job, tiling: Tiling) -> Iterator[str]:
 
 
 def _refuse_single_cells(layout: VaeLayout, job: Job, tiling: Tiling) -> None:
-    """TensorRT-RTX 1.4 gets such a tile wrong, and after it the tiles of other sizes too."""
+    """A file from TensorRT-RTX 1.4 gets such a tile wrong, and after it the tiles of other sizes too."""
     sides = zip((job.height // CELL, job.width // CELL), tiling, strict=False)
     last = [spans(cells, tile, tiling.overlap, 1, layout.mode == ONE_PASS)[-1] for cells, tile in sides]
     if all(span.stop - span.start == 1 for span in last):

@@ -24,7 +24,7 @@ class VaeEngine(torch.nn.Module):
 class CoderPatcher(comfy.model_patcher.ModelPatcher):
     def __init__(self, file: VaeFile, backend: Backend, latent_scale: float) -> None:
         super().__init__(VaeEngine(), backend.device, torch.device("cpu"), file.size_bytes)
-        self.file, self._backend, self._latent_scale = file, backend, latent_scale
+        self.file, self.backend, self._latent_scale = file, backend, latent_scale
         self._loaded: list[VaeCoder] = []
         weakref.finalize(self, _close, self._loaded).atexit = False
 
@@ -42,7 +42,7 @@ class CoderPatcher(comfy.model_patcher.ModelPatcher):
             if self._loaded:
                 return 0
             try:
-                self._loaded.append(VaeCoder(file.layout, file.plans(), self._backend, file.key, self._latent_scale))
+                self._loaded.append(VaeCoder(file.layout, file.plans(), self.backend, file.key, self._latent_scale))
             except BackendError as error:
                 origin = "" if file.manifest is None else f", which was built with {file.manifest.built_with}"
                 raise BackendError(f"Could not load {file.path}{origin}. {error}") from error

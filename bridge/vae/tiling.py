@@ -23,9 +23,8 @@ class Job(NamedTuple):
 
     def first_tile(self, tiling: Tiling) -> tuple[int, int]:
         """Its height and width in pixels."""
-        return _sides(self.height, tiling.height, tiling.overlap)[0], _sides(self.width, tiling.width, tiling.overlap)[
-            0
-        ]
+        heights = _sides(self.height, tiling.height, tiling.overlap)
+        return heights[0], _sides(self.width, tiling.width, tiling.overlap)[0]
 
     def __str__(self) -> str:
         height, width = self.first_tile(self.tiling)

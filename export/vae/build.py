@@ -53,9 +53,9 @@ class VaeBuild:
 
     def plans(self, on_progress: OnProgress, tunes: bool = True) -> dict[str, Plan]:
         layout, weights = self.layout, self.source.weights()
-        plans, scores = {}, torch.float32 if self.backend.multiplies_in_fp32 else torch.float16
+        plans = {}
         for index, engine in enumerate(layout.engines):
-            graph = families.write_graph(self.source.family, layout, engine, weights, self.dtype, scores)
+            graph = families.write_graph(self.source.family, layout, engine, weights, self.dtype, self.backend)
             shapes = graph.shape_ranges([side // layout.pixels_per_input for side in layout.sides])
             progress = part_of(on_progress, index / len(layout.engines), (index + 1) / len(layout.engines))
             sizes = [self.tuned_tile, *(self.edge_tiles if engine == STEP else ())] if tunes else []

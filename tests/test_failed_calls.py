@@ -1,0 +1,30 @@
+"""A call that an engine's profile covers, and that it still fails to run."""
+
+import pytest
+
+from comfyui_tensorrt_anvil.runtime.errors import BackendError, UnsupportedError
+from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeEngine
+
+from support import RANGED, accelerate, assert_same_picture, calls, engine, load, sample
+
+
+def test_it_runs_in_pytorch_or_stops_and_the_next_sampler_tries_again(comfyui, monkeypatch, log):
+    model, loaded, attempts = load("sd15"), engine("sd15", "onnxruntime", **RANGED), []
+    fast = accelerate(model, "onnxruntime")
+    sample(fast)
+
+    def faulty(running, inputs):
+        attempts.append(len(inputs["x"]))
+        raise BackendError("A kernel is too large.")
+
+    with monkeypatch.context() as patching:
+        patching.setattr(OnnxRuntimeEngine, "run", faulty)
+        assert_same_picture(fast, model)
+        assert attempts == [2] and calls(fast) == (0, 3)
+        assert log.text.count("The engine failed at 128x128. A kernel is too large.") == 1
+        with pytest.raises(UnsupportedError, match="A kernel is too large"):
+            sample(accelerate(model, "onnxruntime", on_unsupported="error"))
+        with pytest.raises(BackendError, match="A kernel is too large"):
+            sample(loaded)
+    sample(fast)
+    assert calls(fast) == (3, 0)
