@@ -160,7 +160,7 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
         return {**state, **{PREFIX + name: weight for name, weight in weights.items()}}
 
     def _patched(self, key: str, base: torch.Tensor, device: torch.device) -> torch.Tensor:
-        """A copy, as `base` may be a checkpoint's own memory."""
+        """A copy, as `base` may be the bundle's or the source model's own memory."""
         return WeightPatcher(device).patched(key.removeprefix(PREFIX), base.clone(), self.patches.get(key, ()))
 
     def _apply_patches(self) -> None:

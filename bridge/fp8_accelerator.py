@@ -22,7 +22,7 @@ from ..export.weights import PREFIX, refuse_packed_weights
 from ..runtime.bundle import Bundle
 from ..runtime.cache import key_of
 from ..runtime.engine import Backend
-from ..runtime.errors import BackendError, ShortageError, UnsupportedError
+from ..runtime.errors import AnvilError, BackendError, BundleError, ShortageError, UnsupportedError
 from ..runtime.profile import Profile, Size
 from . import folders, obstacles
 from .borrowing_controls import refuse_control_loras
@@ -65,7 +65,7 @@ class Fp8Accelerator:
             guider.model_options = comfy.model_patcher.create_model_options_clone(options)
             self._status.show(f"Running on the FP8 engine, with {self._backend.built_with}.")
             result = executor(noise, *args, **kwargs)
-        except (UnsupportedError, ShortageError, BackendError) as error:
+        except (UnsupportedError, ShortageError, BackendError, BundleError) as error:
             reason = str(error)
         else:
             self.engine_runs += 1
@@ -139,12 +139,16 @@ class Fp8Accelerator:
                 raise UnsupportedError(self._failures[key])
             try:
                 bundle = self._export(loaded, spec)
-            except BackendError as error:
-                self._failures[key] = str(error)
+            except ShortageError:
                 raise
+            except Exception as error:
+                reason = str(error) if isinstance(error, AnvilError) else f"{type(error).__name__}: {error}"
+                self._failures[key] = f"No engine could be built. {reason}"
+                raise UnsupportedError(self._failures[key]) from error
             # Weakly, or this table would keep the checkpoint in RAM for good.
             known[key] = model_from_bundle(bundle, weakref.proxy(loaded))
             known[key].model.anvil_engine.advice = ""
+        folders.cache().mark_used(known[key].model.anvil_engine.bundle.path)
         return known[key]
 
     def _export(self, loaded: Any, spec: GraphSpec) -> Bundle:
@@ -161,7 +165,6 @@ class Fp8Accelerator:
         bundle = export_bundle(
             base, spec, REFIT, self._backend, cache.folder, "", cache, progress_bar(), log, is_cached=True
         )
-        cache.mark_used(bundle.path)
         cache.trim(keep=bundle.path)
         return bundle
 

@@ -150,7 +150,7 @@ class EngineFamily:
     def _on_disk(self) -> Iterator[Bundle]:
         for path in sorted(self._cache.folder.glob(f"{self._key}-*{LIVE_SUFFIX}")):
             try:
-                yield open_bundle(path)
+                yield open_bundle(path, self._cache)
             except BundleError:
                 continue
 
@@ -176,7 +176,7 @@ class EngineFamily:
         identity = key_of(profile.to_json(), control)
         shapes = {name: {"shape": list(weight.shape)} for name, weight in built.bound.items()}
         path = self._cache.folder / f"{self._key}-{identity}{LIVE_SUFFIX}"
-        bundle = write_bundle(path, built.manifest(identity, shapes, {}, {}), {"plan": built.plan})
+        bundle = write_bundle(path, built.manifest(identity, shapes, {}, {}), {"plan": built.plan}, self._cache)
         self._unusable.discard(path)
         self._cache.trim(keep=path)
         return bundle

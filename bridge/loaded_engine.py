@@ -125,9 +125,8 @@ class LoadedEngine:
             )
 
     def base_weights(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
-        """Copies, as other nodes may keep them or write to them."""
         try:
-            return {name: self.base.get(name).clone() for name in names}
+            return self.base.writable(list(names))
         finally:
             self.base.close_source()
 

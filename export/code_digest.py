@@ -14,7 +14,7 @@ _LIBRARIES = ("torch", "onnxscript", "comfy-kitchen")
 
 
 def code_digest(modules: Iterable[str]) -> str:
-    """Of these modules, of all that they import from their own project, and of the exporters' versions."""
+    """Of these modules, of all that they import from their own package, and of the exporters' versions."""
     return _digest(frozenset(name for name in modules if name.partition(".")[0] != "torch"))
 
 
@@ -22,14 +22,12 @@ def code_digest(modules: Iterable[str]) -> str:
 def _digest(modules: frozenset[str]) -> str:
     digests: dict[Path, str] = {}
     for name in sorted(modules):
-        file = Path(sys.modules[name].__file__ or "")
-        # A name that is not a path, as a node pack's may be, leaves only relative imports to follow.
-        is_named_by_path = file.with_suffix("").parts[-name.count(".") - 1 :] == tuple(name.split("."))
-        root, waiting = file.parents[name.count(".")] if is_named_by_path else file.parent, [file]
+        package = name.partition(".")[0]
+        waiting = [Path(sys.modules[name].__file__ or "")]
         while waiting:
             if (file := waiting.pop()) not in digests:
                 digests[file], imports = _read(file)
-                waiting += _files_of(imports, file, root)
+                waiting += _files_of(imports, file, package)
     return key_of(sorted(digests.values()), list(map(_version, _LIBRARIES)))
 
 
@@ -55,9 +53,14 @@ def _statements(node: ast.AST) -> Iterator[ast.AST]:
             yield from _statements(child)
 
 
-def _files_of(imports: list[tuple[int, str]], importer: Path, root: Path) -> Iterator[Path]:
+def _files_of(imports: list[tuple[int, str]], importer: Path, package: str) -> Iterator[Path]:
+    """Only those in its own package, as whole libraries may be installed beside that."""
+    root = next((folder.parent for folder in importer.parents if folder.name == package), None)
     for level, name in imports:
-        base = (importer.parents[level - 1] if level else root).joinpath(*name.split("."))
+        start = importer.parents[level - 1] if level else root if name.partition(".")[0] == package else None
+        if start is None:
+            continue
+        base = start.joinpath(*name.split("."))
         yield from filter(Path.is_file, (base.with_name(f"{base.name}.py"), base / "__init__.py"))
 
 

@@ -25,6 +25,11 @@ def _rms_norm(
     return normed if weight is None else normed * weight
 
 
+def _layer_norm(x: torch.Tensor, normalized_shape: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The tracing exporter needs the widths as numbers, where they were read from a shape."""
+    return functional.layer_norm(x, [int(width) for width in normalized_shape], *args, **kwargs)
+
+
 def _reshape(func: Any, x: torch.Tensor, *shape: Any, **kwargs: Any) -> torch.Tensor:
     """Spell out a -1 that is a constant. TensorRT would take it as dynamic, and then refuse it as a head size."""
     result: torch.Tensor = func(x, *shape, **kwargs)
@@ -94,6 +99,7 @@ def _kitchen(op: Any, *args: Any, **kwargs: Any) -> Any:
 # The exporters disagree with PyTorch about rms_norm's default epsilon, or lack the op altogether.
 _TORCH: dict[Any, Callable[..., Any]] = {
     functional.rms_norm: _rms_norm,
+    functional.layer_norm: _layer_norm,
     functional.pad: _pad,
     torch.einsum: _einsum,
     torch.Tensor.diagonal: _diagonal,

@@ -1,6 +1,6 @@
 """The weights that an engine was built with, which later patches are added to."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 
@@ -19,27 +19,35 @@ class BaseWeights:
 
     def __init__(self, bundle: Bundle, source: Source, source_label: str) -> None:
         self._bundle, self._open_source, self._source_label = bundle, source, source_label
-        self._stored: dict[str, torch.Tensor] = {}  # kept between refits, so that the file stays mapped
-        self._is_fresh = False
+        self._stored: dict[str, torch.Tensor] | None = None
         self._source: Mapping[str, Callable[[], torch.Tensor]] | None = None
         self._proven: set[str] = set()
 
     @property
     def stored(self) -> dict[str, torch.Tensor]:
-        if not self._is_fresh:
-            self._stored = {
-                name: weight
-                for part in ("bound", "outside", "kept")
-                for name, weight in self._bundle.section(part).items()
-            }
-            self._is_fresh = True
+        if self._stored is None or not self._bundle.container.is_unchanged():
+            self._stored = self._read_stored(writable=False)
         return self._stored
 
     def get(self, name: str) -> torch.Tensor:
-        weight, origin = self.stored.get(name), self._bundle.manifest.weights[name].get("fp8")
+        return self._get(name, self.stored)
+
+    def writable(self, names: Collection[str]) -> dict[str, torch.Tensor]:
+        """For other nodes, where a write to a read-only view would end the process."""
+        if len(names) == 1:  # nodes that ask for them one by one would map the file for each
+            return {name: self.get(name).clone() for name in names}
+        stored = self._read_stored(writable=True)
+        return {name: self._get(name, stored) for name in names}
+
+    def _read_stored(self, writable: bool) -> dict[str, torch.Tensor]:
+        sections = (self._bundle.section(part, writable) for part in ("bound", "outside", "kept"))
+        return {name: weight for section in sections for name, weight in section.items()}
+
+    def _get(self, name: str, stored: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        weight, origin = stored.get(name), self._bundle.manifest.weights[name].get("fp8")
         if weight is None or (weight.dtype == FP8 and origin == FROM_WIDER):  # a sum is to be rounded only once
             return self._from_source(name)
-        return weight.float() * self.stored[scale_name(name)] if weight.dtype == FP8 else weight
+        return weight.float() * stored[scale_name(name)] if weight.dtype == FP8 else weight
 
     def prove_source(self) -> None:
         """Refuse another checkpoint early, by a sample of its weights."""
@@ -48,8 +56,8 @@ class BaseWeights:
             self._from_source(name)
 
     def close_source(self) -> None:
-        """Before the next refit, ComfyUI may move or patch the source's weights, and the bundle may change."""
-        self._source, self._is_fresh = None, False
+        """ComfyUI may move or patch the source's weights before the next refit, so they are looked up anew."""
+        self._source = None
 
     def _from_source(self, name: str) -> torch.Tensor:
         manifest = self._bundle.manifest

@@ -43,11 +43,11 @@ def open_backend(name: str, device: torch.device, cache: DiskCache, builds: bool
     for flavour in flavours:
         try:
             backend = TensorRTBackend(load_library(flavour), device, cache)
-            if builds:
-                backend.library.require_builder()
         except BackendError as error:
             reasons.append(f"{error} {conflict_notice(flavour)}".strip())
         else:
+            if builds:
+                _require_builder(backend)
             _warn_of_conflict(flavour)
             return backend
     commands = "\nor\n".join(install_command(flavour, capability) for flavour in flavours)
@@ -55,6 +55,14 @@ def open_backend(name: str, device: torch.device, cache: DiskCache, builds: bool
         f"No usable TensorRT for the {torch.cuda.get_device_name(device)}. {' '.join(reasons)} "
         f"Install one, then restart ComfyUI:\n{commands}"
     )
+
+
+def _require_builder(backend: TensorRTBackend) -> None:
+    try:
+        backend.library.require_builder()
+    except BackendError as error:
+        command = install_command(backend.library.flavour, backend.capability)
+        raise BackendError(f"{error} Upgrade it, then restart ComfyUI:\n{command}") from error
 
 
 def flavours_for(capability: tuple[int, int] | None) -> tuple[str, ...]:

@@ -107,8 +107,8 @@ class Bundle:
     def path(self) -> Path:
         return self.container.path
 
-    def section(self, section: str) -> dict[str, torch.Tensor]:
-        tensors = self.container.section(section, self._check_digests)
+    def section(self, section: str, writable: bool = False) -> dict[str, torch.Tensor]:
+        tensors = self.container.section(section, self._check_digests, writable)
         return (
             whole_plan(tensors, self.path, section, self.manifest.built_with.backend) if section == "plan" else tensors
         )

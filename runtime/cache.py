@@ -27,6 +27,7 @@ _OWN_NAME = re.compile(
     re.VERBOSE,
 )
 _CHECK_BYTES = 4
+_BYTES = "bytes"  # the check of a file against its checksum
 
 
 def key_of(*parts: Any) -> str:
@@ -75,15 +76,20 @@ class DiskCache:
         else:
             self.trim(keep=self.folder / name)
 
-    def was_checked(self, path: Path, stamp: Stamp, check: str = "bytes") -> bool:
+    def was_checked(self, path: Path, stamp: Stamp, check: str = _BYTES) -> bool:
         return self.read(_record_name(path, check)) == repr(stamp).encode()
 
-    def note_checked(self, path: Path, stamp: Stamp, check: str = "bytes") -> None:
+    def note_checked(self, path: Path, stamp: Stamp, check: str = _BYTES) -> None:
         self.write(_record_name(path, check), repr(stamp).encode())
 
     def mark_used(self, path: Path) -> None:
         with contextlib.suppress(OSError):
-            os.utime(path)
+            os.utime(self._clock_of(path))
+
+    def _clock_of(self, path: Path) -> Path:
+        """The file whose time says when `path` was last used. An engine's own times vouch for its bytes."""
+        record = self.folder / _record_name(path, _BYTES)
+        return record if path.suffix == LIVE_SUFFIX and record.exists() else path
 
     def entries(self) -> list[Entry]:
         """The least recently used first."""
@@ -92,8 +98,7 @@ class DiskCache:
             # Another process may delete a file at any moment.
             with contextlib.suppress(OSError):
                 if path.is_file() and _OWN_NAME.fullmatch(path.name):
-                    status = path.stat()
-                    found.append(Entry(status.st_mtime, status.st_size, path))
+                    found.append(Entry(self._clock_of(path).stat().st_mtime, path.stat().st_size, path))
         return sorted(found)
 
     def trim(self, keep: Path | None = None) -> None:

@@ -53,9 +53,12 @@ class Container:
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, AnvilError) as error:
             raise damaged(self.path, f"its manifest is invalid: {error!r:.200}") from error
 
-    def section(self, section: str, check_old: Check | None = None) -> dict[str, torch.Tensor]:
-        """Read-only views of the file. Whatever must outlast a change to it has to be copied."""
+    def section(self, section: str, check_old: Check | None = None, writable: bool = False) -> dict[str, torch.Tensor]:
+        """Views of the file. Whatever must outlast a change to it has to be copied."""
         mapped, prefix = self.check(check_old), f"{section}/"
+        if writable:  # copy-on-write, which Windows charges to commit in full
+            with _reading(self.path) as file:
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         entries = (item for item in self._header.entries.items() if item[0].startswith(prefix))
         return {name.removeprefix(prefix): entry.tensor_in(mapped) for name, entry in entries}
 

@@ -113,26 +113,15 @@ def _unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
     return x
 
 
-VIEWS: dict[str, Callable[..., Any]] = {
-    "Expand": _expand,
-    "Gather": _gather,
-    "Reshape": _reshape,
-    "Shape": _shape,
-    "Slice": _slice,
-    "Split": _split,
-    "Squeeze": _squeeze,
-    "Transpose": _transpose,
-    "Unsqueeze": _unsqueeze,
-}
-"""Those that usually move no data."""
 OPERATORS: dict[str, Callable[..., Any]] = {
-    **VIEWS,
     "Add": torch.add,
     "Cast": _cast,
     "Concat": _concat,
     "Conv": _conv,
     "Cos": torch.cos,
     "Div": _div,
+    "Expand": _expand,
+    "Gather": _gather,
     "Gemm": _gemm,
     "LayerNormalization": _layer_norm,
     "MatMul": torch.matmul,
@@ -140,9 +129,16 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Reciprocal": torch.reciprocal,
     "ReduceMean": _reduction(torch.mean),
     "ReduceSum": _reduction(torch.sum),
+    "Reshape": _reshape,
+    "Shape": _shape,
     "Sigmoid": torch.sigmoid,
     "Sin": torch.sin,
+    "Slice": _slice,
+    "Split": _split,
     "Sqrt": torch.sqrt,
+    "Squeeze": _squeeze,
     "Sub": torch.sub,
     "Tile": _tile,
+    "Transpose": _transpose,
+    "Unsqueeze": _unsqueeze,
 }

@@ -70,7 +70,9 @@ class VaeLayout:
         if self.mode == STILL:
             sizes = f"in tiles of {self.tile}" if self.tile else f"of {self.sides[0]} to {self.sides[2]} pixels a side"
             return f"{self.direction} for pictures {sizes}"
-        return f"{self.direction} for {f'{self.frames} frames' if self.frames else 'any clip'}, in tiles of {self.tile}"
+        if self.frames:
+            return f"{self.direction} for {self.frames} frames, in tiles of {self.tile}"
+        return f"{self.direction} for any clip, up to {self.tile} pixels a side at once"
 
 
 def layout_of_plan(stem: str) -> VaeLayout | None:

@@ -14,7 +14,7 @@ from comfyui_tensorrt_anvil.export.verify import relative_error
 from comfyui_tensorrt_anvil.runtime import container
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, BundleError
 
-from support import TOLERANCE, accelerate, calls, export, format_1, unique
+from support import TOLERANCE, accelerate, calls, engine, export, format_1, sample, unique
 from support.limits import linux_only, posix_only
 from support.raw_bundles import zero_a_block
 from support.tiny import (
@@ -84,6 +84,31 @@ def test_a_file_is_read_through_once_and_not_at_every_start(monkeypatch):
     assert len(hashed) == 1
 
 
+def test_cached_engines_are_read_through_once_too(empty_cache, monkeypatch):
+    def start():
+        latent_of(accelerate(tiny_model(), ORT, shapes="exact", on_unsupported="error"))
+        format_1.flux_latent(accelerate(format_1.tiny_flux(), ORT, precision="fp8", on_unsupported="error"))
+        picture_of(accelerate_vae(tiny_vae(), ORT))
+        comfy.model_management.unload_all_models()
+        unload_live_engines()
+
+    start()
+    checksum, hashed = container._checksum, []
+    monkeypatch.setattr(container, "_checksum", lambda *given: hashed.append(None) or checksum(*given))
+    start()
+    assert len(list(empty_cache.glob("*.live"))) == 3 and not hashed
+
+
+def test_another_node_may_write_to_the_weights_that_it_is_given():
+    fast = engine("sd15", ORT)
+    bundle, before = fast.engine.bundle, sample(fast)
+    content, state = bundle.path.read_bytes(), fast.model_state_dict()
+    for name in bundle.section("bound"):
+        state[f"diffusion_model.{name}"].zero_()
+    comfy.model_management.unload_all_models()
+    assert bundle.path.read_bytes() == content and torch.equal(sample(fast), before)
+
+
 @pytest.mark.parametrize("form", ["whole", "cut_at_products"])
 def test_a_first_release_bundle_is_checked_by_its_weights_digests(form):
     name = installed(MODEL_FILE) if form == "whole" else format_1.unpacked(f"{form}.bundle")
@@ -98,14 +123,14 @@ def largest_weight(path):
 
 
 def test_a_first_release_vae_is_compared_with_pytorch():
-    name = installed(VAE_FILE)
+    name, sound = installed(VAE_FILE), load_decoder(tiny_vae(), installed(VAE_FILE))
+    picture_of(sound)  # its engine is not to stand in for the damaged copy's
     path = folders.engine_path(name)
     kernel = container.Container(path).section("whole")["constant/decoder.conv1[None:None]/kernel"].clone()
-    comfy.model_management.unload_all_models()
     zero_a_block(path, path.read_bytes().index(container.bytes_of(kernel)))
     with pytest.raises(AnvilError, match=f"{path.name} does not match this VAE.*It is damaged"):
         picture_of(load_decoder(tiny_vae(), name))
-    assert_right(picture_of(load_decoder(tiny_vae(), installed(VAE_FILE))), "picture")
+    assert_right(picture_of(sound), "picture")
 
 
 def test_auto_passes_over_a_damaged_vae_file_and_names_it(tmp_path, monkeypatch, log):

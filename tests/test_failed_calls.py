@@ -1,11 +1,12 @@
-"""A call that an engine's profile covers, and that it still fails to run."""
+"""A build that fails, and a call that an engine's profile covers but that it fails to run."""
 
 import pytest
+import torch
 
 from comfyui_tensorrt_anvil.runtime.errors import BackendError, UnsupportedError
-from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeEngine
+from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend, OnnxRuntimeEngine
 
-from support import RANGED, accelerate, assert_same_picture, calls, engine, load, sample
+from support import RANGED, accelerate, assert_same_picture, calls, engine, format_1, load, sample
 
 
 def test_it_runs_in_pytorch_or_stops_and_the_next_sampler_tries_again(comfyui, monkeypatch, log):
@@ -28,3 +29,15 @@ def test_it_runs_in_pytorch_or_stops_and_the_next_sampler_tries_again(comfyui, m
             sample(loaded)
     sample(fast)
     assert calls(fast) == (3, 0)
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp8"])
+def test_a_build_that_fails_in_any_way_means_pytorch_and_a_notice(comfyui, empty_cache, monkeypatch, log, precision):
+    def broken(*given):
+        raise RuntimeError("No kernel.")
+
+    monkeypatch.setattr(OnnxRuntimeBackend, "build", broken)
+    model = format_1.tiny_flux()
+    fast = accelerate(model, "onnxruntime", shapes="exact", precision=precision)
+    assert torch.equal(format_1.flux_latent(fast), format_1.flux_latent(model))
+    assert "No engine could be built" in log.text and "RuntimeError: No kernel." in log.text

@@ -60,3 +60,16 @@ def test_the_digest_follows_imports_and_nothing_else(updating, importer, module,
     before = code_digest.code_digest([importer])
     updating(module)
     assert (code_digest.code_digest([importer]) != before) == counts
+
+
+def test_the_digest_leaves_out_libraries_that_are_installed_beside_a_package(updating, tmp_path, monkeypatch):
+    (tmp_path / "pack").mkdir()
+    for name, text in {"pack/main": "import library, pack.helper", "pack/helper": "", "library": ""}.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    main = importlib.import_module("pack.main")
+    before = code_digest.code_digest(["pack.main"])
+    updating(main.library)
+    assert code_digest.code_digest(["pack.main"]) == before
+    updating(main.pack.helper)
+    assert code_digest.code_digest(["pack.main"]) != before

@@ -12,8 +12,9 @@ from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, 
 from comfyui_tensorrt_anvil.export import cutting
 from comfyui_tensorrt_anvil.export.plain_attention import plain_attention_in
 from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
-from support import accelerate, assert_matches, calls, engine, load, load_file, model_folder, sample, unique
+from support import accelerate, assert_matches, calls, engine, load, load_file, model_folder, run_node, sample, unique
 from support.tiny import picture_of, tiny_vae
 from support.vaes import accelerate_vae, vae_calls
 
@@ -63,6 +64,18 @@ def test_an_attention_that_the_checkpoint_chooses_for_a_layer_is_not_dropped(com
     model = load_file(save(weights, model_folder("diffusion_models") / f"{unique('chosen')}.safetensors"))
     fast = accelerate(model, "tensorrt_rtx")
     assert torch.equal(sample(fast), sample(model)) and calls(fast) == (0, 3) and "comfy_attention" in log.text
+
+
+@needs(attention, "get_attention_function")
+def test_the_attention_that_a_node_chooses_is_not_dropped(comfyui):
+    def choosing(model):
+        return run_node("ModelAttentionBackend", model=model, attention="pytorch attention")
+
+    model = load("sd15")
+    fast = choosing(accelerate(model, "onnxruntime"))
+    assert torch.equal(sample(fast), sample(choosing(model))) and calls(fast) == (0, 3)
+    with pytest.raises(UnsupportedError, match="optimized_attention_override"):
+        sample(choosing(engine("sd15", "onnxruntime")))
 
 
 @needs(comfy.sd.VAE, "clone")

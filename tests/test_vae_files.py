@@ -81,7 +81,7 @@ def test_export_then_load_by_link_by_name_and_by_auto(vae, backend, log):
     assert set(run_node("AnvilLoadVAE", vae=fast, encoder="pytorch").anvil_routes) == {"decoder"}
     assert export_vae(vae, backend, "video/up", tile="256") == names and log.text.count("nothing was built") == 2
     summary = summarize(folders.engine_path(decoder), vae.device, folders.cache())
-    assert summary.runs_here and summary.rows["Holds"] == "decoder for any clip, in tiles of 256"
+    assert summary.runs_here and summary.rows["Holds"] == "decoder for any clip, up to 256 pixels a side at once"
 
 
 @pytest.mark.full_on_gpu

@@ -19,7 +19,7 @@ from ...runtime.cache import LIVE_SUFFIX
 from ...runtime.dtypes import dtype_name, named_dtype
 from ...runtime.engine import Backend
 from ...runtime.errors import AnvilError, BackendError, BundleError, DamagedError, ShortageError, UnsupportedError
-from ...runtime.files import stamp_of
+from ...runtime.files import Stamp, stamp_of
 from ...runtime.summary import reason_against
 from ...runtime.vae_file import VAE_SUFFIXES, VaeFile, open_vae_file
 from ...runtime.vae_layout import ONE_PASS, STILL, STREAMED, TILES, VaeLayout
@@ -78,6 +78,7 @@ class Chooser(ABC):
     def __init__(self, source: VaeSource, direction: str, status: Status) -> None:
         self.source, self.direction, self.status = source, direction, status
         self._kept: dict[str, CoderPatcher] = {}  # ComfyUI refers to them only weakly
+        self._compared: set[tuple[Path, Stamp]] = set()
 
     @abstractmethod
     def choose(self, job: Job) -> Choice:
@@ -87,8 +88,9 @@ class Chooser(ABC):
         patcher = patcher_for(file, backend, self.source.family.latent_scale)
         if file.container is not None:
             file.container.check()
-        if not file.has_checksum and file.key not in self._kept:
+        if not file.has_checksum and (seen := (file.path, stamp_of(file.path))) not in self._compared:
             self._compare_with_pytorch(file, patcher)
+            self._compared.add(seen)
         self._kept[file.key] = patcher
         return patcher
 
@@ -98,6 +100,7 @@ class Chooser(ABC):
             return
         case = case_without_checksum(self.source, file.layout)
         working = working_bytes(self.source, file.layout, file.layout.tile**2 * (file.layout.mode == ONE_PASS))
+        patcher.unpatch_model()  # what is loaded may be from before a change to the file, or from a copy of it
         comfy.model_management.load_models_gpu([patcher], memory_required=working)
         cause = "It was made from another VAE" if file.manifest is None else "It is damaged"
         try:
@@ -181,13 +184,14 @@ class BuiltOnUse(Chooser):
             if patcher := self._cached(path):
                 return patcher
             self.status.announce(f"Building an engine, once: {build.layout}, with {self._backend.built_with}.")
-            patcher = self._patcher(build.write(path, progress_bar()), self._backend)
+            build.write(path, progress_bar())
+            patcher = self._patcher(open_vae_file(path, cache), self._backend)
         cache.trim(keep=path)
         return patcher
 
     def _cached(self, path: Path) -> CoderPatcher | None:
         try:
-            patcher = self._patcher(open_vae_file(path), self._backend)
+            patcher = self._patcher(open_vae_file(path, folders.cache()), self._backend)
             try:
                 comfy.model_management.load_models_gpu([patcher])
             except BackendError:  # TensorRT reports a full GPU as it does a damaged plan
@@ -262,8 +266,10 @@ class BestInFolders(Chooser):
             return ""
         if layout.mode == ONE_PASS and job.frames > layout.frames:
             return f"It takes {layout.frames} frames, not {job.frames}. Choose it by name to accept joins in the clip."
-        if not takes_own_tiles(layout, job) or (layout.mode == ONE_PASS and not has_whole_tiles_only(job)):
+        if not takes_own_tiles(layout, job):
             return f"Its tiles of {layout.tile} are not ComfyUI's, which takes {job}. Choose it by name to accept them."
+        if layout.mode == ONE_PASS and not has_whole_tiles_only(job):
+            return "ComfyUI's tiles are smaller at this picture's edges. Choose it by name to accept whole ones there."
         return _reason_against_vram(self.source, layout, job)
 
     def _other_dtype(self, file: VaeFile) -> str:
