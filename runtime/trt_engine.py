@@ -263,12 +263,7 @@ class TensorRTEngine(Engine):
         for name, shape, _ in layout:
             check(context.set_input_shape(name, shape), f"take '{name}' with shape {list(shape)}", REEXPORT)
         for name in self._output_names:
-            dimensions = context.get_tensor_shape(name)
-            # Inputs that disagree with each other give a length of -1, on which len() would raise.
-            check(
-                dimensions.__len__() >= 0 and min(dimensions, default=0) >= 0, "work out the output's shape", REEXPORT
-            )
-            self._output_shapes[name] = tuple(dimensions)
+            self._output_shapes[name] = check(_shape_of(context, name), "work out the output's shape", REEXPORT)
         if layout not in self._layouts_met and self._kernels is not None:
             self._kernels.may_have_grown = True
         self._layouts_met.add(layout)
@@ -329,6 +324,15 @@ class TensorRTEngine(Engine):
             if not torch.cuda.is_current_stream_capturing():
                 torch.cuda.synchronize(self.device)  # the kernels before the failed one still use the call's memory
             raise
+
+
+def _shape_of(context: Any, name: str) -> Any:
+    """None if the inputs disagree with each other. By version, TensorRT then raises or gives a length of -1."""
+    try:
+        shape = tuple(context.get_tensor_shape(name))
+    except (RuntimeError, ValueError):
+        return None
+    return shape if min(shape, default=0) >= 0 else None
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:

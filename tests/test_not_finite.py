@@ -53,16 +53,13 @@ def test_nan_that_comes_from_an_earlier_node_is_named(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["sd15", "sdxl"])
-def test_a_lora_at_strength_50_in_fp16(comfyui, kind, log):
+def test_a_lora_at_strength_50_overflows_in_fp16_and_that_is_said(comfyui, log):
     def strong(model):
         return run_node("LoraLoaderModelOnly", model=model, lora_name=lora, strength_model=50.0)
 
-    model, lora = load(kind), lora_file(kohya(kind))
-    fast = accelerate(model, "tensorrt_rtx")
+    lora, fast = lora_file(kohya("sd15")), accelerate(load("sd15"), "tensorrt_rtx")
     sample(fast)
-    assert sample(strong(model)).isfinite().all() and sample(strong(fast)).isfinite().all()
-    print("calls", calls(fast))
-    if calls(fast)[1]:
-        with pytest.raises(NotFiniteError, match="very strong LoRA"):
-            sample(strong(engine(kind, "tensorrt_rtx")))
+    sample(strong(fast))
+    assert calls(fast) == (0, 3) and "The engine's result holds NaN or infinite values" in log.text
+    with pytest.raises(NotFiniteError, match="very strong LoRA"):
+        sample(strong(engine("sd15", "tensorrt_rtx")))

@@ -87,6 +87,6 @@ def test_with_their_axes_tensorrt_rtx_adds_biases_in_the_products_and_copies_no_
     shapes = {name: ShapeRange(*[ends.opt] * 3) for name, ends in spec.shape_ranges().items()}  # the tuned kernels
     graph = with_tokens_first(obtain_graph(spec, 23, folders.cache(), ignore_progress).onnx, shapes)
     before, after = (builder_log((each, shapes)) for each in (graph, with_weight_axes(graph, shapes, spec.weights)))
-    blocks = operators(graph).count("Gelu")
-    assert fused_and_copied(before) == (0, 2 * blocks) and fused_and_copied(after) == (4 * blocks, 0)
+    blocks, gemms = map(operators(graph).count, ("Gelu", "Gemm"))
+    assert fused_and_copied(before) == (gemms, 2 * blocks) and fused_and_copied(after) == (gemms + 4 * blocks, 0)
     assert attentions_and_copies(after) == (2 * blocks, 0)
