@@ -47,12 +47,15 @@ def planning_key(architecture: Architecture, backend: Backend) -> str:
     return key_of(backend.built_with, cut_settings(architecture), code_digest([__name__, type(backend).__module__]))
 
 
-def input_weights(spec: GraphSpec, weight_mode: str, device: torch.device) -> set[str]:
+def input_weights(spec: GraphSpec, weight_mode: str, backend: Backend) -> set[str]:
     """Those that stay outside the plan. Only they can be streamed from RAM, so a large model's matrices always do."""
     if weight_mode == LIVE:
         return set(spec.weights)
+    device = backend.device
     is_large = device.type == "cuda" and spec.total_bytes > comfy.model_management.get_total_memory(device) / 2
-    return {name for name, weight in spec.weights.items() if weight.ndim == 2 and (weight_mode == REFIT or is_large)}
+    if weight_mode == FIXED and backend.takes_constant_matrices and not is_large:
+        return set()
+    return {name for name, weight in spec.weights.items() if weight.ndim == 2}
 
 
 def build_checked(
@@ -78,7 +81,7 @@ def build_checked(
     graph_inputs = graph.input_names()
     packed = {name: matrix for name, matrix in (packed or {}).items() if name in graph_inputs}
     used = {name: weights[name] for name in weights if name in graph_inputs and name not in packed}
-    inputs = input_weights(spec, weight_mode, backend.device)
+    inputs = input_weights(spec, weight_mode, backend)
     bound = {name: weight for name, weight in used.items() if name in inputs}
     constants = {name: weight for name, weight in used.items() if name not in bound}
     onnx, key = graph.onnx, spec.key

@@ -52,7 +52,7 @@ def export_bundle(
         announce(patching.report(len(patched)))
     identity = key_of(
         spec.key, spec.fp8, spec.profile.to_json(), weight_mode, digests, patched, description, model_digests,
-        planning_key(spec.architecture, backend), sorted(input_weights(spec, weight_mode, backend.device)),
+        planning_key(spec.architecture, backend), sorted(input_weights(spec, weight_mode, backend)),
     )  # fmt: skip
     formats = sorted({sources[name].quantization for name in weights} - {""})
     checkpoint = _checkpoint_of(patcher)
@@ -109,7 +109,7 @@ def _entry(source: ModelWeight, digest: str, in_fp8: bool, section: str | None) 
 
 
 def _needs(spec: GraphSpec, sources: dict[str, ModelWeight], weight_mode: str, backend: Backend) -> Needs:
-    in_plan = spec.weights.keys() - input_weights(spec, weight_mode, backend.device)
+    in_plan = spec.weights.keys() - input_weights(spec, weight_mode, backend)
     bound = sum(map(spec.stored_bytes, spec.weights.keys() - in_plan))
     kept = sum(
         spec.weights[name].nbytes

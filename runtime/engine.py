@@ -161,6 +161,7 @@ class Backend(ABC):
     max_opset: int
     takes_fp8: bool
     multiplies_in_fp32 = True  # whether it has matrix products and 3-D convolutions in fp32
+    takes_constant_matrices = True  # whether a gated layer is right with a matrix that is in the plan
     sums_convolutions = True  # whether an encoder is right with sums of convolutions for its 3-D ones
     takes_single_cells = True  # whether a VAE is right on a tile of one latent cell
     stores_scores = False  # whether attention takes memory for every pair of tokens

@@ -35,7 +35,7 @@ class TensorRTBackend(Backend):
             library.require_support(self.capability)
         self.takes_fp8 = self.capability is None or self.capability >= ADA
         self.multiplies_in_fp32 = (library.flavour, self.capability) != (RTX, TURING)
-        self.sums_convolutions = library.flavour != RTX
+        self.sums_convolutions = self.takes_constant_matrices = library.flavour != RTX
         self.takes_single_cells = library.flavour != RTX or library.release >= OLDEST_RTX_BUILDER
         self.favours_fixed_shapes = library.favours_fixed_shapes
         self.favours_short_graphs = library.favours_short_graphs

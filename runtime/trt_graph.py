@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .group_norms import spell_out_group_norms
 from .onnx_nodes import replace_nodes
 
 
@@ -22,6 +23,7 @@ def for_tensorrt(graph: bytes, constants: Mapping[str, torch.Tensor], is_rtx: bo
         else:
             model.graph.input.append(value)
     if is_rtx:
+        spell_out_group_norms(model.graph)
         names = {value.name for value in model.graph.input}
         replace_nodes(model.graph, _without_transposed_inputs(list(model.graph.node), names))
     for node in model.graph.node:

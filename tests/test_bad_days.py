@@ -277,8 +277,8 @@ def test_accelerate_vae_with_a_cache_that_is_read_only_full_or_damaged(comfyui, 
     assert builds(fast) == 1
     with read_only(empty_cache):
         assert builds() == 0
-    (entry,) = folders.cache().entries()
-    entry.path.write_bytes(entry.path.read_bytes()[:-1])
+    (path,) = empty_cache.glob("*.live")
+    path.write_bytes(path.read_bytes()[:-1])
     assert builds() == 1
 
 

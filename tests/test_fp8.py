@@ -138,9 +138,9 @@ def test_each_transformer_is_exported_with_its_blocks_in_fp8(case, backend):
 
 
 @pytest.mark.full_on_gpu
-def test_with_lora_off_the_matrices_are_in_the_plan(backend):
+def test_with_lora_off_the_matrices_are_in_the_plan_except_on_tensorrt_rtx(backend):
     fast = engine("flux", backend, precision="fp8", lora=False)
-    assert all(name.endswith("/scale") for name in fast.engine.bundle.section("bound"))
+    assert all(name.endswith("/scale") for name in fast.engine.bundle.section("bound")) == (backend != "tensorrt_rtx")
     assert_near(fast, load("flux"))
 
 

@@ -48,7 +48,7 @@ def test_each_architecture_builds_in_the_dtype_that_comfyui_takes_there(comfyui,
     spec = spec_for(model, engine_dtype(dtype, "auto", backend), **case.export)
     graph, weights = obtain_graph(spec, backend.max_opset, folders.cache(), ignore_progress), true_weights(model, spec)
     # As AnvilExport places them, though without a GPU none can be marked refittable.
-    in_plan = (graph.input_names() & weights.keys()) - input_weights(spec, REFIT, backend.device)
+    in_plan = (graph.input_names() & weights.keys()) - input_weights(spec, REFIT, backend)
     plan = backend.build(
         graph.onnx, spec.shape_ranges(), {name: weights[name] for name in in_plan}, (), ignore_progress
     )

@@ -15,7 +15,7 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.export.build import REFIT, input_weights
+from comfyui_tensorrt_anvil.export.build import FIXED, REFIT, input_weights
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
 from comfyui_tensorrt_anvil.runtime import build_apart
 from comfyui_tensorrt_anvil.runtime.backends import flavours_for, install_command, open_backend
@@ -89,11 +89,17 @@ def test_a_real_plan_builds_for_each_architecture(comfyui, rtx, case):
         [],
     )
     # As AnvilExport places them, though without a GPU none can be marked refittable.
-    in_plan = (graph.input_names() & weights.keys()) - input_weights(spec, REFIT, rtx.device)
+    in_plan = (graph.input_names() & weights.keys()) - input_weights(spec, REFIT, rtx)
     constants = {name: weights[name] for name in in_plan}
     plan = rtx.build(graph.onnx, spec.shape_ranges(), constants, (), seen.append)
     assert plan["engine"].nbytes > sum(constants[name].nbytes for name in constants if name.endswith("weight")) + 2**14
     assert seen == sorted(seen) and 0 < seen[-1] <= 1
+
+
+def test_with_lora_off_a_gated_layers_matrix_stays_out_of_the_plan(comfyui, rtx):
+    spec = spec_for(load("sd15"), torch.float16)
+    gated = {name for name in spec.weights if name.endswith("ff.net.0.proj.weight")}
+    assert gated and gated <= input_weights(spec, FIXED, rtx)
 
 
 def test_a_failed_parse_and_a_failed_build_show_tensorrts_own_words(rtx):

@@ -7,6 +7,7 @@ import comfy.sd
 import pytest
 import torch
 from comfy.cli_args import args
+from comfy_extras import nodes_model_advanced
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.export import cutting
@@ -66,7 +67,7 @@ def test_an_attention_that_the_checkpoint_chooses_for_a_layer_is_not_dropped(com
     assert torch.equal(sample(fast), sample(model)) and calls(fast) == (0, 3) and "comfy_attention" in log.text
 
 
-@needs(attention, "get_attention_function")
+@needs(nodes_model_advanced, "ModelAttentionBackend")
 def test_the_attention_that_a_node_chooses_is_not_dropped(comfyui):
     def choosing(model):
         return run_node("ModelAttentionBackend", model=model, attention="pytorch attention")

@@ -10,6 +10,7 @@ import torch
 from ...runtime.dtypes import ONNX_TYPES
 from ...runtime.engine import Backend, Shape, ShapeRange
 from ...runtime.errors import UnsupportedError
+from ...runtime.group_norms import MANY_PIXELS
 
 _OPSET, _IR_VERSION = 23, 10
 _TO_THE_END = 2**31 - 1
@@ -116,7 +117,11 @@ class Graph:
 
     def group_norm(self, x: str, layer: str) -> str:
         scale, bias = (self.constant(name, self.weight(name)) for name in (f"{layer}.weight", f"{layer}.bias"))
-        return self.op("GroupNormalization", x, scale, bias, num_groups=32, epsilon=1e-6)
+        # A VAE is at its widest near the latent's size.
+        half = layer.partition(".")[0]
+        widest = max(len(each) for name, each in self._weights.items() if name.startswith(half) and "norm" in name)
+        note = MANY_PIXELS if len(self.constants[scale]) < widest else ""
+        return self.op("GroupNormalization", x, scale, bias, num_groups=32, epsilon=1e-6, doc_string=note)
 
     def convolve(self, x: str, name: str, kernel: torch.Tensor, bias: torch.Tensor | None, halve: bool = False) -> str:
         """The size stays, or is halved with padding at the right and the bottom only. Time is never padded."""
