@@ -81,6 +81,13 @@ def _diagonal(x: torch.Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) ->
     return torch.stack([x.select(inner, index).select(outer, index) for index in range(2)], dim=-1)
 
 
+def _movedim(x: torch.Tensor, source: Any, destination: Any) -> torch.Tensor:
+    """The tracing exporter writes a negative axis as it is, which ONNX does not allow."""
+    if isinstance(source, int):
+        source, destination = source % x.ndim, destination % x.ndim
+    return torch.movedim(x, source, destination)
+
+
 def _kitchen(op: Any, *args: Any, **kwargs: Any) -> Any:
     """As comfy_kitchen computes it without its kernels."""
     name = op._qualified_op_name.removeprefix(_KITCHEN)
@@ -103,6 +110,7 @@ _TORCH: dict[Any, Callable[..., Any]] = {
     functional.pad: _pad,
     torch.einsum: _einsum,
     torch.Tensor.diagonal: _diagonal,
+    torch.Tensor.movedim: _movedim,
     torch.repeat_interleave: _repeat_interleave,
 }
 
