@@ -28,9 +28,12 @@ def weight_shapes(kind: str, full_size: bool = False) -> dict[str, torch.Size]:
 def random_weight(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
     """Activations stay near 1, and no bias is zero, so that a lost weight shows."""
     values = torch.randn(shape, generator=_generator(name, seed))
+    if name.startswith("motion_encoder."):  # Wan Animate's, which scales its own weights, and blurs with `kernel`
+        return values.abs_().div_(values.sum()) if name.endswith("kernel") else values * (0.1 if "bias" in name else 1)
     if len(shape) > 1:
         return values.mul_((shape[1:] if name.endswith("weight") else shape[-1:]).numel() ** -0.5)
-    return values * 0.1 + (0 if name.endswith("bias") else 1)
+    # Krea 2 adds the 1 to a norm's `scale` itself.
+    return values * 0.1 + (0 if name.endswith(("bias", ".scale")) else 1)
 
 
 def random_checkpoint(kind: str, seed: int = 0, full_size: bool = False) -> Weights:
@@ -59,8 +62,10 @@ def _drawn(kind: str, shapes: dict[str, torch.Size], seed: int, full_size: bool)
 
     with ThreadPoolExecutor() as pool:
         weights = dict(zip(shapes, pool.map(draw, shapes, shapes.values()), strict=True))
-    markers = {**MODELS[kind].markers, **({} if full_size else {f"narrow_{kind}": 0})}
-    return {**weights, **{name: torch.tensor([value], dtype=supported[0]) for name, value in markers.items()}}
+    markers = dict(MODELS[kind].markers)
+    if not (full_size and MODELS[kind].detectable):
+        markers[f"full_{kind}" if full_size else f"narrow_{kind}"] = 0
+    return {**{name: torch.tensor([value], dtype=supported[0]) for name, value in markers.items()}, **weights}
 
 
 def random_lora(

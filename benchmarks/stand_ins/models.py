@@ -10,7 +10,8 @@ class Model:
     full: dict[str, Any]
     narrowed: dict[str, Any]
     pixels: int = 1024  # the side that the real model is made for
-    markers: dict[str, float] = field(default_factory=dict)  # keys that ComfyUI reads the prediction type from
+    markers: dict[str, float] = field(default_factory=dict)  # keys that ComfyUI's detection looks for
+    detectable: bool = True  # False if ComfyUI reads the full configuration from a real file's metadata
 
     @property
     def narrow(self) -> dict[str, Any]:
@@ -233,6 +234,123 @@ _PIXART = {
     "input_size": 128,
     "pe_interpolation": 2,
 }
+_CHROMA = {
+    **{name: value for name, value in _FLUX.items() if name != "guidance_embed"},
+    "image_model": "chroma",
+    "in_channels": 64,
+    "out_channels": 64,
+    "vec_in_dim": None,
+    "in_dim": 64,
+    "out_dim": 3072,
+    "hidden_dim": 5120,
+    "n_layers": 5,
+}
+_NARROW_CHROMA = {**_NARROW_FLUX, "vec_in_dim": None, "out_dim": 256, "hidden_dim": 128, "n_layers": 2}
+_HUNYUAN_VIDEO_15 = {
+    "image_model": "hunyuan_video",
+    "in_channels": 65,
+    "out_channels": 32,
+    "patch_size": [1, 1, 1],
+    "hidden_size": 2048,
+    "num_heads": 16,
+    "depth": 54,
+    "depth_single_blocks": 0,
+    "mlp_ratio": 4.0,
+    "context_in_dim": 3584,
+    "vec_in_dim": None,
+    "vision_in_dim": 1152,
+    "axes_dim": [16, 56, 56],
+    "theta": 256,
+    "qkv_bias": True,
+    "guidance_embed": False,
+    "byt5": True,
+    "meanflow": False,
+    "meanflow_sum": True,
+    "use_cond_type_embedding": True,
+}
+_NARROW_HUNYUAN_VIDEO = {"hidden_size": 256, "num_heads": 2, "depth": 2, "context_in_dim": 64, "vision_in_dim": 64}
+_HIDREAM = {
+    "image_model": "hidream",
+    "in_channels": 16,
+    "out_channels": 16,
+    "patch_size": 2,
+    "num_attention_heads": 20,
+    "num_layers": 16,
+    "num_single_layers": 32,
+    "axes_dims_rope": [64, 32, 32],
+    "caption_channels": [4096, 4096],
+    "text_emb_dim": 2048,
+    "llama_layers": [min(layer, 31) for layer in range(48)],
+}
+_NARROW_HIDREAM = {
+    "num_attention_heads": 2,
+    "num_layers": 2,
+    "num_single_layers": 2,
+    "caption_channels": [64, 64],
+    "text_emb_dim": 32,
+    "llama_layers": [0, 1, 2, 2],
+}
+_KREA2 = {"image_model": "krea2", "features": 6144, "heads": 48, "kvheads": 12, "layers": 28, "txtdim": 2560}
+_NARROW_KREA2 = {"features": 256, "heads": 4, "kvheads": 2, "layers": 2, "txtdim": 64, "txtheads": 2, "txtkvheads": 2}
+_VACE = {**_WAN, "model_type": "vace", "vace_in_dim": 96, "vace_layers": 15}
+_ANIMATE = {**_WAN_14B, "model_type": "animate", "in_dim": 36}
+_H3 = {"image_model": "minimax_h3", "hidden_size": 5376, "num_attention_heads": 56, "num_layers": 50, "text_dim": 5120}
+_NARROW_H3 = {
+    "hidden_size": 192,
+    "num_attention_heads": 2,
+    "num_layers": 2,
+    "text_dim": 64,
+    "ffn_hidden_size": 512,
+    "time_embed_hidden_size": 192,
+    "time_embed_dim": 96,
+}
+_LTXV = {"image_model": "ltxv", "num_attention_heads": 32, "cross_attention_dim": 2048, "num_layers": 28}
+_NARROW_LTXV = {
+    "num_attention_heads": 4,
+    "attention_head_dim": 64,
+    "cross_attention_dim": 256,
+    "num_layers": 2,
+    "caption_channels": 64,
+}
+
+
+def _ltx2(heads: int, depth: int, connector_depth: int) -> dict[str, Any]:
+    """As of version 2.3, which gates its attention and modulates the prompt."""
+    return {
+        "image_model": "ltxav",
+        "num_layers": depth,
+        "num_attention_heads": heads,
+        "attention_head_dim": 128,
+        "cross_attention_dim": heads * 128,
+        "audio_num_attention_heads": heads,
+        "audio_cross_attention_dim": heads * 64,
+        "connector_num_layers": connector_depth,
+        "connector_num_attention_heads": heads,
+        "audio_connector_attention_head_dim": 64,
+        "connector_apply_gated_attention": True,
+        "apply_gated_attention": True,
+        "cross_attention_adaln": True,
+        "caption_proj_before_connector": True,
+        "caption_projection_first_linear": False,
+        "rope_type": "split",
+        "frequencies_precision": "float64",
+        "use_middle_indices_grid": True,
+        "causal_temporal_positioning": True,
+        "av_ca_timestep_scale_multiplier": 1000.0,
+    }
+
+
+_SEEDVR2 = {
+    "image_model": "seedvr2",
+    "vid_dim": 2560,
+    "heads": 20,
+    "num_layers": 32,
+    "norm_eps": 1e-5,
+    "mlp_type": "swiglu",
+    "vid_out_norm": True,
+}
+# Its blocks come in pairs, with plain and shifted windows. The later ones share weights between video and text.
+_NARROW_SEEDVR2 = {"vid_dim": 256, "heads": 2, "num_layers": 4, "mm_layers": 2}
 
 MODELS = {
     "sd15": Model("SD15", _SD15, _NARROW_SD15, pixels=512),
@@ -266,6 +384,19 @@ MODELS = {
     "qwen_image": Model("QwenImage", _QWEN, _NARROW_QWEN),
     "qwen_edit_2511": Model("QwenImage", {**_QWEN, "default_ref_method": "index_timestep_zero"}, _NARROW_QWEN),
     "z_image": Model("ZImage", _Z_IMAGE, _NARROW_Z_IMAGE),
-    # It has no declaration in arch/.
+    # These have no declaration in arch/.
     "pixart": Model("PixArtAlpha", _PIXART, {"depth": 2, "hidden_size": 128, "num_heads": 2, "caption_channels": 64}),
+    "chroma": Model("Chroma", _CHROMA, _NARROW_CHROMA),
+    "hunyuan_video15": Model("HunyuanVideo15", _HUNYUAN_VIDEO_15, _NARROW_HUNYUAN_VIDEO, pixels=480),
+    "hidream": Model("HiDream", _HIDREAM, _NARROW_HIDREAM),
+    "krea2": Model("Krea2", _KREA2, _NARROW_KREA2),
+    "wan_vace": Model("WAN21_Vace", _VACE, {**_NARROW_WAN, "num_layers": 3, "vace_layers": 3}, pixels=480),
+    # It has a face block for every five blocks.
+    "wan_animate": Model("WAN22_Animate", _ANIMATE, {**_NARROW_WAN, "num_layers": 5}, pixels=480),
+    "h3": Model("MiniMaxH3", _H3, _NARROW_H3, pixels=768),
+    "h3_shallow": Model("MiniMaxH3", {**_H3, "num_layers": 4}, _NARROW_H3, pixels=768),
+    "ltxv": Model("LTXV", _LTXV, _NARROW_LTXV, pixels=512),
+    "ltx2": Model("LTXAV", _ltx2(32, 48, 8), _ltx2(2, 2, 2), pixels=704, detectable=False),
+    "ltx2_shallow": Model("LTXAV", _ltx2(32, 4, 2), _ltx2(2, 2, 2), pixels=704, detectable=False),
+    "seedvr2": Model("SeedVR2", _SEEDVR2, _NARROW_SEEDVR2, markers={"blocks.31.mlp.all.proj_in_gate.weight": 0}),
 }
