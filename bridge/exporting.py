@@ -1,5 +1,6 @@
 """What AnvilExport does."""
 
+import functools
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from ..export.bundle_export import export_bundle
 from ..export.fp8 import fp8_matrices, require_transformer
 from ..export.graph import GraphSpec
 from ..export.naming import Naming
+from ..export.traced_names import traced_names
 from ..export.twin import blueprint_of, make_twin, weights_of
 from ..export.weights import refuse_packed_weights
 from ..runtime.bundle import Bundle
@@ -106,8 +108,9 @@ def export_file(
 
     # Makes room, and takes other branches' object patches and injections off the shared network.
     comfy.model_management.unload_all_models()
-    obstacles.refuse(ModuleWatch(blueprint_of(twin)).changes(network), _ADVICE)
     spec = GraphSpec(architecture, twin, dtype, profile, weights_of(twin), fp8_matrices(twin) if is_fp8 else ())
+    watch = ModuleWatch(blueprint_of(twin), traced_names=functools.partial(traced_names, spec))
+    obstacles.refuse(watch.changes(network), _ADVICE)
     weight_mode = REFIT if settings.lora else FIXED
     bundle = export_bundle(
         patcher, spec, weight_mode, backend, folder, prefix, folders.cache(), progress_bar(), announce, naming

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 
 from ..arch import architecture_named
-from ..arch.base import Network
+from ..arch.base import Architecture, Network
 from ..arch.dispatch import has_control, require_finite, run_on_engine
 from ..arch.rope import RopeTables
 from ..export.attention_flags import follow_attention_flag
 from ..export.build import FIXED
 from ..export.fp8 import pack
+from ..export.graph import GraphSpec
 from ..export.resources import within_memory
-from ..export.twin import blueprint_of, borrowing, weights_of
+from ..export.traced_names import traced_names
+from ..export.twin import blueprint_of, borrowing, make_twin, weights_of
 from ..export.weights import PREFIX, WeightPatcher
 from ..refit.patched_engine import PatchedEngine
 from ..runtime.backends import open_backend
@@ -27,6 +29,7 @@ from ..runtime.cut_engine import staging_bytes
 from ..runtime.dtypes import FROM_FP8, scale_name
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError, BackendError, UnsupportedError
+from ..runtime.profile import Profile
 from ..runtime.splitter import Call
 from ..runtime.summary import reason_against
 from . import folders, obstacles
@@ -48,6 +51,11 @@ def backend_for_bundle(bundle: Bundle, device: torch.device) -> Backend:
     return open_backend(built_with.backend, device, cache)
 
 
+def _traced_names(architecture: Architecture, dtype: torch.dtype, profile: Profile) -> set[str] | None:
+    twin = make_twin(architecture.network_class, architecture.config, dtype)
+    return traced_names(GraphSpec(architecture, twin, dtype, profile, weights_of(twin)))
+
+
 class LoadedEngine:
     advice = "Remove it, or use AnvilAccelerate, which runs such calls in PyTorch."
 
@@ -63,7 +71,8 @@ class LoadedEngine:
         matrices = (tensor for tensor in bundle.section("bound").values() if tensor.ndim == 2)
         self._least_bytes = self.size_bytes - sum(matrix.nbytes for matrix in matrices)
         self._placeholders = {name: weight for name, weight in weights.items() if isinstance(weight, Placeholder)}
-        self.watch = ModuleWatch(blueprint_of(network), weights.items())
+        names = functools.partial(_traced_names, self.architecture, network.dtype, manifest.profile)
+        self.watch = ModuleWatch(blueprint_of(network), weights.items(), names)
         self.resident: PatchedEngine | None = None
         self._rope = RopeTables()
         self._lending = contextlib.ExitStack()

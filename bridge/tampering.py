@@ -1,28 +1,41 @@
-"""Notices changes made directly to a network's modules or classes, which go around ComfyUI's patch lists."""
+"""Notices changes made directly to a network's modules, classes or functions, which go around ComfyUI's patch lists."""
 
 import contextlib
 import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
+import comfy.ops
 import torch
 
 from ..arch.base import Network
+from ..export.functions import Binding, origin, reached_by
 from ..export.twin import Blueprint, is_setting, weights_of
 from .seam import Seam
 
 MethodsOf = Callable[[type], set[str]]
+TracedNames = Callable[[], set[str] | None]  # None stands for all
 WEIGHT_FUNCTIONS = ("weight_function", "bias_function")  # that ComfyUI's layers apply at each call
 
 
 class ModuleWatch:
     """A full comparison is slow, so it is repeated only when a quick one finds that something has changed."""
 
-    def __init__(self, blueprint: Blueprint, placeholders: Iterable[tuple[str, torch.Tensor]] = ()) -> None:
-        """`placeholders` are the weights of a network whose real weights are in the engine."""
-        self._blueprint, self._placeholders = blueprint, dict(placeholders)
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        placeholders: Iterable[tuple[str, torch.Tensor]] = (),
+        traced_names: TracedNames = lambda: None,
+    ) -> None:
+        """`placeholders` are the weights of a network whose real weights are in the engine.
+
+        `traced_names` may be slow. It is asked only about replaced functions, which do no harm outside the engine.
+        """
+        self._blueprint, self._placeholders, self._traced_names = blueprint, dict(placeholders), traced_names
+        self._harmless: list[tuple[str, str]] = []
         self._root: _Snapshot | None = None
         self._rest: _Snapshot | None = None
 
@@ -62,11 +75,27 @@ class ModuleWatch:
                 if vars(module).get(key)
             ]
         changes.extend(sorted(change for cls in classes for change in rewritten_methods(cls)))
+        functions = _functions_of(classes)
+        changes = changes or self._replacements(functions)
         if not changes:
             snapshot = _PlaceholderSnapshot if self._placeholders else _Snapshot
             self._root = snapshot({"": modules.pop("")}, set(), self._blueprint, methods_of)
             self._rest = snapshot(modules, classes, self._blueprint, methods_of)
+            self._rest.follow(functions)
         return changes
+
+    def _replacements(self, functions: Iterable[Binding]) -> list[str]:
+        replaced = [each for each in functions if each.is_replaced]
+        if not replaced or (found := [(str(each), origin(each.value)) for each in replaced]) == self._harmless:
+            return []
+        names = self._traced_names()
+        traced = [each for each in replaced if names is None or each.name in names]
+        self._harmless = [] if traced else found
+        return [
+            f"the function {each} as replaced by {origin(each.value)} "
+            "(to undo that, take out its node or disable its pack, and restart ComfyUI)"
+            for each in traced
+        ]
 
     def _changes_to(self, name: str, module: torch.nn.Module, methods_of: MethodsOf) -> Iterator[str]:
         where = f"'{name}'" if name else "the network"
@@ -115,6 +144,12 @@ class _Snapshot:
         self._outermost = vars(modules[""]) if "" in modules else {}
         self._entries = self._count_entries()
 
+    def follow(self, functions: Iterable[Binding]) -> None:
+        for namespace, name, value in functions:
+            self._tables.append(namespace)
+            self._keys.append(name)
+            self._values.append(value)
+
     def still_holds(self) -> bool:
         try:
             same = all(map(operator.is_, map(operator.getitem, self._tables, self._keys), self._values))
@@ -150,6 +185,15 @@ class _PlaceholderSnapshot(_Snapshot):
 
     def _now_held(self) -> Iterator[Any]:
         return map(dict.get, self._holders, self._names)  # indexing would give the weight that is lent
+
+
+def _functions_of(classes: Iterable[type]) -> list[Binding]:
+    """With PyTorch's attention, which a trace calls in the place of ComfyUI's."""
+    methods = [value for cls in classes for key, value in vars(cls).items() if not key.startswith("__")]
+    roots = [each for each in methods if isinstance(each, FunctionType | staticmethod)]
+    seen: set[Any] = set()
+    reached = (each for root in (*roots, comfy.ops.scaled_dot_product_attention) for each in reached_by(root, seen))
+    return sorted((each for each in reached if callable(each.value)), key=str)
 
 
 def _departs(key: str, value: Any, expected: Any) -> bool:

@@ -33,7 +33,9 @@ class Binding(NamedTuple):
 
     @property
     def is_replaced(self) -> bool:
-        return not self.is_cast and self.namespace["__name__"] not in _PLUMBING and not is_native(self.value)
+        home = self.namespace["__name__"]
+        is_own = origin(self.value).split(".")[0] == home.split(".")[0]  # of a library such as torchvision
+        return not (self.is_cast or home in _PLUMBING or is_own or is_native(self.value))
 
     def __str__(self) -> str:
         return f"{self.namespace['__name__']}.{self.name}"
