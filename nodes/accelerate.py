@@ -2,8 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..bridge.accelerator import ERROR, PYTORCH, accelerate
-from ..bridge.live_engines import ANY, EXACT
+from ..bridge.accelerate.accelerator import ANY, ERROR, EXACT, PYTORCH, accelerate
 from .inputs import CATEGORY, backend_input, choice, precision_input
 
 

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 LIVE_SUFFIX = ".live"  # of an engine that an Accelerate node built
 # Only files that are named as the pack names them are ever deleted, in case the folder holds something of the user's.
 _OWN_NAME = re.compile(
-    r"""[0-9a-f]{20}\.(graph|kernels|timings|checked)
+    r"""[0-9a-f]{20}\.(graph|plan|kernels|timings|checked)
     | (vae|[0-9a-f]{20})-[0-9a-f]{20}\.live
     | .+_[\d-]+x[\d-]+_[0-9a-f]{8}(_\d+)?\.live  # an FP8 engine""",
     re.VERBOSE,

@@ -16,6 +16,8 @@ Plan = dict[str, torch.Tensor]
 """A built engine, as the tensors that a bundle stores."""
 Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float | None], torch.Tensor]
 """Of queries, keys and values that are rows x tokens x heads x width, and a scale."""
+Launcher = Callable[..., Sequence[torch.Tensor]]
+"""From an engine's inputs to its outputs, each in order."""
 TITLES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX", "onnxruntime": "ONNX Runtime"}
 
 
@@ -133,6 +135,10 @@ class Engine(ABC):
         The inputs are on its device, or in pinned RAM, where they stay.
         """
         return self.run_all(inputs)
+
+    def launcher(self, shapes: Mapping[str, Shape], outputs: Sequence[str]) -> Launcher:
+        """For calls with just these shapes, on the current stream."""
+        return lambda *inputs: list(map(self.run_all(dict(zip(shapes, inputs, strict=True))).__getitem__, outputs))
 
     @abstractmethod
     def input_shapes(self) -> dict[str, ShapeRange]:

@@ -31,6 +31,10 @@ class UnsupportedError(AnvilError):
     """PyTorch could run this call, but the engine cannot."""
 
 
+class PatchedError(UnsupportedError):
+    """Another node's code would run inside what an engine computes."""
+
+
 class NotFiniteError(UnsupportedError):
     """A result holds NaN or infinite values. If it is an engine's, PyTorch's may not."""
 

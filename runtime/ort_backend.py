@@ -24,6 +24,7 @@ _TYPES = {
     "tensor(bfloat16)": (torch.bfloat16, 16),
     "tensor(float8e4m3fn)": (torch.float8_e4m3fn, 17),
     "tensor(uint8)": (torch.float8_e4m3fn, 2),  # an FP8 input's bytes, in the first release's plans
+    "tensor(int8)": (torch.int8, 3),
     "tensor(int32)": (torch.int32, 6),
     "tensor(int64)": (torch.int64, 7),
     "tensor(bool)": (torch.bool, 9),
@@ -76,6 +77,8 @@ class OnnxRuntimeBackend(Backend):
         options.intra_op_num_threads = torch.get_num_threads()
         # Spinning threads would compete with PyTorch's between calls.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # Its fused 8-bit matmuls saturate on processors without VNNI.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         # A graph may come from anyone, and could name any file as its external data.
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
         try:

@@ -1,7 +1,7 @@
 """Runs a TensorRT plan on torch's stream, with torch's memory, inside a CUDA graph."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from .cuda_graphs import captured
 from .engine import (
     Engine,
     Inputs,
+    Launcher,
     Layout,
     Shape,
     ShapeRange,
@@ -25,11 +26,11 @@ from .engine import (
 from .errors import REEXPORT, BackendError
 from .placement import free_pinned_memory, is_readable
 from .trt_kernels import Kernels
+from .trt_launcher import TensorRTLauncher, aligned
 from .trt_library import Library
 
 logger = logging.getLogger(__name__)
 
-_ALIGNMENT = 256  # bytes, of every address that TensorRT is given
 _LAUNCH_ADVICE = "Close other programs that use the GPU, or use another size, an engine for just this size, or PyTorch."
 
 
@@ -69,7 +70,7 @@ class TensorRTEngine(Engine):
             self._side_stream = torch.cuda.Stream(device)
             self._runtime, self._engine = library.deserialize(plan.numpy().data, device)
         if not idle:
-            self._start()
+            self._started = self._new_context()
         names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
         self._dtypes = {name: library.dtypes[self._engine.get_tensor_dtype(name)] for name in names}
         self._output_names = [name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT]
@@ -86,7 +87,7 @@ class TensorRTEngine(Engine):
     @property
     def _context(self) -> Any:
         if self._started is None:
-            self._start()
+            self._started = self._new_context()
         return self._started
 
     def bind(self, weights: Mapping[str, torch.Tensor]) -> None:
@@ -151,7 +152,7 @@ class TensorRTEngine(Engine):
             if space.graph is not None:
                 space.graph.replay()
             else:
-                self._launch(stream)
+                self._launch(stream, self._context)
                 space.has_run = True
             return space.output.clone()
 
@@ -168,6 +169,12 @@ class TensorRTEngine(Engine):
 
     def run_within(self, inputs: Mapping[str, torch.Tensor], arena: Arena) -> dict[str, torch.Tensor]:
         return self._run_in_place(inputs, arena, self._launch)
+
+    def launcher(self, shapes: Mapping[str, Shape], outputs: Sequence[str]) -> Launcher:
+        assert self._kernels is not None
+        self._kernels.may_have_grown = True
+        with torch.cuda.device(self.device):
+            return TensorRTLauncher(self._library, self._new_context(), self._launch, shapes, outputs, self.device)
 
     def input_shapes(self) -> dict[str, ShapeRange]:
         fixed = {name: tuple(self._engine.get_tensor_shape(name)) for name in self.input_dtypes()}
@@ -202,26 +209,28 @@ class TensorRTEngine(Engine):
                 self._runtime = None
             self._bound = {}
 
-    def _start(self) -> None:
+    def _new_context(self) -> Any:
         trt, check = self._library.trt, self._library.check
         assert self._kernels is not None
         with torch.cuda.device(self.device):
-            self._config = check(self._engine.create_runtime_config(), "configure the engine")
-            self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
-            self._kernels.attach(self._config)
-            self._started = check(self._engine.create_execution_context(self._config), "start the engine")
+            if self._config is None:
+                config = check(self._engine.create_runtime_config(), "configure the engine")
+                config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+                self._kernels.attach(config)
+                self._config = config
+            return check(self._engine.create_execution_context(self._config), "start the engine")
 
     def _run_in_place(
-        self, inputs: Mapping[str, torch.Tensor], arena: Arena, launch: Callable[[torch.cuda.Stream], None]
+        self, inputs: Mapping[str, torch.Tensor], arena: Arena, launch: Callable[[torch.cuda.Stream, Any], None]
     ) -> dict[str, torch.Tensor]:
         if layout_of(inputs) != self._layout:
             self._set_shapes(inputs)
         outputs = {name: arena.take(shape, self._dtypes[name]) for name, shape in self._output_shapes.items()}
-        given = {name: _aligned(value.to(self._dtypes[name])) for name, value in inputs.items()}
+        given = {name: aligned(value.to(self._dtypes[name])) for name, value in inputs.items()}
         for name, tensor in {**given, **outputs}.items():
             self._set_address(name, tensor)
         self._attach_scratch(arena)
-        launch(torch.cuda.current_stream())
+        launch(torch.cuda.current_stream(), self._context)
         return outputs
 
     def _offer(self, refitter: Any, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -296,16 +305,16 @@ class TensorRTEngine(Engine):
         if not self._context.set_tensor_address(name, tensor.data_ptr()):
             self._library.check(False, f"use the memory of '{name}'")
 
-    def _launch(self, stream: torch.cuda.Stream) -> None:
+    def _launch(self, stream: torch.cuda.Stream, context: Any) -> None:
         if stream.cuda_stream != 0:
-            self._enqueue(stream)
+            self._enqueue(stream, context)
         else:
             # Given the default stream, TensorRT stalls the host. Fences keep the same order without that.
-            self._launch_aside(stream)
+            self._launch_aside(stream, context)
 
-    def _launch_aside(self, stream: torch.cuda.Stream) -> None:
+    def _launch_aside(self, stream: torch.cuda.Stream, context: Any) -> None:
         self._side_stream.wait_stream(stream)
-        self._enqueue(self._side_stream)
+        self._enqueue(self._side_stream, context)
         stream.wait_stream(self._side_stream)
 
     def _capture(self) -> torch.cuda.CUDAGraph | None:
@@ -315,11 +324,11 @@ class TensorRTEngine(Engine):
             )
             self._captures = False
             return None
-        return captured(lambda: self._enqueue(self._side_stream), self._side_stream)
+        return captured(lambda: self._enqueue(self._side_stream, self._context), self._side_stream)
 
-    def _enqueue(self, stream: torch.cuda.Stream) -> None:
+    def _enqueue(self, stream: torch.cuda.Stream, context: Any) -> None:
         try:
-            self._library.check(self._context.execute_async_v3(stream.cuda_stream), "run the engine", _LAUNCH_ADVICE)
+            self._library.check(context.execute_async_v3(stream.cuda_stream), "run the engine", _LAUNCH_ADVICE)
         except BackendError:
             if not torch.cuda.is_current_stream_capturing():
                 torch.cuda.synchronize(self.device)  # the kernels before the failed one still use the call's memory
@@ -333,8 +342,3 @@ def _shape_of(context: Any, name: str) -> Any:
     except (RuntimeError, ValueError):
         return None
     return shape if min(shape, default=0) >= 0 else None
-
-
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.contiguous()
-    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor

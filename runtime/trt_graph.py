@@ -44,7 +44,8 @@ def copies_filters(graph: bytes, constants: Collection[str]) -> bool:
 def has_fp8(graph: bytes) -> bool:
     import onnx
 
-    return any(node.op_type == "DequantizeLinear" for node in onnx.load_from_string(graph).graph.node)
+    constants = onnx.load_from_string(graph).graph.initializer
+    return any(each.data_type == onnx.TensorProto.FLOAT8E4M3FN for each in constants)  # a zero point
 
 
 def _without_transposed_inputs(nodes: list[Any], inputs: Collection[str]) -> list[Any]:

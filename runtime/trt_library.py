@@ -61,6 +61,7 @@ class Library:
             trt.bfloat16: torch.bfloat16,
             trt.uint8: torch.float8_e4m3fn,  # an FP8 input's bytes, in the first release's plans
             trt.fp8: torch.float8_e4m3fn,
+            trt.int8: torch.int8,
             trt.int32: torch.int32,
             trt.int64: torch.int64,
             trt.bool: torch.bool,

@@ -87,7 +87,6 @@ def comfyui():
         nodes.NODE_CLASS_MAPPINGS[node.GET_SCHEMA().node_id] = node
     yield
     sys.modules["comfy.model_management"].unload_all_models()
-    sys.modules["comfyui_tensorrt_anvil.bridge.live_engines"].unload_live_engines()
 
 
 @pytest.fixture(params=["onnxruntime", pytest.param("tensorrt_rtx", marks=pytest.mark.gpu)])

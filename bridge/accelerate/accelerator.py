@@ -1,0 +1,122 @@
+"""What AnvilAccelerate does: ComfyUI's own loop runs, and its blocks are compiled modules for each call."""
+
+from typing import Any
+
+import torch
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+
+from ...arch.units import blocks_of
+from ...runtime.engine import Backend
+from ...runtime.errors import AnvilError, BackendError
+from ..engine_patcher import EnginePatcher
+from ..feedback import Status, announce, current_node
+from ..obstacles import OUR_KEY
+from ..settings import FP8_PRECISION, PRECISIONS, backend_for, engine_dtype
+from .attention import fastest_exact_attention
+from .compiler import compiler_for
+from .fp8 import in_fp8
+from .report import Report
+from .unit import Run, Unit, installed, stopped
+
+PYTORCH, ERROR = "pytorch", "error"
+ANY, EXACT = "any", "exact"
+
+
+def accelerate(
+    patcher: Any, backend: str = "auto", on_unsupported: str = PYTORCH, shapes: str = ANY, precision: str = "auto"
+) -> Any:
+    if on_unsupported not in (PYTORCH, ERROR) or shapes not in (ANY, EXACT):
+        raise AnvilError(
+            f"on_unsupported is '{on_unsupported}' and shapes is '{shapes}'. "
+            f"Choose {PYTORCH} or {ERROR}, and {ANY} or {EXACT}."
+        )
+    if isinstance(patcher, EnginePatcher):
+        announce("This MODEL is an engine already, so it passes through unchanged.")
+        return patcher
+    opened = _backend_beside_weights(patcher, backend)
+    dtype = engine_dtype(torch.float16, precision, opened)
+    clone = (in_fp8(patcher) if precision == FP8_PRECISION else patcher).clone()
+    if PRECISIONS[precision] and dtype != (clone.get_model_object("manual_cast_dtype") or clone.model_dtype()):
+        clone.set_model_compute_dtype(dtype)
+    for table in (*clone.wrappers.values(), *clone.callbacks.values()):
+        table.pop(OUR_KEY, None)  # an earlier Accelerate node's
+    accelerator = Accelerator(opened, on_unsupported == ERROR, shapes == EXACT, current_node())
+    clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, OUR_KEY, accelerator.apply_model)
+    clone.add_callback_with_key(CallbacksMP.ON_PRE_RUN, OUR_KEY, accelerator.start_run)
+    clone.add_callback_with_key(CallbacksMP.ON_CLEANUP, OUR_KEY, accelerator.end_run)
+    clone.set_attachments(OUR_KEY, accelerator)
+    return clone
+
+
+def _backend_beside_weights(patcher: Any, name: str) -> Backend:
+    backend = backend_for(patcher, name)
+    if backend.device != patcher.load_device:
+        raise BackendError(
+            f"{backend.built_with} cannot read the model's weights on '{patcher.load_device}'. "
+            "Set `backend` to auto, or install onnxruntime-gpu."
+        )
+    return backend
+
+
+class Accelerator:
+    def __init__(self, backend: Backend, stops: bool, static: bool, node: str | None) -> None:
+        self._backends, self._name = {backend.device: backend}, backend.built_with.backend
+        self._stops, self._static, self._status = stops, static, Status(node)
+        self._runs: dict[Any, tuple[Run, list[Unit]]] = {}  # by model, as each GPU has a copy
+        self.report = Report(self._status, str(backend.built_with))  # of the latest sampler
+
+    def __deepcopy__(self, memo: Any) -> "Accelerator":
+        """Some packs copy a sampler's options, which hold this one's methods."""
+        return self
+
+    def start_run(self, patcher: Any) -> None:
+        if patcher.load_device not in self._backends:  # a later node chose another GPU
+            self._backends[patcher.load_device] = _backend_beside_weights(patcher, self._name)
+        self.report = Report(self._status, str(self._backends[patcher.load_device].built_with))
+        self._runs.clear()
+
+    def end_run(self, patcher: Any) -> None:
+        runs, self._runs = self._runs, {}
+        for run, _ in runs.values():
+            run.compiler.save_kernels()
+        if runs:
+            self.report.conclude()
+
+    def apply_model(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        model, x = executor.class_obj, args[0] if args else kwargs["x"]
+        run, units = self._runs.get(model) or self._begin(model, x.device)
+        run.latent, work_before = x.shape, self.report.work_on_engines
+        spare = _with_own_residuals(args, kwargs)
+        with fastest_exact_attention(x.device), installed(units):
+            output = executor(*args, **kwargs)
+        if self._stops and not self.report.work_on_engines:
+            raise stopped(f"Nothing ran on engines. {self.report.reasons()}")
+        if self.report.work_on_engines > work_before and not output.isfinite().all() and x.isfinite().all():
+            reason = "The engines gave NaN or infinite values. Lower a LoRA's strength, or set `precision` to bf16."
+            if self._stops:
+                raise stopped(reason)
+            self.report.work_on_engines = work_before
+            self.report.in_pytorch("a whole call", reason)
+            output = executor(*spare[0], **spare[1])
+        self.report.show_progress()
+        return output
+
+    def _begin(self, model: Any, device: torch.device) -> tuple[Run, list[Unit]]:
+        backend = self._backends.get(device) or next(iter(self._backends.values()))
+        run = Run(compiler_for(backend, self._static, self._stops), self.report, self._stops)
+        units = [Unit(block, run) for block in dict.fromkeys(blocks_of(model.diffusion_model))]
+        if not units:
+            self.report.in_pytorch(type(model.diffusion_model).__name__, "It has no repeated blocks.")
+        if model.current_patcher is not None:  # without a sampler, no cleanup will follow
+            self._runs[model] = run, units
+        return run, units
+
+
+def _with_own_residuals(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """A UNet empties its lists of ControlNet residuals."""
+
+    def own(given: Any) -> Any:
+        is_control = type(given) is dict and given.keys() & {"input", "middle", "output"}
+        return {name: list(each) if type(each) is list else each for name, each in given.items()} if is_control else given
+
+    return list(map(own, args)), {name: own(each) for name, each in kwargs.items()}

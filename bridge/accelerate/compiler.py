@@ -1,0 +1,205 @@
+"""Chooses, for a traced call, which partition runs it, or that PyTorch does."""
+
+import functools
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.model_management
+import torch
+
+from ...export import cut_choice
+from ...export.compile import holes, layers
+from ...export.compile.partition import partition
+from ...export.cut_choice import ATTENTION, AUTO, ENGINE, PRODUCTS, PYTORCH
+from ...runtime.cache import key_of
+from ...runtime.compiled.graph import Node, Source, evaluated
+from ...runtime.compiled.program import Program
+from ...runtime.compiled.subgraph import Subgraph
+from ...runtime.engine import Backend
+from ...runtime.errors import AnvilError, ShortageError
+from .. import folders
+from ..feedback import check_cancel, log
+from .kinds import Kind, Match, recent
+from .timings import Timings
+from .trial import Trial
+
+logger = logging.getLogger(__name__)
+
+INSIDE, BETWEEN = "layers inside the engines", "layers between the engines"
+TOO_LITTLE_MEMORY = "There was too little memory for its engines. Use a smaller size or batch, or close other programs."
+
+
+@dataclass
+class Choice:
+    program: Program | None
+    reason: str = ""  # for PyTorch
+    has_failed: bool = False
+    seconds: tuple[float, float] = (0.0, 0.0)  # PyTorch's, and the program's
+    until: float = math.inf  # a sampler that starts after this time chooses again
+
+
+class Compiler:
+    def __init__(self, backend: Backend, static: bool, insists: bool, attention: str, products: str) -> None:
+        """If it `insists`, an engine that matches is used even where it is slower."""
+        self.backend, self._static, self._attention, self._products = backend, static, attention, products
+        self._times = backend.device.type == "cuda"
+        self._insists = insists or not self._times
+        self._kinds: dict[Any, Kind] = {}
+        self._unsaved: set[Subgraph] = set()
+
+    def kind(self, module: torch.nn.Module, latent: torch.Size) -> Kind:
+        """With static shapes, only what changes at one size of latent becomes symbolic: the prompt's length."""
+        key = type(module), latent if self._static else None
+        return self._kinds.get(key) or self._kinds.setdefault(key, Kind(self.backend.device, self._static))
+
+    def choose(self, match: Match, trial: Callable[[], Trial], started: float) -> Choice:
+        forms = self._forms(match)
+        key, choices = (match.numbers, forms), match.traced.choices
+        if key in choices and choices[key].until < started:
+            del choices[key]
+        return recent(choices, key, lambda: self._try(match, forms, trial()))  # type: ignore[no-any-return]
+
+    def save_kernels(self) -> None:
+        while self._unsaved:
+            self._unsaved.pop().save_kernels()
+
+    def _forms(self, match: Match) -> tuple[Any, ...]:
+        """For each layer and then each attention, how it can run inside an engine in this call, if it can."""
+        trace, values, backend = match.traced.trace, match.values, self.backend
+        found = [values[node.args[0].index] for node in trace.layers]
+        # Offloaded layers arrive one by one, each while the one before it computes.
+        may_enter = self._products != PYTORCH and holes.are_resident(found, backend.device)
+        forms: list[Any] = [may_enter and holes.form_of(layer, backend.takes_fp8) for layer in found]
+        for node in trace.attentions:
+            given = node.args[0], node.kwargs.get("transformer_options"), node.kwargs.get("preferred_attention")
+            given = (each.args[0] if isinstance(each, Node) else each for each in given)  # a copy of the options
+            forms.append(holes.is_exact_attention(*(values[e.index] if isinstance(e, Source) else e for e in given)))
+        return tuple(forms)
+
+    def _candidates(self, match: Match, forms: tuple[Any, ...]) -> dict[str, list[Node]]:
+        trace, inside = match.traced.trace, {}
+        for node, form in zip([*trace.layers, *trace.attentions], forms, strict=True):
+            if not (form and self._computes_in(dtype := node.outputs[0].dtype)):
+                continue
+            if node.op is holes.call_layer:
+                shape = holes.layer_shape(match.values[node.args[0].index])
+                if shape and shape[0] != holes.NORM and len(node.args) == 2 and not node.kwargs:
+                    inside[node] = shape, form
+            elif layers.has_onnx_form(node) and self._takes_attention(dtype):
+                inside[node] = None
+        attention = {node: None for node in inside if node.op is holes.attend and self._attention == ENGINE}
+        wanted = {INSIDE: inside} if inside else {}
+        if not inside or ENGINE not in (self._products, self._attention):
+            wanted[BETWEEN] = attention
+        partitions = match.traced.partitions
+        for closed in wanted.values():
+            if (key := tuple(closed.items())) not in partitions:
+                partitions[key] = partition(trace, closed, self.backend)
+        steps = {name: partitions[tuple(closed.items())] for name, closed in wanted.items()}
+        return {name: each for name, each in steps.items() if _subgraphs(each)}
+
+    def _computes_in(self, dtype: torch.dtype) -> bool:
+        return self.backend.compute_dtype(dtype) == dtype and (dtype.itemsize < 4 or self.backend.multiplies_in_fp32)
+
+    def _takes_attention(self, dtype: torch.dtype) -> bool:
+        if self._attention != AUTO:
+            return self._attention == ENGINE
+        can_measure = cut_choice.may_cut(self.backend) and dtype.itemsize == 2
+        return can_measure and not _pytorch_attends_faster(self.backend, dtype)
+
+    def _try(self, match: Match, forms: tuple[Any, ...], trial: Trial) -> Choice:
+        try:
+            return self._fastest(match, self._candidates(match, forms), trial)
+        except Exception as error:
+            reason = explained(error)
+            # With more memory or other weights, it may well succeed.
+            is_passing = reason == TOO_LITTLE_MEMORY or trial.overflows
+            return Choice(None, reason, True, until=time.time() if is_passing else math.inf)
+
+    def _fastest(self, match: Match, candidates: dict[str, list[Node]], trial: Trial) -> Choice:
+        if not candidates:
+            return Choice(None, "It has no steps that an engine could fuse.")
+        timings = Timings(self._timings_key(match, candidates), folders.cache())
+        is_known = bool(timings.seconds)
+        names = sorted(timings.seconds.keys() & candidates, key=timings.seconds.__getitem__) or list(candidates)
+        if is_known and not self._insists and timings.seconds[PYTORCH] <= timings.seconds[names[0]]:
+            return _slower(timings, names[0])
+        programs, failure = {}, None
+        for name in names:
+            try:
+                programs[name] = trial.checked(self._program(match, candidates[name], trial))
+            except AnvilError as error:
+                log(f"{trial.title} cannot run with its {name}. {(failure := error)}", logging.WARNING)
+            if programs and (is_known or not self._times):
+                break
+        if failure and not programs:
+            raise failure
+        if not is_known:
+            timings.record({PYTORCH: trial.timed(None)} | {name: trial.timed(each) for name, each in programs.items()})
+            log(f"{trial.title} takes {timings}.")
+        best = min(programs, key=timings.seconds.__getitem__)
+        seconds = timings.seconds[PYTORCH], timings.seconds[best]
+        if seconds[0] <= seconds[1] and not self._insists:
+            return _slower(timings, best)
+        return Choice(programs[best], seconds=seconds, until=timings.until)
+
+    def _program(self, match: Match, steps: list[Node], trial: Trial) -> Program:
+        trace, cache = match.traced.trace, folders.cache()
+        values = [value for node in trace.nodes for value in node.outputs]
+        ends = functools.cache(lambda: trace.symbols.ends(match.sizes, values))
+
+        announce = functools.cache(trial.announce)
+
+        def progress(fraction: float) -> None:
+            check_cancel()
+            announce(f"Building engines, once, for {trial.title} with {self.backend.built_with}.")
+
+        self._unsaved.update(subgraphs := _subgraphs(steps))
+        launchers = {each: each.launcher(self.backend, cache, ends, match.sizes, progress) for each in subgraphs}
+        return Program(steps, trace.result, match.sizes, launchers)
+
+    def _timings_key(self, match: Match, candidates: dict[str, list[Node]]) -> str:
+        trace = match.traced.trace
+        found = [match.values[node.args[0].index] for node in trace.layers]
+        formats = [(type(each).__module__, vars(each).get("quant_format"), getattr(each.weight, "dtype", 0)) for each in found]
+        largest = max(math.prod(evaluated(node.outputs[0].shape, match.sizes)) for node in trace.nodes)
+        graphs = {name: [each.key for each in _subgraphs(steps)] for name, steps in candidates.items()}
+        return key_of(self.backend.built_with, torch.__version__, graphs, formats, largest.bit_length() // 2)
+
+
+def explained(error: Exception) -> str:
+    """Why an engine failed. Cancel is raised again."""
+    if isinstance(error, comfy.model_management.InterruptProcessingException):
+        raise error
+    logger.debug("An engine failed.", exc_info=True)
+    if isinstance(error, ShortageError) or comfy.model_management.is_oom(error):
+        return TOO_LITTLE_MEMORY
+    return str(error) if isinstance(error, AnvilError) else f"Its engines failed: {type(error).__name__} {error!s:.300}"
+
+
+def _slower(timings: Timings, name: str) -> Choice:
+    ratio = timings.seconds[name] / timings.seconds[PYTORCH]
+    return Choice(None, f"Its engines took {ratio:.2f} times as long on this GPU.", until=timings.until)
+
+
+def _subgraphs(steps: list[Node]) -> list[Subgraph]:
+    return [step.op for step in steps if isinstance(step.op, Subgraph)]
+
+
+@functools.cache
+def _pytorch_attends_faster(backend: Backend, dtype: torch.dtype) -> bool:
+    return cut_choice.pytorch_is_faster(ATTENTION, backend, dtype, folders.cache())
+
+
+_compilers: dict[Any, Compiler] = {}
+
+
+def compiler_for(backend: Backend, static: bool, insists: bool) -> Compiler:
+    """One for all nodes with these settings, so that what it has found lasts as long as the process."""
+    settings = static, insists, ATTENTION.setting, PRODUCTS.setting
+    key = backend.built_with, backend.device, folders.cache().folder, *settings
+    return _compilers.get(key) or _compilers.setdefault(key, Compiler(backend, *settings))

@@ -1,0 +1,82 @@
+"""The traces of each class of module. They hold no weights, so they serve every checkpoint."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from ...export.compile.trace import Trace, trace
+from ...runtime.compiled.graph import Node, Sizes
+from ...runtime.errors import PatchedError, UnsupportedError
+
+T = TypeVar("T")
+_MOST_TRACES = 96  # a UNet has over a dozen kinds of residual block
+_KEPT_SIZES = 16
+_tracing = threading.Lock()  # with several GPUs, ComfyUI samples on a thread for each
+
+
+@dataclass(eq=False)
+class Traced:
+    trace: Trace
+    sizes: OrderedDict[Any, Sizes | None] = field(default_factory=OrderedDict)  # by a call's numbers
+    partitions: dict[Any, list[Node]] = field(default_factory=dict)
+    choices: OrderedDict[Any, Any] = field(default_factory=OrderedDict)
+
+
+class Match(NamedTuple):
+    traced: Traced
+    values: list[Any]  # of the trace's sources
+    numbers: tuple[Any, ...]
+    sizes: Sizes
+
+
+def recent(table: OrderedDict[Any, T], key: Any, make: Callable[[], T]) -> T:
+    if key not in table:
+        table[key] = make()
+        if len(table) > _KEPT_SIZES:
+            table.popitem(last=False)
+    table.move_to_end(key)
+    return table[key]
+
+
+class Kind:
+    def __init__(self, device: torch.device, static: bool) -> None:
+        self._device, self._static = device, static
+        self._traces: list[Traced] = []
+        self._variable: set[str] = set()
+        self._constant: set[str] = set()  # numbers that change, but that the code cannot take as symbols
+
+    def match(self, roots: list[Any], likeliest: Traced | None, before_tracing: Callable[[], None]) -> Match:
+        changed: list[set[str]] = []
+        for traced in [likeliest, *self._traces] if likeliest else self._traces:
+            if (found := _match(traced, roots, changed)) is not None:
+                return found
+        if len(self._traces) >= _MOST_TRACES:
+            raise UnsupportedError(f"What it reads has changed {_MOST_TRACES} times. Restart ComfyUI to try again.")
+        before_tracing()
+        proved = min(changed, key=len, default=set()) - self._constant - self._variable
+        with _tracing:
+            made = trace(roots, self._device, self._variable | proved, self._static)
+            if proved and made.failure and not isinstance(made.failure, PatchedError):
+                self._constant |= proved
+                made = trace(roots, self._device, self._variable, self._static)
+            else:
+                self._variable |= proved
+        self._traces.insert(0, Traced(made))
+        if (found := _match(self._traces[0], roots, [])) is None:
+            raise UnsupportedError("What it reads changes as it runs.")
+        return found
+
+
+def _match(traced: Traced, roots: list[Any], changed: list[set[str]]) -> Match | None:
+    symbols = traced.trace.symbols
+    if (values := traced.trace.guards.passed_by(roots)) is None:
+        return None
+    numbers = symbols.numbers_in(values)
+    if (sizes := recent(traced.sizes, numbers, lambda: symbols.sizes_for(numbers))) is None:
+        changed.append(symbols.changed(numbers))
+        return None
+    return Match(traced, values, numbers, sizes)

@@ -1,0 +1,134 @@
+"""Runs a unit both ways on the real inputs of one call, to compare the results and the times."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...export.compile import holes
+from ...export.compile.trace import Trace
+from ...runtime.compiled.graph import leaves, mapped
+from ...runtime.compiled.program import Program
+from ...runtime.errors import CheckError, UnsupportedError
+
+# An engine may differ from PyTorch by this many times what a change in its inputs' last bit does to PyTorch.
+_MARGIN = 3
+_LEAST_TOLERANCE = {"cpu": 1e-4, "cuda": 2e-3}  # a GPU's fp32 matmuls keep 10 bits
+_SAMPLE_SECONDS, _MOST_CALLS, _SAMPLES = 0.02, 8, 3
+
+
+class Trial:
+    def __init__(
+        self,
+        trace: Trace,
+        values: list[Any],
+        forward: Callable[..., Any],
+        device: torch.device,
+        announce: Callable[[str], None],
+    ) -> None:
+        self._trace, self._forward, self._device, self.announce = trace, forward, device, announce
+        self._module, args, kwargs = values[:3]
+        self._written = [values[source.index] for source in trace.writes]
+        # A node's attention may count its calls, so these extra ones use ComfyUI's.
+        self._given = _without_override((args, kwargs))
+        # Such layers round their rows, and a finer change would move too few values across a step to tell.
+        self._is_quantized = any(holes.rounds_rows(values[node.args[0].index]) for node in trace.layers)
+        self.title = type(self._module).__name__
+        self.overflows = False
+
+    def checked(self, program: Program) -> Program:
+        expected, tolerances = self._reference
+        actual = self._run(program, *self._inputs())
+        if [(each.shape, each.dtype) for each in actual] != [(each.shape, each.dtype) for each in expected]:
+            raise CheckError("Its engines give results of other shapes than PyTorch does.")
+        for error, tolerance in zip(map(_distance, actual, expected), tolerances, strict=True):
+            if not error <= tolerance:
+                raise CheckError(
+                    f"Its engines differ from PyTorch by {error:.2g}, where rounding explains {tolerance:.2g}. "
+                    "Try another `precision`, or update TensorRT."
+                )
+        return program
+
+    def timed(self, program: Program | None) -> list[float]:
+        """Samples of the seconds for a call. Calls are queued as in a sampler, so the host counts if it lags."""
+
+        def sample(calls: int) -> float:
+            given = self._inputs()
+            self._wait()
+            start = time.perf_counter()
+            for _ in range(calls):
+                self._run(program, *given)
+            self._wait()
+            return (time.perf_counter() - start) / calls
+
+        first = sample(1)
+        if first > _SAMPLE_SECONDS:
+            return [first, sample(1)]
+        return [sample(min(int(_SAMPLE_SECONDS / first), _MOST_CALLS)) for _ in range(_SAMPLES)]
+
+    @functools.cached_property
+    def _reference(self) -> tuple[list[torch.Tensor], list[float]]:
+        expected = self._run(None, *self._inputs())
+        if not all(each.isfinite().all() for each in expected):
+            self.overflows = True
+            raise UnsupportedError("Its result has NaN or infinite values in PyTorch too. Lower a LoRA's strength.")
+        noise = map(_distance, self._run(None, *self._inputs(nudged=True)), expected)
+        return expected, [max(_LEAST_TOLERANCE[self._device.type], _MARGIN * each) for each in noise]
+
+    def _inputs(self, nudged: bool = False) -> tuple[Any, Any, list[torch.Tensor]]:
+        """With copies of the tensors that the call writes to, which come last."""
+        copies: dict[int, torch.Tensor] = {}
+
+        def copied(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor) and id(leaf) not in copies:
+                if nudged and leaf.is_floating_point() and leaf.ndim > 1:
+                    coarse = torch.bfloat16 if self._is_quantized else leaf.dtype
+                    copies[id(leaf)] = (leaf * (1 - torch.finfo(coarse).eps / 3)).to(coarse).to(leaf.dtype)
+                elif any(leaf is each for each in self._written):
+                    copies[id(leaf)] = leaf.clone()
+            return copies.get(id(leaf), leaf)
+
+        args, kwargs = mapped(copied, self._given)
+        if any(id(each) not in copies for each in self._written):
+            raise UnsupportedError("It writes to a tensor inside another object, so it cannot be tried twice.")
+        return args, kwargs, [copies[id(each)] for each in self._written]
+
+    def _run(self, program: Program | None, args: Any, kwargs: Any, written: list[torch.Tensor]) -> list[torch.Tensor]:
+        if program is None:
+            result = self._forward(*args, **kwargs)
+        elif (values := self._trace.guards.passed_by([self._module, args, kwargs, []])) is None:
+            raise UnsupportedError("It reads which attention a node has chosen.")
+        else:
+            result = run_program(program, values)
+        found = leaves(mapped(lambda leaf: vars(leaf) if dataclasses.is_dataclass(leaf) else leaf, result))
+        return [each for each in (*found, *written) if isinstance(each, torch.Tensor)]
+
+    def _wait(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+
+def run_program(program: Program, values: list[Any]) -> Any:
+    try:
+        return program(values)
+    finally:
+        holes.release(values[3])
+
+
+def _without_override(given: Any) -> Any:
+    def plain(each: Any) -> Any:
+        is_options = type(each) is dict and holes.OVERRIDE in each
+        return {key: value for key, value in each.items() if key != holes.OVERRIDE} if is_options else each
+
+    args, kwargs = given
+    return tuple(map(plain, args)), {name: plain(each) for name, each in kwargs.items()}
+
+
+def _distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    if not expected.is_floating_point():
+        return float(not torch.equal(actual, expected))
+    size = functools.partial(torch.linalg.vector_norm, dtype=torch.promote_types(expected.dtype, torch.float32))
+    return float(size(actual - expected) / size(expected).clamp(min=1e-30))

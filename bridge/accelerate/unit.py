@@ -1,0 +1,106 @@
+"""A compiled module's forward: on engines where they match and are faster, and otherwise its own."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ...arch.units import parts_of, work_of
+from ...runtime.errors import AnvilError, UnsupportedError
+from ..feedback import check_cancel
+from .compiler import TOO_LITTLE_MEMORY, Choice, Compiler, explained
+from .kinds import Traced
+from .report import Report
+from .trial import Trial, run_program
+
+
+@dataclass
+class Run:
+    """What the units of one sampler share."""
+
+    compiler: Compiler
+    report: Report
+    stops: bool  # at a failed engine
+    latent: torch.Size = field(default_factory=torch.Size)  # the shape of the present call's
+    started: float = field(default_factory=time.time)
+
+
+class Unit:
+    def __init__(self, module: torch.nn.Module, run: Run, is_part: bool = False) -> None:
+        self.module, self._run, self._is_part = module, run, is_part
+        self.own_forward: Any = None
+        self._title, self._work = type(module).__name__, work_of(module)
+        self._latest: Traced | None = None
+
+    @torch.compiler.disable  # type: ignore[misc]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        run, compiler = self._run, self._run.compiler
+        check_cancel()
+        if not self._is_part:
+            run.report.work += self._work
+        try:
+            kind = compiler.kind(self.module, run.latent)
+            match = kind.match([self.module, args, kwargs, []], self._latest, self._announce_trace)
+            self._latest, trace = match.traced, match.traced.trace
+            reason = str(trace.failure or "")
+        except UnsupportedError as error:
+            reason = str(error)
+        if reason:
+            run.report.in_pytorch(self._title, reason)
+            with installed(self._parts):
+                return self.own_forward(*args, **kwargs)
+
+        def trial() -> Trial:
+            return Trial(trace, match.values, self.own_forward, compiler.backend.device, run.report.announce)
+
+        choice = compiler.choose(match, trial, run.started)
+        if choice.program is not None:
+            try:
+                result = run_program(choice.program, match.values)
+            except Exception as error:
+                self._give_up(choice, error)
+            else:
+                run.report.on_engines(self._work, *choice.seconds)
+                return result
+        if choice.has_failed or not self._is_part:
+            run.report.in_pytorch(self._title, choice.reason)
+        if choice.has_failed and run.stops:
+            raise stopped(f"{self._title} cannot run on engines. {choice.reason}")
+        return self.own_forward(*args, **kwargs)
+
+    @functools.cached_property
+    def _parts(self) -> list["Unit"]:
+        return [Unit(part, self._run, is_part=True) for part in parts_of(self.module)]
+
+    def _announce_trace(self) -> None:
+        self._run.report.announce(f"Tracing {self._title}.")
+
+    def _give_up(self, choice: Choice, error: Exception) -> None:
+        """Until the next sampler. A program writes to its arguments last, so PyTorch can start again from them."""
+        reason = explained(error)
+        if not isinstance(error, AnvilError) and reason != TOO_LITTLE_MEMORY:
+            raise error  # a hole's, which PyTorch would meet too
+        choice.program, choice.reason, choice.has_failed, choice.until = None, reason, True, time.time()
+
+
+def stopped(reason: str) -> UnsupportedError:
+    return UnsupportedError(f"{reason} Set `on_unsupported` to pytorch to run it in PyTorch.")
+
+
+@contextlib.contextmanager
+def installed(units: Iterable[Unit]) -> Iterator[None]:
+    """For one call only, as the modules are shared with models that are not accelerated."""
+    before = {unit: vars(unit.module).get("forward") for unit in units}
+    for unit in before:
+        unit.own_forward, vars(unit.module)["forward"] = unit.module.forward, unit
+    try:
+        yield
+    finally:
+        for unit, forward in reversed(before.items()):
+            if vars(unit.module).get("forward") is unit:  # or a node has put its own there meanwhile
+                vars(unit.module).pop("forward")
+                vars(unit.module).update({"forward": forward} if forward else {})

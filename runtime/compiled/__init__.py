@@ -1,0 +1,1 @@
+"""Runs a compiled module: engines, with PyTorch between them."""
