@@ -73,10 +73,14 @@ def accelerate(model, backend, **settings):
     return run_node("AnvilAccelerate", model=model, backend=backend, **settings)
 
 
-def calls(accelerated):
-    """How many calls of the latest run were on the engine, and how many in PyTorch."""
-    accelerator = accelerated.get_attachment("anvil")
-    return accelerator.engine_calls, accelerator.pytorch_calls
+def share(fast):
+    """The part of the blocks' work that ran on engines in the latest sampler; 1 is all."""
+    return fast.get_attachment("anvil").report.share
+
+
+def reasons(fast):
+    """Why the rest ran in PyTorch."""
+    return fast.get_attachment("anvil").report.reasons()
 
 
 def prompt(model, seed, tokens=77, **values):
