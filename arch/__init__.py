@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..runtime.errors import BundleError
+from ..runtime.errors import BundleError, UnsupportedError
 from .anima import Anima
 from .auraflow import AuraFlow
 from .base import Architecture, Network
@@ -10,7 +10,6 @@ from .flux import Flux
 from .qwen_image import QwenImage
 from .sd3 import SD3
 from .svd import SVD
-from .undeclared import Undeclared
 from .unet import UNet
 from .wan import Wan
 from .z_image import ZImage
@@ -31,12 +30,17 @@ ARCHITECTURES: tuple[type[Architecture], ...] = (
 def architecture_of(model: Any, network: Network, control: bool = False) -> Architecture:
     """`model` is ComfyUI's model object, and `network` its diffusion model."""
     config = model.model_config.unet_config
-    declared = next((known for known in ARCHITECTURES if known.describes(network, config)), Undeclared)
+    declared = next((known for known in ARCHITECTURES if known.describes(network, config)), None)
+    if declared is None:
+        raise UnsupportedError(
+            f"AnvilExport does not know the network {type(network).__module__}.{type(network).__name__}. It knows: "
+            f"{', '.join(known.name for known in ARCHITECTURES)}. Use AnvilAccelerate, which tries any network."
+        )
     return declared(config, model.latent_format.spacial_downscale_ratio, control)
 
 
 def architecture_named(name: str, model: Any, control: bool) -> Architecture:
-    architecture = architecture_of(model, model.diffusion_model, control)
-    if architecture.name != name:
+    network, config = model.diffusion_model, model.model_config.unet_config
+    if not any(known.name == name and known.describes(network, config) for known in ARCHITECTURES):
         raise BundleError(f"The engine is for the architecture '{name}', which this release lacks. Update the pack.")
-    return architecture
+    return architecture_of(model, network, control)

@@ -33,15 +33,11 @@ class Architecture(ABC):
     config: Mapping[str, Any]  # ComfyUI's unet_config
     downscale: int  # pixels per latent cell
     control: bool = False  # whether ControlNet residuals are engine inputs
-    variant: str = ""  # whatever else the graph depends on
 
     name: ClassVar[str]  # stored in bundles
     network_class: ClassVar[type]
     exporter: ClassVar[str] = DYNAMO
     opset: ClassVar[int] = 23
-    has_second_route: ClassVar[bool] = True  # whether the other exporter may step in
-    repeats_blocks: ClassVar[bool] = True  # whether the members of its ModuleLists keep no state between calls
-    has_ranges: ClassVar[bool] = True  # if not, an engine serves one call's shapes, and rows are never split
 
     arguments: ClassVar[frozenset[str]]  # of the network's, those that are handled
     options: ClassVar[frozenset[str]] = frozenset()  # transformer_options that `around` honours
@@ -54,10 +50,6 @@ class Architecture(ABC):
     usual_tokens: ClassVar[int] = 77  # what engines are tuned for
     image_tokens: ClassVar[int] = 0  # that the text encoder may add for images, on top of any prompt limit
     most_tokens: ClassVar[int] = 2**20
-    # The upper ends of AnvilAccelerate's range. No tensor may reach 2**31 elements within it.
-    usual_rows: ClassVar[int] = 2
-    usual_pixels: ClassVar[int] = 2048
-    usual_frames: ClassVar[int] = 0  # 0: each clip length gets its own engine
 
     @classmethod
     def describes(cls, network: Network, config: Mapping[str, Any]) -> bool:
@@ -70,9 +62,6 @@ class Architecture(ABC):
 
     def accepts(self, argument: str) -> bool:
         return argument in self.arguments or (argument == "control" and self.takes_control)
-
-    def for_call(self, call: Call) -> Architecture:
-        return self
 
     def size(self, call: Call) -> Size:
         x = call["x"]

@@ -47,7 +47,7 @@ def run_on_engine(
     call: Call,
     takes_turns: bool = False,
 ) -> torch.Tensor:
-    """An engine that `takes_turns` keeps no memory between calls, so that a ControlNet or PyTorch can have it."""
+    """An engine that `takes_turns` keeps no memory between calls, so that a ControlNet can have it."""
     runs = itertools.chain([engine.run], itertools.repeat(engine.run_next_rows))
 
     def run(inputs: Inputs) -> torch.Tensor:
@@ -60,8 +60,6 @@ def run_on_engine(
         x = piece["x"]
         return architecture.around(network, piece, lambda inputs: run(inputs).to(x.device))
 
-    if not architecture.has_ranges:
-        return run_piece(call)
     if has_control(call) and not architecture.control:
         raise UnsupportedError(
             "This engine has no inputs for 'control', the ControlNet or T2I-Adapter residuals. "

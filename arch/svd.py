@@ -17,7 +17,6 @@ class SVD(Architecture):
     arguments = frozenset({"x", "timestep", "context", "y", "num_video_frames"})
     is_video = True
     takes_fp8 = False
-    usual_rows, usual_pixels = 1, 1280
     usual_tokens = most_tokens = 1  # one image embedding
 
     @classmethod

@@ -21,7 +21,6 @@ class UNet(Architecture):
     takes_control = True
     takes_fp8 = False
     repeats_prompts = True
-    usual_rows = 8
 
     @classmethod
     def describes(cls, network: Network, config: Mapping[str, Any]) -> bool:

@@ -24,7 +24,7 @@ class Wan(Architecture):
     options = frozenset({"rope_options"})
     is_video = True
     frames_per_latent = 4
-    usual_rows, usual_pixels, usual_frames, usual_tokens = 1, 1280, 81, 512
+    usual_tokens = 512
 
     @property
     def reference_tokens(self) -> tuple[int, int, int]:

@@ -10,7 +10,7 @@ from typing import Any
 import comfy.model_management
 import comfy.utils
 
-from ..arch import ARCHITECTURES, architecture_of
+from ..arch import architecture_of
 from ..arch.base import Architecture
 from ..export.build import FIXED, REFIT
 from ..export.bundle_export import export_bundle
@@ -91,11 +91,6 @@ def export_file(
     network, config = patcher.get_model_object("diffusion_model"), patcher.model.model_config.unet_config
     obstacles.refuse(obstacles.in_patcher(patcher), _ADVICE)
     architecture = architecture_of(patcher.model, network, settings.controlnet)
-    if not architecture.has_ranges:
-        raise UnsupportedError(
-            f"AnvilExport does not know the network {type(network).__module__}.{type(network).__name__}. It knows: "
-            f"{', '.join(known.name for known in ARCHITECTURES)}. Use AnvilAccelerate, which tries any network."
-        )
     refuse_packed_weights(network)
     if settings.controlnet and not architecture.takes_control:
         raise UnsupportedError(f"A {architecture.name} network takes no ControlNet residuals. Turn `controlnet` off.")

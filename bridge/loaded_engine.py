@@ -41,6 +41,7 @@ from .tampering import ModuleWatch
 from .untuned import untuned_notice
 
 _WAVERING_BYTES = 2**28
+_ADVICE = "Remove it, or use AnvilAccelerate, which takes any patch."
 _OVERFLOW_ADVICE = "Lower the strength, or use AnvilAccelerate in AnvilLoad's place, which runs such calls in PyTorch."
 
 
@@ -57,8 +58,6 @@ def _traced_names(architecture: Architecture, dtype: torch.dtype, profile: Profi
 
 
 class LoadedEngine:
-    advice = "Remove it, or use AnvilAccelerate, which runs such calls in PyTorch."
-
     def __init__(self, bundle: Bundle, model: Any, source: Any | None, node: str | None) -> None:
         manifest, network = bundle.manifest, model.diffusion_model
         self.bundle, self.node = bundle, node
@@ -90,7 +89,7 @@ class LoadedEngine:
         backend, name = backend_for_bundle(self.bundle, device), self.bundle.path.name
         doing = f"loading {name}, of which {self._least_bytes / 1e9:.1f} GB cannot be streamed from RAM"
         try:
-            with within_memory(doing, "use AnvilAccelerate, which runs PyTorch when memory is short"):
+            with within_memory(doing, "use AnvilAccelerate, with which ComfyUI offloads as usual"):
                 self.resident = PatchedEngine(
                     self.bundle, backend, device, self._bytes_within(room) - self._least_bytes
                 )
@@ -171,7 +170,7 @@ class LoadedEngine:
         announce(f"{outcome} Sent {len(changes)} in {time.perf_counter() - started:.2f} s.", self.node, level)
 
     def refuse(self, found: Iterable[str]) -> None:
-        obstacles.refuse(found, self.advice)
+        obstacles.refuse(found, _ADVICE)
 
     def run(self, network: Network, call: Call) -> torch.Tensor:
         self.refuse(
@@ -184,10 +183,10 @@ class LoadedEngine:
         if self.resident is None:
             raise AnvilError("The engine was called while unloaded. Pass its MODEL to load_models_gpu() first.")
         engine, profile = self.resident.engine, self.bundle.manifest.profile
-        of_flag = follow_attention_flag(self.architecture, engine)
+        of_flag = follow_attention_flag(engine)
         with self._rope.lent_to(call) as call, self.watch.checked_after(network, self.refuse):
             output = run_on_engine(self.architecture, network, engine, profile, call, has_control(call))
-        require_finite(output, call, self.advice and _OVERFLOW_ADVICE)
+        require_finite(output, call, _OVERFLOW_ADVICE)
         size, remedy = self.architecture.size(call), "Export an engine for this size."
         of_size = untuned_notice(self.architecture, self.resident.backend, profile, size, remedy)
         for notice in (of_flag, of_size):

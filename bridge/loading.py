@@ -10,7 +10,6 @@ import comfy.model_management
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from ..export.build import LIVE
 from ..export.description import rebuild_model
 from ..export.twin import weights_of
 from ..runtime.bundle import Bundle, open_bundle
@@ -41,8 +40,6 @@ def load_model(path: Path, source: Any | None = None) -> EnginePatcher:
 
 def model_from_bundle(bundle: Bundle, source: Any | None) -> EnginePatcher:
     manifest = bundle.manifest
-    if manifest.weight_mode == LIVE:
-        raise BundleError(f"{bundle.path.name} comes from AnvilAccelerate's cache and has no weights. Use AnvilExport.")
     # So that a missing backend or another machine's engine stops this node, not the sampler.
     backend_for_bundle(bundle, comfy.model_management.get_torch_device())
     with blaming(bundle.path):

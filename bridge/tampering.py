@@ -141,7 +141,6 @@ class _Snapshot:
         self._tables, self._keys = [table for table, _ in slots], [key for _, key in slots]
         self._values = list(map(operator.getitem, self._tables, self._keys))
         self._sized = [*self._attributes, *(module._modules for module in modules.values() if module._modules)]
-        self._outermost = vars(modules[""]) if "" in modules else {}
         self._entries = self._count_entries()
 
     def follow(self, functions: Iterable[Binding]) -> None:
@@ -159,8 +158,7 @@ class _Snapshot:
         return same and self._count_entries() == self._entries and not any(self._hooks)
 
     def _count_entries(self) -> int:
-        """Without the seam, which comes and goes."""
-        return sum(map(len, self._sized)) - sum(type(value) is Seam for value in self._outermost.values())
+        return sum(map(len, self._sized))
 
 
 class _PlaceholderSnapshot(_Snapshot):

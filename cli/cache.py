@@ -9,7 +9,8 @@ from .host import add_folder_arguments, enter_comfyui
 from .reply import DONE, FAILED, Reply, labelled
 
 _KINDS = {
-    ".live": "Engines",
+    ".plan": "Engines of blocks",
+    ".live": "Whole engines",
     ".graph": "ONNX graphs",
     ".kernels": "Kernel caches",
     ".timings": "Timing caches",

@@ -7,7 +7,6 @@ import torch
 from comfy.cli_args import args
 
 from ..arch.base import Architecture
-from ..arch.undeclared import Undeclared
 from ..runtime.engine import Engine
 
 
@@ -26,12 +25,12 @@ _FLAGS = (
 
 def flag_asks_for_a_cut(architecture: Architecture) -> bool:
     """Only of a transformer, as a cut costs a UNet more than it gains."""
-    return _can_follow(architecture) and architecture.takes_fp8
+    return _flag() is not None and architecture.takes_fp8
 
 
-def follow_attention_flag(architecture: Architecture, engine: Engine) -> str:
+def follow_attention_flag(engine: Engine) -> str:
     """Returns a notice if the engine cannot."""
-    if (flag := _flag()) is None or (_can_follow(architecture) and engine.attend_with(_attend)):
+    if (flag := _flag()) is None or engine.attend_with(_attend):
         return ""
     return (
         f"ComfyUI uses {flag.title}, but this engine has its own, exact attention. "
@@ -41,11 +40,6 @@ def follow_attention_flag(architecture: Architecture, engine: Engine) -> str:
 
 def _flag() -> _Flag | None:
     return next((flag for flag in _FLAGS if getattr(args, flag.name, False)), None)
-
-
-def _can_follow(architecture: Architecture) -> bool:
-    """An undeclared network may have attention that it keeps from being rounded."""
-    return _flag() is not None and not isinstance(architecture, Undeclared)
 
 
 def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None) -> torch.Tensor:

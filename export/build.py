@@ -26,7 +26,7 @@ from .resources import room_for_check
 from .tracing import obtain_graph
 from .verify import Verdict, expectations, verify
 
-REFIT, FIXED, LIVE = "refit", "fixed", "live"
+REFIT, FIXED = "refit", "fixed"
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,6 @@ def planning_key(architecture: Architecture, backend: Backend) -> str:
 
 def input_weights(spec: GraphSpec, weight_mode: str, backend: Backend) -> set[str]:
     """Those that stay outside the plan. Only they can be streamed from RAM, so a large model's matrices always do."""
-    if weight_mode == LIVE:
-        return set(spec.weights)
     device = backend.device
     is_large = device.type == "cuda" and spec.total_bytes > comfy.model_management.get_total_memory(device) / 2
     if weight_mode == FIXED and backend.takes_constant_matrices and not is_large:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..refit.fingerprint import file_fingerprint
 from ..runtime.bundle import Bundle, open_bundle, weight_digest, write_bundle
-from ..runtime.cache import LIVE_SUFFIX, DiskCache, key_of
+from ..runtime.cache import DiskCache, key_of
 from ..runtime.dtypes import FROM_FP8, FROM_WIDER, dtype_name
 from ..runtime.engine import Backend
 from ..runtime.progress import OnProgress, part_of
@@ -36,7 +36,6 @@ def export_bundle(
     on_progress: OnProgress,
     announce: Callable[[str], None],
     naming: Naming | None = None,
-    is_cached: bool = False,
 ) -> Bundle:
     """The same export twice builds once. Without `naming`, the name ends in a digest of the weights and settings."""
     description, model_tensors = describe_model(patcher, spec.dtype)
@@ -57,9 +56,7 @@ def export_bundle(
     formats = sorted({sources[name].quantization for name in weights} - {""})
     checkpoint = _checkpoint_of(patcher)
     model_name = re.sub(r"[^\w.-]+", "_", checkpoint.stem)[:40] if checkpoint else description["config"]
-    naming = naming or by_identity(
-        (prefix, model_name, spec.profile.label()), identity, LIVE_SUFFIX if is_cached else ".bundle"
-    )
+    naming = naming or by_identity((prefix, model_name, spec.profile.label()), identity, ".bundle")
     with cache.building(identity, lambda: on_progress(0.02)):
         path, state = free_or_same(folder, naming, identity, cache)
         if state == SAME:
@@ -69,7 +66,7 @@ def export_bundle(
         require_room(needs, backend.device, folder, path.name)
         require_room_for_check(spec, backend, patcher.load_device)
         packed = weights.packed(part_of(on_progress, 0.02, 0.04))
-        reference = functools.partial(in_comfyui, patcher) if formats and not is_cached else None
+        reference = functools.partial(in_comfyui, patcher) if formats else None
         progress = part_of(on_progress, 0.04, 0.97)
         built = build_checked(
             spec, weights, weight_mode, backend, patcher.load_device, cache, progress, packed, reference

@@ -23,15 +23,6 @@ class Piece(NamedTuple):
     onnx: bytes  # its inputs and outputs are numbered
     shapes: dict[str, ShapeRange]
 
-    def at_tuned_size(self) -> "Piece":
-        import onnx
-
-        model = onnx.load_from_string(self.onnx)
-        for value in (value for value in model.graph.input if value.name in self.shapes):
-            for side, length in zip(value.type.tensor_type.shape.dim, self.shapes[value.name].opt, strict=True):
-                side.dim_value = length
-        return Piece(model.SerializeToString(), {})
-
 
 class Cut(NamedTuple):
     pieces: list[Piece]

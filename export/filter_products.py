@@ -1,11 +1,7 @@
-"""Writes a UNet's largest convolutions, which meet few pixels, as matrix products.
-
-TensorRT-RTX copies a filter that is an input into its own layout at every call, and for a range of sizes it keeps
-room for several copies. A product reads the filter where it lies.
-"""
+"""Writes a UNet's largest convolutions, which meet few pixels, as matrix products."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ..runtime.engine import ShapeRange
@@ -15,12 +11,10 @@ from .outside_steps import setting_of
 from .value_shapes import ShapeFinder, Value
 
 LEAST_ELEMENTS = 2**22  # of a filter
-# Two rows at 512x512. Larger pictures repay a filter's copy, so an engine is judged at its size nearest to this.
+# Two rows at 512x512. Larger pictures keep the GPU busy, so an engine is judged at its size nearest to this.
 _USUAL_PIXELS = 2 * 512 * 512
 # With this many filters to a pixel, one product leaves most of the GPU idle. So its sum is computed in parts.
 _FILTERS_A_PIXEL, _PARTS = 8, 4
-# Filters to a pixel. With fewer than one a product is slower, but a range keeps each copy's room for any picture.
-_TO_SAVE_TIME, _TO_SAVE_ROOM = 1, 0.5
 _WINDOW = 9
 _UNSTRIDED = [1, 1]
 _PLAIN = {"dilations": [1, 1], "group": 1}
@@ -33,21 +27,16 @@ def usual_share(spec: GraphSpec) -> float:
     return min(max(_USUAL_PIXELS, fewest), most) / tuned
 
 
-def with_filter_products(
-    graph: bytes, shapes: Mapping[str, ShapeRange], constants: Collection[str], share: float, saves_room: bool = False
-) -> bytes:
-    """`share` is from `usual_share`. A constant filter is never copied, so it gains only from the parts."""
+def with_filter_products(graph: bytes, shapes: Mapping[str, ShapeRange], share: float) -> bytes:
+    """`share` is from `usual_share`."""
     import onnx
 
     model = onnx.load_from_string(graph)
     values = ShapeFinder(model).values({name: shape.opt for name, shape in shapes.items()})
-    writer, fewest = _Writer(model.graph), _TO_SAVE_ROOM if saves_room else _TO_SAVE_TIME
+    writer = _Writer(model.graph)
     for node in model.graph.node:
-        filters_a_pixel = _filters_a_pixel(node, values) / share
-        if filters_a_pixel >= _FILTERS_A_PIXEL:
-            writer.write(node, values[node.input[1]], _PARTS)
-        elif filters_a_pixel >= fewest and node.input[1] not in constants:
-            writer.write(node, values[node.input[1]], 1)
+        if _filters_a_pixel(node, values) / share >= _FILTERS_A_PIXEL:
+            writer.write(node, values[node.input[1]])
         else:
             writer.nodes.append(node)
     replace_nodes(model.graph, writer.nodes)
@@ -74,7 +63,7 @@ class _Writer:
         self._constants: set[str] = set()
         self.nodes: list[Any] = []
 
-    def write(self, convolution: Any, weight: Value, parts: int) -> None:
+    def write(self, convolution: Any, weight: Value) -> None:
         (image, filter_name, *bias), name = convolution.input, convolution.output[0]
         filters, channels = weight.shape[:2]
 
@@ -84,12 +73,12 @@ class _Writer:
         # Each channel becomes its nine neighbours, in the order in which the filter lists them.
         strides = setting_of(convolution, "strides", _UNSTRIDED)
         spread = add("Conv", [image, self._neighbours(weight)], "spread", group=channels, pads=[1] * 4, strides=strides)
-        in_parts = self._integers(-1, parts, channels * _WINDOW // parts)
+        in_parts = self._integers(-1, _PARTS, channels * _WINDOW // _PARTS)
         windows = add("Reshape", [add("Transpose", [spread], "windows", perm=[0, 2, 3, 1]), in_parts], "parted")
         matrices = add("Reshape", [filter_name, in_parts], "matrices")
         left = add("Transpose", [windows], "left", perm=[1, 0, 2])
         products = add("MatMul", [left, add("Transpose", [matrices], "right", perm=[1, 2, 0])], "products")
-        terms = [add("Slice", [products, *map(self._integers, (at, at + 1, 0))], f"part{at}") for at in range(parts)]
+        terms = [add("Slice", [products, *map(self._integers, (at, at + 1, 0))], f"part{at}") for at in range(_PARTS)]
         total = terms[0]
         for at, term in enumerate([*terms[1:], *filter(None, bias)]):
             total = add("Add", [total, term], f"sum{at}")

@@ -75,7 +75,7 @@ class GraphSpec:
     @functools.cached_property
     def key(self) -> str:
         inputs = {name: (value.shape, value.dtype) for name, value in self.trace_inputs.items()}
-        return key_of(network_key(self.architecture, self.twin, self.dtype, self.weights), inputs, self.dynamic_axes)
+        return key_of(_network_key(self.architecture, self.twin, self.dtype, self.weights), inputs, self.dynamic_axes)
 
     def _ranged_axes_from(self, generic: Size) -> Size:
         return self.profile.opt._replace(**{axis: getattr(generic, axis) for axis in self.profile.ranged_axes})
@@ -85,7 +85,7 @@ class _ReachedCore(Exception):
     pass
 
 
-def network_key(
+def _network_key(
     architecture: Architecture, twin: Network, dtype: torch.dtype, weights: Mapping[str, torch.Tensor]
 ) -> str:
     """Changes with anything that changes what a network computes, except for its weights' values."""
@@ -93,4 +93,4 @@ def network_key(
     layout = {name: (weight.shape, weight.dtype) for name, weight in weights.items()}
     classes = {base for module in twin.modules() for base in type(module).__mro__[:-1]} | {type(architecture)}
     code = code_digest([f"{__package__}.tracing", *(each.__module__ for each in classes)])
-    return key_of(architecture.name, architecture.variant, config, layout, code)
+    return key_of(architecture.name, config, layout, code)

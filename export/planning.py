@@ -18,14 +18,13 @@ from ..runtime.errors import BackendError
 from ..runtime.progress import OnProgress, part_of
 from .attention_flags import flag_asks_for_a_cut
 from .cut_choice import ATTENTION, PRODUCTS, PYTORCH, Work, may_cut, pytorch_is_faster
-from .cutting import Cut, Piece, cut_at_attention, cut_evenly
+from .cutting import Cut, cut_at_attention, cut_evenly
 from .filter_products import usual_share, with_filter_products
 from .graph import GraphSpec
 from .resources import needs_of_build, require_room
 from .tokens_first import with_tokens_first
 from .twin import block_matrices
 from .verify import Verdict
-from .weight_axes import with_weight_axes
 
 logger = logging.getLogger(__name__)
 
@@ -45,12 +44,12 @@ class Recipe:
     graph_key: str = ""  # that the plan will be loaded with
 
 
-def is_tuned(spec: GraphSpec, backend: Backend, is_whole_export: bool = False) -> bool:
+def is_tuned(spec: GraphSpec, backend: Backend, is_whole: bool = False) -> bool:
     """Whether the tuned size gets kernels of its own.
 
-    A UNet's prompt reaches few of its layers, so that range alone repays only one profile, in an engine that is kept.
+    A UNet's prompt reaches few of its layers, so that range alone repays only one profile, in an engine that is whole.
     """
-    ignored = {"tokens"} if _is_unet(spec) and not is_whole_export else set()
+    ignored = {"tokens"} if _is_unet(spec) and not is_whole else set()
     tuned, axes = spec.profile.opt, set(spec.profile.ranged_axes) - ignored
     return backend.favours_fixed_shapes and bool(axes) and tuned.width * tuned.height >= _LEAST_TUNED_PIXELS
 
@@ -71,7 +70,7 @@ def build_plan(
             build = functools.partial(_build_pieces, backend, recipe, form, on_progress)
             return tuned_if_right(build, check, tunes and bool(pieces_to_tune(form)))
         build = functools.partial(_build_whole, backend, form, on_progress)
-        return tuned_if_right(build, check, is_tuned(recipe.spec, backend, is_whole_export=bool(recipe.constants)))
+        return tuned_if_right(build, check, is_tuned(recipe.spec, backend, is_whole=True))
 
     for form in _good_forms(backend, recipe, cache):
         try:
@@ -126,7 +125,7 @@ def _good_forms(backend: Backend, recipe: Recipe, cache: DiskCache) -> Iterator[
                 work for work in taken_over if work is not ATTENTION or not flag_asks_for_a_cut(spec.architecture)
             ]
             is_faster = form and all(pytorch_is_faster(work, backend, spec.dtype, cache) for work in in_doubt)
-        except Exception:  # an undeclared network may hold any op, and the measurement may not fit in VRAM
+        except Exception:  # the measurement may not fit in VRAM
             logger.warning("TensorRT Anvil could not cut this graph, and goes on without that cut.", exc_info=True)
             continue
         if form and is_faster:
@@ -138,13 +137,9 @@ def _form_of_unet(backend: Backend, recipe: Recipe) -> Cut | Recipe | None:
     if recipe.spec.dtype in backend.tokens_first_in:
         rearranged = replace(recipe, graph=with_tokens_first(recipe.graph, shapes))
     cut = cut_evenly((rearranged or recipe).graph, shapes) if backend.favours_short_graphs else None
-    if cut or not rearranged:  # SDXL's wide layers gain nothing from their weights' axes
+    if cut or not rearranged:
         return cut
-    graph = with_weight_axes(rearranged.graph, shapes, recipe.spec.weights.keys() - recipe.constants.keys())
-    # A UNet that stays whole is small, so the copies' room is a large share of its VRAM for a small picture.
-    saves_room = recipe.spec.profile.has_ranged_sides
-    graph = with_filter_products(graph, shapes, recipe.constants, usual_share(recipe.spec), saves_room)
-    return replace(recipe, graph=graph)
+    return replace(recipe, graph=with_filter_products(rearranged.graph, shapes, usual_share(recipe.spec)))
 
 
 def _build_whole(backend: Backend, recipe: Recipe, on_progress: OnProgress, tunes: bool) -> Plan:
@@ -159,10 +154,6 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
     to_tune = pieces_to_tune(cut) if tunes else []
     # Only even pieces take long enough to repay a process each.
     program, pieces = cut.program._replace(own_kernels=cut.program.is_even), cut.pieces
-    # A twin builds beside its piece, where a second profile would follow the first. It would double any constants.
-    if program.own_kernels and to_tune and not constants:
-        program = program._replace(tuned=list(range(len(pieces), 2 * len(pieces))))
-        pieces, to_tune = [*pieces, *(piece.at_tuned_size() for piece in pieces)], []
     plan = {PROGRAM: program.to_tensor()}
     inside: dict[int, dict[str, str]] = {index: {} for index in range(len(pieces))}
     for step in cut.program.steps:
@@ -173,9 +164,10 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
             plan |= {WEIGHT + name: constants[name] for name in read.values()}
 
     has_filter_products = program.is_even and recipe.spec.dtype in backend.tokens_first_in
+    share = usual_share(recipe.spec)
     jobs = [
         PieceJob(
-            _graph_of(piece, inside[index], recipe.spec) if has_filter_products else piece.onnx,
+            with_filter_products(piece.onnx, piece.shapes, share) if has_filter_products else piece.onnx,
             piece.shapes,
             constants={own: constants[name] for own, name in inside[index].items()},
             refittable=[own for own, name in inside[index].items() if name in recipe.refittable],
@@ -193,11 +185,6 @@ def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnPro
     for index, part in enumerate(side_by_side or itertools.starmap(build, enumerate(jobs))):
         plan |= {piece_prefix(index) + name: tensor for name, tensor in part.items()}
     return plan
-
-
-def _graph_of(piece: Piece, constants: Collection[str], spec: GraphSpec) -> bytes:
-    """With filter products. A twin has only its tuned size to be judged at."""
-    return with_filter_products(piece.onnx, piece.shapes, constants, usual_share(spec) if piece.shapes else 1)
 
 
 def _is_unet(spec: GraphSpec) -> bool:

@@ -46,8 +46,7 @@ def obtain_graph(spec: GraphSpec, backend_opset: int, cache: DiskCache, on_progr
     if importlib.util.find_spec("onnxscript") is None:
         raise AnvilError("Exporting needs onnx and onnxscript. Install the pack's requirements.txt.")
     failures = []
-    others = (DYNAMO, TRACING) if spec.architecture.has_second_route else ()
-    for exporter in dict.fromkeys((spec.architecture.exporter, *others)):
+    for exporter in dict.fromkeys((spec.architecture.exporter, DYNAMO, TRACING)):
         opset = min(spec.architecture.opset, backend_opset, _MAX_OPSET[exporter])
         name = f"{key_of(spec.key, exporter, opset)}.graph"
         try:
@@ -76,10 +75,9 @@ def trace(spec: GraphSpec, exporter: str, opset: int, on_progress: OnProgress) -
         if exporter == TRACING:
             return _with_tracing(_whole(spec, spec.weights, {}, on_progress), opset)
         blocks = RepeatedBlocks(spec.twin, spec.weights)
-        if spec.architecture.repeats_blocks:
-            with blocks.surveying() as options:
-                survey = _whole(spec, spec.weights, options, lambda _: on_progress(0))
-                survey(*survey.examples.values())
+        with blocks.surveying() as options:
+            survey = _whole(spec, spec.weights, options, lambda _: on_progress(0))
+            survey(*survey.examples.values())
         with blocks.standing_in() as options:
             rest = _whole(spec, blocks.weights_outside(), options, part_of(on_progress, 0, 0.5))
             network = _with_dynamo(rest, opset)

@@ -24,7 +24,6 @@ _PLAIN_FIELDS = {
 }  # fmt: skip
 _PLACES_OF_WEIGHTS = ("bound/", "outside/", "kept/", f"plan/{CONSTANT}", f"plan/{WEIGHT}")
 _STORED_WEIGHT = {"shape": list, "digest": str, "patched": bool}
-_WEIGHT_FIELDS: dict[str, dict[str, type]] = {"refit": _STORED_WEIGHT, "fixed": _STORED_WEIGHT, "live": {"shape": list}}
 
 
 @dataclass(frozen=True)
@@ -33,13 +32,13 @@ class Manifest:
     architecture: str
     control: bool
     dtype: str
-    weight_mode: str  # refit, fixed or live
+    weight_mode: str  # refit or fixed
     profile: Profile
     built_with: BuiltWith
     graph: dict[str, Any]  # key, exporter, opset
     error: float  # relative to PyTorch, the worst of the sizes checked
     working_bytes: int  # at the size that the engine is tuned for
-    weights: dict[str, Any]  # by name: shape, and unless live, digest and patched
+    weights: dict[str, Any]  # by name: shape, digest and patched
     model: dict[str, Any]  # what rebuilds ComfyUI's model object
     source: dict[str, Any]  # the checkpoint's name and fingerprint
 
@@ -54,13 +53,13 @@ class Manifest:
     def from_json(cls, data: dict[str, Any]) -> Manifest:
         profile, built_with = Profile.from_json(data["profile"]), built_with_from(data["built_with"])
         manifest = cls(profile=profile, built_with=built_with, **typed(data, _PLAIN_FIELDS))
-        if manifest.weight_mode not in _WEIGHT_FIELDS:
+        if manifest.weight_mode not in ("refit", "fixed"):
             raise ValueError(f"weight_mode is {manifest.weight_mode!r:.40}")
         named_dtype(manifest.dtype)
         typed(manifest.graph, {"key": str})
         within("working_bytes", manifest.working_bytes, 0, 2**50)
         for weight in manifest.weights.values():
-            typed(weight, _WEIGHT_FIELDS[manifest.weight_mode])
+            typed(weight, _STORED_WEIGHT)
         if "dtype" in manifest.source and not named_dtype(manifest.source["dtype"]).is_floating_point:
             raise ValueError(f"no checkpoint is loaded in {manifest.source['dtype']}")
         for name in ("name", "fingerprint", "quantized"):
@@ -119,7 +118,7 @@ class Bundle:
             (name, tensors[place + name], weight["digest"])
             for name, weight in self.manifest.weights.items()
             for place in _PLACES_OF_WEIGHTS
-            if "digest" in weight and place + name in tensors and tensors[place + name].dtype != FP8
+            if place + name in tensors and tensors[place + name].dtype != FP8
         ]
         with ThreadPoolExecutor() as pool:
             is_intact = list(pool.map(lambda each: weight_digest(each[1]) == each[2], stored))

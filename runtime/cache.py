@@ -18,12 +18,12 @@ from .files import Stamp, remove_abandoned, written_whole
 
 logger = logging.getLogger(__name__)
 
-LIVE_SUFFIX = ".live"  # of an engine that an Accelerate node built
+LIVE_SUFFIX = ".live"  # of an engine that AnvilAccelerateVAE built
 # Only files that are named as the pack names them are ever deleted, in case the folder holds something of the user's.
 _OWN_NAME = re.compile(
     r"""[0-9a-f]{20}\.(graph|plan|kernels|timings|checked)
-    | (vae|[0-9a-f]{20})-[0-9a-f]{20}\.live
-    | .+_[\d-]+x[\d-]+_[0-9a-f]{8}(_\d+)?\.live  # an FP8 engine""",
+    | (vae|[0-9a-f]{20})-[0-9a-f]{20}\.live  # a VAE's, or an earlier release's model
+    | .+_[\d-]+x[\d-]+_[0-9a-f]{8}(_\d+)?\.live  # an earlier release's FP8 engine""",
     re.VERBOSE,
 )
 _CHECK_BYTES = 4

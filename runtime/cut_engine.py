@@ -105,9 +105,7 @@ class CutEngine(Engine):
                 if LISTING in piece:
                     self._pieces[index] = TorchPiece(piece, self.device)
                 else:
-                    idle = index < len(self._program.tuned)
-                    self._pieces[index] = self._engines[index] = backend.load(piece, key, idle=idle)
-            self._tuned_shapes = {twin: self._pieces[twin].input_shapes() for twin in self._program.tuned}
+                    self._pieces[index] = self._engines[index] = backend.load(piece, key)
         except BaseException:
             self.close()
             raise
@@ -300,20 +298,13 @@ class CutEngine(Engine):
             return [self._multiply(step, values, space.arena)]
         named = {input_name(at): value for at, value in enumerate(values) if input_name(at) in self._taken[step.piece]}
         staged = {name: self._staged(value, space.arena) for name, value in named.items()}
-        results = self._piece_for(step, staged).run_within(staged, space.arena)
+        results = self._pieces[step.piece].run_within(staged, space.arena)
         if results.keys() != set(map(output_name, range(len(step.outputs)))):
             raise BackendError(f"A piece of the engine gives {list(results)!r:.200}, which is not its plan. {REEXPORT}")
         if step.piece not in self._engines:
             largest = max(each.nbytes for each in (*staged.values(), *results.values()))
             space.allocated_bytes = max(space.allocated_bytes, _VALUES_AT_ONCE * largest)
         return [results[output_name(at)] for at in range(len(step.outputs))]
-
-    def _piece_for(self, step: RunPiece, inputs: Mapping[str, torch.Tensor]) -> Engine | TorchPiece:
-        if self._program.tuned:
-            twin = self._program.tuned[step.piece]
-            if all(inputs[name].shape == shape.opt for name, shape in self._tuned_shapes[twin].items()):
-                return self._pieces[twin]
-        return self._pieces[step.piece]
 
     def _multiply(self, step: Multiply, values: list[Any], arena: Arena) -> torch.Tensor:
         shapes = [None if value is None else tuple(value.shape) for value in values]

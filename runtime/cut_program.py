@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -86,11 +85,10 @@ class Program(NamedTuple):
     inputs: list[str]  # weights too
     steps: list[Step]
     own_kernels: bool = False  # whether each piece keeps its kernels apart, as it may compile them in its own process
-    tuned: Sequence[int] = ()  # by a piece's number: that of its twin for the tuned size, if the pieces have twins
 
     @property
     def pieces(self) -> list[int]:
-        return sorted({*self.tuned, *self.uses})
+        return sorted(self.uses)
 
     @property
     def uses(self) -> Counter[int]:
@@ -120,12 +118,9 @@ class Program(NamedTuple):
                 known.update(_names(step.outputs))
             if len(steps[-1].outputs) != 1:
                 raise ValueError("its last step does not have one output")
-            tuned, run = data.get("tuned", []), {step.piece for step in steps if isinstance(step, RunPiece)}
-            if tuned != [] and (run != set(range(len(tuned))) or any(type(twin) is not int for twin in tuned)):
-                raise ValueError(f"{tuned!r:.200} is not a twin for each piece")
         except (TypeError, LookupError, RecursionError) as error:
             raise ValueError(f"its steps cannot be read ({error!r:.200})") from error
-        return cls(data["inputs"], steps, data.get("own_kernels") is True, tuned)
+        return cls(data["inputs"], steps, data.get("own_kernels") is True)
 
 
 def _step(data: Any) -> Step:

@@ -56,9 +56,6 @@ class Profile:
     def has_ranged_sides(self) -> bool:
         return not {"width", "height"}.isdisjoint(self.ranged_axes)
 
-    def covers(self, size: Size) -> bool:
-        return not self._axes_outside(size)
-
     def require(self, size: Size) -> None:
         outside = self._axes_outside(size)
         if not outside:

@@ -20,7 +20,7 @@ from .trt_library import RTX, RTX_MAGIC, other_rtx_version
 from .vae_file import HEADER_BYTES, VaeFile, VaeManifest, open_vae_file
 from .vae_layout import PLAN_SUFFIX
 
-_LORA = {"refit": "yes", "fixed": "no (exported with `lora` off)", "live": "yes"}
+_LORA = {"refit": "yes", "fixed": "no (exported with `lora` off)"}
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,6 @@ def summarize(path: Path, device: torch.device, cache: DiskCache) -> Summary:
         rows = {**_model_rows(manifest), **_build_rows(manifest), **_size_row(path.stat().st_size)}
     except OSError as error:
         raise unreadable(path, error) from error
-    if manifest.weight_mode == "live":
-        return Summary(rows, False, "It comes from AnvilAccelerate's cache and has no weights. Use AnvilExport.")
     reason = reason_against(manifest.built_with.backend, manifest.built_with, device, cache)
     return Summary(rows, not reason, reason)
 
