@@ -22,6 +22,7 @@ _OLDEST = {CLASSIC: (10, 15), RTX: (1, 4)}
 OLDEST_RTX_BUILDER = (1, 6)  # earlier ones compute some graphs wrongly, and only run what they have built
 RTX_MAGIC, _RTX_VERSION = b"vtrt", slice(24, 28)  # in a plan's header
 TURING, ADA, HOPPER = (7, 5), (8, 9), (9, 0)
+_ONLY_ITS_SHAPE = "is unused or used only at compile-time"  # said of an input that gives an engine a length
 _DIAGNOSES = {
     "VERSION_MISMATCH": "It was built with another version.",
     "UNSUPPORTED_CC": "It was built for another GPU.",
@@ -174,7 +175,7 @@ class Library:
                 if severity in (trt.ILogger.ERROR, trt.ILogger.INTERNAL_ERROR):
                     errors.append((threading.get_ident(), message))
                     logger.error("%s: %s", title, message)
-                elif severity == trt.ILogger.WARNING:
+                elif severity == trt.ILogger.WARNING and _ONLY_ITS_SHAPE not in message:
                     logger.warning("%s: %s", title, message)
 
         return Logger()

@@ -1,8 +1,10 @@
 """What AnvilAccelerate does: ComfyUI's own loop runs, and its blocks are compiled modules for each call."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ...arch.units import blocks_of
@@ -14,12 +16,14 @@ from ..obstacles import OUR_KEY
 from ..settings import FP8_PRECISION, PRECISIONS, backend_for, engine_dtype
 from .attention import fastest_exact_attention
 from .compiler import compiler_for
+from .cuda_graph import GraphedUNet
 from .fp8 import in_fp8
-from .report import Report
+from .report import ON_ENGINES, Report
 from .unit import Run, Unit, installed, stopped
 
 PYTORCH, ERROR = "pytorch", "error"
 ANY, EXACT = "any", "exact"
+_Sampling = tuple[Run, list[Unit], GraphedUNet | None]
 
 
 def accelerate(
@@ -62,7 +66,7 @@ class Accelerator:
     def __init__(self, backend: Backend, stops: bool, static: bool, node: str | None) -> None:
         self._backends, self._name = {backend.device: backend}, backend.built_with.backend
         self._stops, self._static, self._status = stops, static, Status(node)
-        self._runs: dict[Any, tuple[Run, list[Unit]]] = {}  # by model, as each GPU has a copy
+        self._runs: dict[Any, _Sampling] = {}  # by model, as each GPU has a copy
         self.report = Report(self._status, str(backend.built_with))  # of the latest sampler
 
     def __deepcopy__(self, memo: Any) -> "Accelerator":
@@ -73,43 +77,51 @@ class Accelerator:
         if patcher.load_device not in self._backends:  # a later node chose another GPU
             self._backends[patcher.load_device] = _backend_beside_weights(patcher, self._name)
         self.report = Report(self._status, str(self._backends[patcher.load_device].built_with))
-        self._runs.clear()
+        self._close_runs()
 
     def end_run(self, patcher: Any) -> None:
-        runs, self._runs = self._runs, {}
-        for run, _ in runs.values():
-            run.compiler.save_kernels()
-        if runs:
+        has_run = bool(self._runs)
+        self._close_runs()
+        if has_run:
             self.report.conclude()
+
+    def _close_runs(self) -> None:
+        while self._runs:
+            run, _, graph = self._runs.popitem()[1]
+            if graph is not None:
+                graph.close()
+            run.compiler.save_kernels()
 
     def apply_model(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         model, x = executor.class_obj, args[0] if args else kwargs["x"]
-        run, units = self._runs.get(model) or self._begin(model, x.device)
-        run.latent, work_before = x.shape, self.report.work_on_engines
+        run, units, graph = self._runs.get(model) or self._begin(model, x.device)
+        run.latent, work_before = x.shape, self.report.counts[ON_ENGINES]
         spare = _with_own_residuals(args, kwargs)
-        with fastest_exact_attention(x.device), installed(units):
+        with fastest_exact_attention(x.device), installed(units), graph.installed() if graph else nullcontext():
             output = executor(*args, **kwargs)
-        if self._stops and not self.report.work_on_engines:
+        if self._stops and not self.report.share:
             raise stopped(f"Nothing ran on engines. {self.report.reasons()}")
-        if self.report.work_on_engines > work_before and not output.isfinite().all() and x.isfinite().all():
+        if self.report.counts[ON_ENGINES] > work_before and not output.isfinite().all() and x.isfinite().all():
             reason = "The engines gave NaN or infinite values. Lower a LoRA's strength, or set `precision` to bf16."
             if self._stops:
                 raise stopped(reason)
-            self.report.work_on_engines = work_before
+            self.report.counts[ON_ENGINES] = work_before
             self.report.in_pytorch("a whole call", reason)
             output = executor(*spare[0], **spare[1])
         self.report.show_progress()
         return output
 
-    def _begin(self, model: Any, device: torch.device) -> tuple[Run, list[Unit]]:
+    def _begin(self, model: Any, device: torch.device) -> _Sampling:
         backend = self._backends.get(device) or next(iter(self._backends.values()))
         run = Run(compiler_for(backend, self._static, self._stops), self.report, self._stops)
         units = [Unit(block, run) for block in dict.fromkeys(blocks_of(model.diffusion_model))]
         if not units:
             self.report.in_pytorch(type(model.diffusion_model).__name__, "It has no repeated blocks.")
-        if model.current_patcher is not None:  # without a sampler, no cleanup will follow
-            self._runs[model] = run, units
-        return run, units
+        if model.current_patcher is None:  # without a sampler, no cleanup will follow
+            return run, units, None
+        is_unet = type(model.diffusion_model) is UNetModel and device.type == "cuda"
+        self._runs[model] = run, units, GraphedUNet(model, self.report) if is_unet else None
+        return self._runs[model]
 
 
 def _with_own_residuals(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -117,6 +129,8 @@ def _with_own_residuals(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
 
     def own(given: Any) -> Any:
         is_control = type(given) is dict and given.keys() & {"input", "middle", "output"}
-        return {name: list(each) if type(each) is list else each for name, each in given.items()} if is_control else given
+        return (
+            {name: list(each) if type(each) is list else each for name, each in given.items()} if is_control else given
+        )
 
     return list(map(own, args)), {name: own(each) for name, each in kwargs.items()}

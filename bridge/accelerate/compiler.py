@@ -113,7 +113,8 @@ class Compiler:
 
     def _try(self, match: Match, forms: tuple[Any, ...], trial: Trial) -> Choice:
         try:
-            return self._fastest(match, self._candidates(match, forms), trial)
+            with trial.apart():
+                return self._fastest(match, self._candidates(match, forms), trial)
         except Exception as error:
             reason = explained(error)
             # With more memory or other weights, it may well succeed.
@@ -165,7 +166,9 @@ class Compiler:
     def _timings_key(self, match: Match, candidates: dict[str, list[Node]]) -> str:
         trace = match.traced.trace
         found = [match.values[node.args[0].index] for node in trace.layers]
-        formats = [(type(each).__module__, vars(each).get("quant_format"), getattr(each.weight, "dtype", 0)) for each in found]
+        formats = [
+            (type(each).__module__, vars(each).get("quant_format"), getattr(each.weight, "dtype", 0)) for each in found
+        ]
         largest = max(math.prod(evaluated(node.outputs[0].shape, match.sizes)) for node in trace.nodes)
         graphs = {name: [each.key for each in _subgraphs(steps)] for name, steps in candidates.items()}
         return key_of(self.backend.built_with, torch.__version__, graphs, formats, largest.bit_length() // 2)

@@ -1,7 +1,9 @@
 """The traces of each class of module. They hold no weights, so they serve every checkpoint."""
 
+import inspect
 import threading
-from collections import OrderedDict
+import types
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -10,7 +12,7 @@ import torch
 
 from ...export.compile.trace import Trace, trace
 from ...runtime.compiled.graph import Node, Sizes
-from ...runtime.errors import PatchedError, UnsupportedError
+from ...runtime.errors import UnsupportedError
 
 T = TypeVar("T")
 _MOST_TRACES = 96  # a UNet has over a dozen kinds of residual block
@@ -48,35 +50,48 @@ class Kind:
         self._traces: list[Traced] = []
         self._variable: set[str] = set()
         self._constant: set[str] = set()  # numbers that change, but that the code cannot take as symbols
+        self._failures: dict[Any, Counter[str]] = defaultdict(Counter)  # by the types of the arguments
 
     def match(self, roots: list[Any], likeliest: Traced | None, before_tracing: Callable[[], None]) -> Match:
-        changed: list[set[str]] = []
+        changed: set[str] = set()
         for traced in [likeliest, *self._traces] if likeliest else self._traces:
             if (found := _match(traced, roots, changed)) is not None:
                 return found
+        _, args, kwargs, _ = roots
+        failures = self._failures[tuple(map(_outline, (*args, *kwargs.values())))]
+        # A block that fills a cache finds another state at each call, and each would cost a trace.
+        if repeated := [reason for reason, count in failures.items() if count > 1]:
+            raise UnsupportedError(repeated[0])
         if len(self._traces) >= _MOST_TRACES:
             raise UnsupportedError(f"What it reads has changed {_MOST_TRACES} times. Restart ComfyUI to try again.")
         before_tracing()
-        proved = min(changed, key=len, default=set()) - self._constant - self._variable
+        proved = changed - self._constant - self._variable
         with _tracing:
             made = trace(roots, self._device, self._variable | proved, self._static)
-            if proved and made.failure and not isinstance(made.failure, PatchedError):
+            if proved and type(made.failure) is UnsupportedError and str(made.failure) not in failures:
                 self._constant |= proved
                 made = trace(roots, self._device, self._variable, self._static)
-            else:
-                self._variable |= proved
+        self._variable |= proved - self._constant
+        if type(made.failure) is UnsupportedError:
+            failures[str(made.failure)] += 1
         self._traces.insert(0, Traced(made))
-        if (found := _match(self._traces[0], roots, [])) is None:
+        if (found := _match(self._traces[0], roots, set())) is None:
             raise UnsupportedError("What it reads changes as it runs.")
         return found
 
 
-def _match(traced: Traced, roots: list[Any], changed: list[set[str]]) -> Match | None:
+def _outline(argument: Any) -> Any:
+    if isinstance(argument, types.FunctionType):
+        return argument.__code__, *map(type, inspect.getclosurevars(argument).nonlocals.values())
+    return type(argument)
+
+
+def _match(traced: Traced, roots: list[Any], changed: set[str]) -> Match | None:
     symbols = traced.trace.symbols
     if (values := traced.trace.guards.passed_by(roots)) is None:
         return None
     numbers = symbols.numbers_in(values)
     if (sizes := recent(traced.sizes, numbers, lambda: symbols.sizes_for(numbers))) is None:
-        changed.append(symbols.changed(numbers))
+        changed.update(symbols.changed(numbers))
         return None
     return Match(traced, values, numbers, sizes)

@@ -1,11 +1,13 @@
 """Runs a unit both ways on the real inputs of one call, to compare the results and the times."""
 
+import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import comfy.model_prefetch
 import torch
 
 from ...export.compile import holes
@@ -30,14 +32,25 @@ class Trial:
         announce: Callable[[str], None],
     ) -> None:
         self._trace, self._forward, self._device, self.announce = trace, forward, device, announce
-        self._module, args, kwargs = values[:3]
+        self._module, *self._given = values[:3]
         self._written = [values[source.index] for source in trace.writes]
-        # A node's attention may count its calls, so these extra ones use ComfyUI's.
-        self._given = _without_override((args, kwargs))
         # Such layers round their rows, and a finer change would move too few values across a step to tell.
         self._is_quantized = any(holes.rounds_rows(values[node.args[0].index]) for node in trace.layers)
         self.title = type(self._module).__name__
         self.overflows = False
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        """These extra calls leave no mark. A node's attention may count its calls, so they use ComfyUI's."""
+        args, kwargs = self._given
+        tables = [each for each in (*args, *kwargs.values()) if type(each) is dict and holes.OVERRIDE in each]
+        with contextlib.ExitStack() as stack:
+            for options in tables:
+                stack.callback(options.__setitem__, holes.OVERRIDE, options[holes.OVERRIDE])
+                options[holes.OVERRIDE] = _own_attention
+            # Today's ComfyUI plans a block's allocations from those of the first one.
+            stack.enter_context(getattr(comfy.model_prefetch, "pause_malloc_graph", contextlib.nullcontext)())
+            yield
 
     def checked(self, program: Program) -> Program:
         expected, tolerances = self._reference
@@ -88,7 +101,9 @@ class Trial:
                     coarse = torch.bfloat16 if self._is_quantized else leaf.dtype
                     copies[id(leaf)] = (leaf * (1 - torch.finfo(coarse).eps / 3)).to(coarse).to(leaf.dtype)
                 elif any(leaf is each for each in self._written):
-                    copies[id(leaf)] = leaf.clone()
+                    copies[id(leaf)] = torch.empty_strided(
+                        leaf.shape, leaf.stride(), dtype=leaf.dtype, device=leaf.device
+                    ).copy_(leaf)
             return copies.get(id(leaf), leaf)
 
         args, kwargs = mapped(copied, self._given)
@@ -100,7 +115,7 @@ class Trial:
         if program is None:
             result = self._forward(*args, **kwargs)
         elif (values := self._trace.guards.passed_by([self._module, args, kwargs, []])) is None:
-            raise UnsupportedError("It reads which attention a node has chosen.")
+            raise UnsupportedError("What it reads changes as it runs.")
         else:
             result = run_program(program, values)
         found = leaves(mapped(lambda leaf: vars(leaf) if dataclasses.is_dataclass(leaf) else leaf, result))
@@ -118,13 +133,8 @@ def run_program(program: Program, values: list[Any]) -> Any:
         holes.release(values[3])
 
 
-def _without_override(given: Any) -> Any:
-    def plain(each: Any) -> Any:
-        is_options = type(each) is dict and holes.OVERRIDE in each
-        return {key: value for key, value in each.items() if key != holes.OVERRIDE} if is_options else each
-
-    args, kwargs = given
-    return tuple(map(plain, args)), {name: plain(each) for name, each in kwargs.items()}
+def _own_attention(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def _distance(actual: torch.Tensor, expected: torch.Tensor) -> float:

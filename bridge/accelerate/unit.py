@@ -14,7 +14,7 @@ from ...runtime.errors import AnvilError, UnsupportedError
 from ..feedback import check_cancel
 from .compiler import TOO_LITTLE_MEMORY, Choice, Compiler, explained
 from .kinds import Traced
-from .report import Report
+from .report import WORK, Report
 from .trial import Trial, run_program
 
 
@@ -41,7 +41,7 @@ class Unit:
         run, compiler = self._run, self._run.compiler
         check_cancel()
         if not self._is_part:
-            run.report.work += self._work
+            run.report.counts[WORK] += self._work
         try:
             kind = compiler.kind(self.module, run.latent)
             match = kind.match([self.module, args, kwargs, []], self._latest, self._announce_trace)

@@ -24,7 +24,7 @@ class OnnxGraph:
         self._axes: dict[Any, tuple[ir.Value, int]] = {}  # where each symbolic size can be read
         self._inputs: list[ir.Value] = []
         self.values: dict[Value, ir.Value] = {}
-        self.rulers: list[sympy.Symbol] = []  # sizes that no input has. Each gets one more input, of that length.
+        self.rulers: list[sympy.Expr] = []  # sizes that no input has. Each gets one more input, of that length.
         for value in inputs:
             stored = self._add_input(stored_shape(value), value.dtype)
             back = value.order and [value.order.index(axis) for axis in range(len(value.order))]
@@ -63,7 +63,12 @@ class OnnxGraph:
             result.shape = ir.Shape([side if isinstance(side, int) else None for side in stored_shape(value)])
         tape = self._tape
         graph = ir.Graph(
-            self._inputs, results, nodes=tape.nodes, initializers=tape.initializers, opset_imports={"": _OPSET}, name="g"
+            self._inputs,
+            results,
+            nodes=tape.nodes,
+            initializers=tape.initializers,
+            opset_imports={"": _OPSET},
+            name="g",
         )
         return bytes(ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString())
 
@@ -81,8 +86,10 @@ class OnnxGraph:
         if isinstance(size, int | sympy.Integer):
             return self.constant([int(size)])
         if size not in self._axes and isinstance(size, sympy.Symbol):
-            self.rulers.append(size)
-            self._add_input([size], torch.float32)
+            if size + 1 not in self._axes:  # as a length cannot be 0
+                self.rulers.append(size + 1)
+                self._add_input([size + 1], torch.float32)
+            return self.op("Sub", self._size(size + 1), self.constant([1]))
         if size in self._axes:
             value, axis = self._axes[size]
             return self.op("Gather", self.op("Shape", value), self.constant([axis]))

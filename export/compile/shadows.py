@@ -1,5 +1,6 @@
 """Stand-ins for a module and its arguments during a trace. They turn whatever is read into a guard."""
 
+import dis
 import functools
 import inspect
 import operator
@@ -76,12 +77,29 @@ class Watcher(ABC):
             return self.attention(source)
         if kind in (types.FunctionType, types.BuiltinFunctionType) and guards.expect(source, "code", _code_of):
             self.reach(value)
-            return value
+            return self._with_watched_cells(source, value) if origin(value).startswith("comfy.ldm.") else value
         if kind is torch.nn.Module or origin(kind).startswith("comfy.ldm."):
             shadow = object.__new__(_shadow_class(type(value)))
             object.__setattr__(shadow, "_shadowing", (self, source))
             return shadow
         return Unread(self, source)
+
+    def _with_watched_cells(self, source: Source, function: Any) -> Any:
+        """A network may hand its blocks a new closure at each call."""
+        if any(
+            each.opname == "STORE_DEREF" and each.argval in function.__code__.co_freevars
+            for each in dis.get_instructions(function)
+        ):
+            raise UnsupportedError(f"{function.__qualname__} keeps a value from one call to the next.")
+        cells = (
+            self.guards.read(source, f".{name}", lambda each, index=index: each.__closure__[index].cell_contents)  # type: ignore[misc]
+            for index, name in enumerate(function.__code__.co_freevars)
+        )
+        defaults = self.watch(self.guards.read(source, ".defaults", operator.attrgetter("__defaults__")))
+        closure = tuple(types.CellType(self.watch(cell)) for cell in cells)
+        watched = types.FunctionType(function.__code__, function.__globals__, None, defaults, closure)
+        watched.__kwdefaults__ = function.__kwdefaults__
+        return watched
 
     def _item(self, source: Source, key: Any) -> Source:
         return self.guards.read(source, f"[{key!r}]", operator.itemgetter(key))
@@ -175,9 +193,8 @@ class ShadowDict(MutableMapping[Any, Any]):
             parts = range(guards.expect(source, "length", len))
             return tuple(Unread(watcher, watcher._item(source, index), is_place=True) for index in parts)
         # A loop that copies all of the options has not read them.
-        if key is self._in_passing and guards.expect(source, "kind", _kind_of) not in (dict, type(None)):
-            if not isinstance(value, torch.nn.Module):
-                return Unread(watcher, source)
+        if key is self._in_passing and not guards.expect(source, "is looked into", _is_looked_into):
+            return Unread(watcher, source)
         return watcher.watch(source)
 
     def __iter__(self) -> Iterator[Any]:
@@ -195,7 +212,7 @@ class ShadowDict(MutableMapping[Any, Any]):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if self.added is None:
-            raise UnsupportedError(f"It keeps {key!r} from one call to the next.")
+            raise UnsupportedError("It stores something in a cache or in its options.")
         self.added[key] = value
 
     def __delitem__(self, key: Any) -> NoReturn:
@@ -276,10 +293,14 @@ _is_native = functools.lru_cache(maxsize=1024)(is_native)
 
 
 def _code_of(function: Any) -> Any:
-    """Each block may have its own copy of a lambda. None for a node's function, and for one that holds values."""
-    if not is_native(function) or getattr(function, "__closure__", None):
-        return function if origin(function).startswith("torch") else None
-    return getattr(function, "__code__", function)
+    """Each block may have its own copy of a network's lambda. None for a node's function."""
+    if not is_native(function):
+        return None
+    return function.__code__ if origin(function).startswith("comfy.ldm.") else function
+
+
+def _is_looked_into(option: Any) -> bool:
+    return option is None or isinstance(option, dict)
 
 
 def _is_hooked(module: torch.nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import sympy
@@ -15,6 +15,7 @@ from .guards import Guards
 
 _LARGEST_TENSOR = 2**31 - 1  # TensorRT's, in items
 _DOUBLINGS = 4
+_FEW = 16  # up to here, a number is likelier a batch or an index than a count of tokens
 
 
 class Symbols:
@@ -32,15 +33,17 @@ class Symbols:
         self._indices.append(source.index)
         # A 2 after the batch axis is one of RoPE's pairs, until it proves otherwise.
         sides = enumerate(self._guards.values[source.index])
-        return [self._add(f"{source.path}[{n}]", side, not self._static and (side > 2 or not n)) for n, side in sides]
+        return [self._side(f"{source.path}[{n}]", side, not self._static and (side > 2 or not n)) for n, side in sides]
 
     def integer(self, source: Source) -> Any:
         self._indices.append(source.index)
         value = self._guards.values[source.index]
+        if source.path not in self._variable or value < 0:
+            return self._numbers.setdefault(source.path, value)
         # The end of one range of tokens is the start of the next, or the length of a tensor.
-        equal = next((each for each in self._made if each.node.hint == value), None)
-        if equal is None or source.path not in self._variable:
-            return self._add(source.path, value, False)
+        equal = next((each for each in self._made if each.node.hint == value > _FEW), None)
+        if equal is None:
+            return self._symbol(source.path, value, self.environment.create_unspecified_symbol, 0)
         self._numbers[source.path] = equal.node._expr
         return equal
 
@@ -51,13 +54,15 @@ class Symbols:
         self._indices.append(source.index)
         return float(self._numbers.setdefault(source.path, self._guards.values[source.index]))
 
-    def _add(self, path: str, value: int, is_variable: bool) -> Any:
-        self._numbers[path] = value
-        if value < 2 or not (is_variable or path in self._variable):
-            return value
-        name = ConstantSource(f"size{len(self._made)}")
-        self._numbers[path] = self.environment.create_symbol(value, name, DimDynamic.DYNAMIC)
-        self._made.append(self.environment.create_symintnode(self._numbers[path], hint=value))
+    def _side(self, path: str, value: int, is_variable: bool) -> Any:
+        if value < 2 or not (is_variable or path in self._variable):  # PyTorch's rules differ for sides of 0 and 1
+            return self._numbers.setdefault(path, value)
+        return self._symbol(path, value, self.environment.create_symbol, 2)
+
+    def _symbol(self, path: str, value: int, create: Callable[..., sympy.Symbol], least: int) -> Any:
+        symbol = self._numbers[path] = create(value, ConstantSource(f"size{len(self._made)}"), DimDynamic.DYNAMIC)
+        self._conditions.append(sympy.Ge(symbol, least, evaluate=False))
+        self._made.append(self.environment.create_symintnode(symbol, hint=value))
         return self._made[-1]
 
     def expression(self, leaf: Any) -> Any:
@@ -69,9 +74,8 @@ class Symbols:
     def close(self) -> None:
         environment, symbols = self.environment, {each.node._expr: each.node.expr for each in self._made}
         self._derived = {symbol: final for symbol, final in symbols.items() if symbol != final}
-        self._conditions = list({guard.expr: None for guard in environment.guards})
+        self._conditions += list({guard.expr: None for guard in environment.guards})
         self._conditions += [sympy.Eq(*pair, evaluate=False) for pair in self._derived.items()]
-        self._conditions += [sympy.Ge(symbol, 2, evaluate=False) for symbol in symbols]
         self.environment, self._made = None, []
 
     def numbers_in(self, values: list[Any]) -> tuple[Any, ...]:
@@ -81,7 +85,9 @@ class Symbols:
         """None if the graph does not hold for them."""
         sizes: dict[sympy.Symbol, sympy.Integer] = {}
         for traced, number in zip(self._numbers.values(), leaves(numbers), strict=True):
-            if (sizes.setdefault(traced, sympy.Integer(number)) if isinstance(traced, sympy.Symbol) else traced) != number:
+            if (
+                sizes.setdefault(traced, sympy.Integer(number)) if isinstance(traced, sympy.Symbol) else traced
+            ) != number:
                 return None
         return sizes if self._hold(sizes) else None
 
@@ -108,10 +114,10 @@ class Symbols:
 
         low = high = sizes
         for symbol in free:
-            low = moved(low, symbol, [2**power for power in range(1, int(sizes[symbol]).bit_length())])
+            low = moved(low, symbol, [0, *(2**power for power in range(int(sizes[symbol]).bit_length()))])
         for symbol in reversed(free):
-            bits = (int(sizes[symbol]) - 1).bit_length()
-            high = moved(high, symbol, [2 ** max(bits + bits % 2, 10 if bits > 4 else 0), 2**bits])
+            bits = max(int(sizes[symbol]) - 1, 0).bit_length()
+            high = moved(high, symbol, [2 ** max(bits + bits % 2, 10 if sizes[symbol] > _FEW else 0), 2**bits])
         for symbol in free[::-1] * _DOUBLINGS:
             high = moved(high, symbol, [2 * high[symbol]])
         return low, high

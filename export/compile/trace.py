@@ -14,7 +14,7 @@ from typing import Any
 import comfy.ops
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -91,7 +91,9 @@ def _in_order(results: Any) -> list[Node]:
 
 def _explained(error: Exception) -> str:
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if f"{os.sep}ldm{os.sep}" in frame.filename]
-    where = f" at `{own[-1].line}` ({os.path.basename(own[-1].filename)}, line {own[-1].lineno})" if own else ""
+    where = f" ({os.path.basename(own[-1].filename)}, line {own[-1].lineno})" if own else ""
+    if isinstance(error, DataDependentOutputException | DynamicOutputShapeException):
+        return f"Its steps depend on its inputs' values{where}."
     return f"It cannot be traced{where}: {type(error).__name__} {str(error).partition(chr(10))[0][:120]}"
 
 

@@ -95,7 +95,9 @@ def _part(axis: int, start: Any, length: Any, step: int, shape: tuple[Any, ...])
     def write(whole: Value, value: Value) -> Value:
         value = reshape(value, _with(whole.shape, axis, length))
         end = start + length
-        return _joined([_narrow(whole, axis, 0, start), value, _narrow(whole, axis, end, whole.shape[axis] - end)], axis)
+        return _joined(
+            [_narrow(whole, axis, 0, start), value, _narrow(whole, axis, end, whole.shape[axis] - end)], axis
+        )
 
     if step == 1:
         return View(lambda value: reshape(_narrow(value, axis, start, length), shape), write)

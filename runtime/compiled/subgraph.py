@@ -27,7 +27,12 @@ class Subgraph:
         self._engines: list[tuple[Ranges, Engine]] = []
 
     def launcher(
-        self, backend: Backend, cache: DiskCache, ends: Callable[[], Sequence[Sizes]], sizes: Sizes, progress: OnProgress
+        self,
+        backend: Backend,
+        cache: DiskCache,
+        ends: Callable[[], Sequence[Sizes]],
+        sizes: Sizes,
+        progress: OnProgress,
     ) -> Launcher:
         """`ends` gives the least and the largest sizes that a new engine should take."""
         shapes = self._shapes(sizes)

@@ -1,0 +1,165 @@
+"""Replays a UNet's whole call as one CUDA graph, where the GPU would otherwise wait for the host."""
+
+import contextlib
+import inspect
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ...export.compile import holes
+from ...export.functions import is_native, reached_by
+from ...runtime.compiled.graph import leaves, mapped
+from ...runtime.cuda_graphs import captured, free_graph_memory, may_allocate_in_capture
+from .compiler import explained
+from .pages import Pages
+from .report import Report
+from .unit import Unit
+
+logger = logging.getLogger(__name__)
+
+_WAITING = 0.85  # the host's share of a call, above which the GPU has waited for it
+_TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+
+
+class GraphedUNet:
+    """A sampler's first call prepares the engines, its second is timed, and its third is recorded.
+
+    A replay runs no Python, so any call that differs from those, or that has a patch, ends it for that sampler.
+    """
+
+    def __init__(self, model: Any, report: Report) -> None:
+        self._model, self._network, self._report = model, model.diffusion_model, report
+        self._calls, self._is_over = 0, False
+        self._layout: Any = None
+        self._state: _State | None = None
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._inputs: list[torch.Tensor] = []
+        self._output: Any = None
+        self._counted: Counter[str] = Counter()
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        own = vars(self._network)
+        is_free = own.setdefault("_forward", self) is self
+        try:
+            yield
+        finally:
+            if is_free:
+                del own["_forward"]
+
+    def close(self) -> None:
+        self._is_over, state, self._state = True, self._state, None
+        if state is not None:
+            state.pages.close()
+        if self._graph is not None:
+            device = self._inputs[0].device
+            torch.cuda.synchronize(device)
+            self._graph, self._inputs, self._output = None, [], None
+            free_graph_memory(device)
+
+    def __call__(self, x: Any, timesteps: Any, context: Any, y: Any, control: Any, options: Any, **extras: Any) -> Any:
+        def run(given: Any) -> Any:
+            return type(self._network)._forward(self._network, *given[0], control, options, **given[1])
+
+        given, self._calls = ((x, timesteps, context, y), extras), self._calls + 1
+        layout = mapped(lambda leaf: (leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf, given)
+        is_patched = (
+            control or holes.OVERRIDE in options or any(options.get(key) for key in ("patches", "patches_replace"))
+        )
+        if is_patched or (self._calls > 1 and layout != self._layout):
+            self.close()
+        self._layout = layout
+        if self._is_over or self._calls == 1:
+            return run(given)
+        if self._calls == 2:
+            return self._timed(run, given)
+        try:
+            if self._state is not None and self._state.holds() and self._state.pages.pin():
+                return self._replayed(run, given)
+        except Exception as error:
+            logger.info("TensorRT Anvil: going on without a CUDA graph. %s", explained(error))
+        finally:
+            if self._state is not None:
+                self._state.pages.unpin()
+        self.close()
+        return run(given)
+
+    def _timed(self, run: Any, given: Any) -> Any:
+        x = given[0][0]
+        torch.cuda.synchronize(x.device)
+        start, output = time.perf_counter(), run(given)
+        queued = time.perf_counter() - start
+        torch.cuda.synchronize(x.device)
+        has_waited = queued > _WAITING * (time.perf_counter() - start)
+        if has_waited and may_allocate_in_capture(self._model.memory_required(x.shape), x.device):
+            self._state = _State.of(self._network, x.device)
+        return output
+
+    def _replayed(self, run: Any, given: Any) -> torch.Tensor:
+        if self._graph is None:
+            own, before = (
+                mapped(lambda leaf: leaf.clone() if torch.is_tensor(leaf) else leaf, given),
+                self._report.counts.copy(),
+            )
+            self._inputs = list(filter(torch.is_tensor, leaves(own)))
+            self._graph = captured(lambda: setattr(self, "_output", run(own)), torch.cuda.Stream(), allocates=True)
+            self._counted = self._report.counts - before
+        else:
+            self._report.counts.update(self._counted)
+        for buffer, tensor in zip(self._inputs, filter(torch.is_tensor, leaves(given)), strict=True):
+            buffer.copy_(tensor)
+        self._graph.replay()
+        output: torch.Tensor = self._output.clone()
+        return output
+
+
+class _State:
+    """All that a UNet's Python depends on, in lists that compare quickly."""
+
+    def __init__(self, modules: list[torch.nn.Module], namespaces: list[Any]) -> None:
+        owns = list(map(vars, modules))
+        self._tables = [*owns, *(own[name] for own in owns for name in _TABLES), *namespaces]
+        self._copies = list(map(dict, self._tables))
+        self._functions = [own[name] for own in owns for name in ("weight_function", "bias_function") if name in own]
+        self._weights = [each for own in owns for each in own["_parameters"].values() if each is not None]
+        self._addresses = list(map(torch.Tensor.data_ptr, self._weights))
+        self.pages = Pages(own["_v"] for own in owns if "_v" in own)
+
+    @classmethod
+    def of(cls, network: torch.nn.Module, device: torch.device) -> "_State | None":
+        """None unless only ComfyUI's own code runs, on weights that stay in VRAM."""
+        modules, seen = list(network.modules()), set[Any]()
+        classes = {base for module in modules for base in type(module).__mro__ if base.__module__.startswith("comfy")}
+        methods = [each for base in classes for each in vars(base).values() if inspect.isfunction(each)]
+        bindings = [binding for method in methods for binding in reached_by(method, seen)]
+        if not all(map(is_native, methods)) or any(binding.is_replaced for binding in bindings):
+            return None
+        if not all(_is_plain(module, device) for module in modules):
+            return None
+        namespaces = {id(each.namespace): each.namespace for each in bindings if str(each).startswith("comfy.ldm")}
+        return cls(modules, [*namespaces.values(), *map(vars, classes)])
+
+    def holds(self) -> bool:
+        try:
+            is_same = self._tables == self._copies
+        except RuntimeError:  # two tensors were compared
+            return False
+        return (
+            is_same and not any(self._functions) and list(map(torch.Tensor.data_ptr, self._weights)) == self._addresses
+        )
+
+
+def _is_plain(module: torch.nn.Module, device: torch.device) -> bool:
+    own = vars(module)
+    methods = (
+        getattr(each, "own_forward", each) for each in own.values() if isinstance(each, Unit) or inspect.isroutine(each)
+    )
+    if not (is_native(module) and all(map(is_native, methods))) or module._forward_hooks or module._forward_pre_hooks:
+        return False
+    if "_v" in own:
+        return own["_v_signature"] is not None
+    return all(each is None or each.device == device for each in module._parameters.values())
