@@ -25,7 +25,7 @@ class Picture(NamedTuple):
     frames: int
     batch: int
     has_control: bool
-    has_pag: bool  # its extra pass runs in PyTorch, between the engine's calls
+    has_pag: bool  # the attention that it patches runs in PyTorch
 
     def __str__(self) -> str:
         frames, batch = f"f{self.frames}" * (self.frames > 1), f":{self.batch}" * (self.batch > 1)
@@ -66,8 +66,6 @@ def main(arguments: list[str]) -> int:
             save(weights, bench.base / "models" / "controlnet" / _CONTROLNET)
         models = [graphs.model(each, bench.checkpoint.name, "", Settings()) for each in (PYTORCH, ACCELERATE)]
         models[1]["model"]["inputs"]["shapes"] = options.shapes
-        if any(picture.has_pag for picture in options.pictures):
-            models[1]["model"]["inputs"]["on_unsupported"] = "pytorch"
         expected, actual = (list(_readings(bench, model, options.pictures)) for model in models)
     print(f"Picture; for ComfyUI, then the engine: peak VRAM of two samplers, time of {_TIMED_STEPS} steps; error")
     for picture, plain, fast in zip(options.pictures, expected, actual, strict=True):
@@ -98,8 +96,8 @@ def _readings(bench: Workbench, model: Prompt, pictures: Sequence[Picture]) -> I
 
 
 def _require_engine(picture: Picture, said: str) -> None:
-    if said.startswith("0 calls") or f" and {_STEPS * picture.has_pag} in PyTorch" not in said:
-        raise SystemExit(f"The engine missed calls of {picture}, so its figures would be PyTorch's: {said}")
+    if not re.match(r"\d+% " if picture.has_pag else "100% ", said):
+        raise SystemExit(f"The engines missed blocks of {picture}, so its figures would be partly PyTorch's: {said}")
 
 
 def _sampling(picture: Picture, seed: int, steps: int = _STEPS, control_ends: float = 0.6) -> Prompt:

@@ -9,21 +9,19 @@ import torch
 
 from comfyui_tensorrt_anvil.arch import ARCHITECTURES, architecture_of
 from comfyui_tensorrt_anvil.benchmarks.random_weights import attention_and_feed_forward, random_lora, weight_shapes
-from comfyui_tensorrt_anvil.bridge import live_engines
 from comfyui_tensorrt_anvil.runtime.errors import OutOfProfileError, UnsupportedError
-from comfyui_tensorrt_anvil.runtime.profile import Size
 
 from support import (
     accelerate,
     assert_differs,
     assert_same_picture,
-    calls,
     engine,
     export,
     load,
     prompt,
     run_node,
     sample,
+    share,
 )
 from support.adapters import lora_file, with_lora
 from support.controls import Residuals, controlled
@@ -56,7 +54,7 @@ def test_accelerate(case, backend):
     model = with_lora(load(case.kind), lora_on(case.kind))
     fast = accelerate(model, backend, on_unsupported="error")
     assert_same_picture(fast, model, **case.inputs(model))
-    assert calls(fast)[0] >= 3
+    assert share(fast) == 1
 
 
 def test_the_table_covers_the_registry_and_is_the_one_in_the_docs(comfyui):
@@ -94,12 +92,12 @@ def test_sd3_takes_controlnet_residuals_on_some_steps(route, backend):
 
 
 @pytest.mark.full_on_gpu
-def test_skip_layer_guidance_falls_back_for_its_extra_pass_only(backend):
+def test_skip_layer_guidance_costs_the_engines_nothing(backend):
     settings = {"layers": "0", "scale": 5.0, "start_percent": 0.0, "end_percent": 1.0}
     model = run_node("SkipLayerGuidanceSD3", model=load("sd35_medium"), **settings)
     fast = accelerate(model, backend)
     assert_differs(assert_same_picture(fast, model), sample(load("sd35_medium")))
-    assert calls(fast) == (3, 3)
+    assert share(fast) == 1
 
 
 @pytest.mark.full_on_gpu
@@ -110,14 +108,17 @@ def test_svd_names_the_clip_length_it_was_built_for(backend):
 
 
 @pytest.mark.full
-def test_wans_two_experts_share_one_live_engine_at_any_length(backend):
-    live_engines.unload_live_engines()
+def test_wans_two_experts_share_their_engines_at_any_length(backend, empty_cache, log):
     for seed, frames in ((0, 3), (1, 1)):
         expert = load("wan22_i2v", seed)
-        inputs = wan_clip()(expert)
+        fast, inputs = accelerate(expert, backend, on_unsupported="error"), wan_clip()(expert)
         inputs["latent"]["samples"] = inputs["latent"]["samples"][:, :, :frames]
-        assert_same_picture(accelerate(expert, backend, on_unsupported="error"), expert, **inputs)
-    assert len(live_engines._loaded) == 1
+        assert_same_picture(fast, expert, **inputs)
+        assert share(fast) == 1
+    # The first other length showed that it varies.
+    log.clear()
+    assert_same_picture(fast, expert, **wan_clip()(expert))
+    assert share(fast) == 1 and "Tracing" not in log.text and "Building" not in log.text
 
 
 @pytest.mark.full_on_gpu
@@ -142,53 +143,34 @@ def test_qwen_edits_image_tokens_fit_by_default(comfyui):
     assert_same_picture(engine(case.kind, "onnxruntime", **case.export), model, **still(1369 + 200)(model), steps=1)
 
 
-def test_a_slightly_longer_prompt_needs_no_new_engine_and_svd_xt_stays_within_tensorrts_largest_tensor(comfyui):
-    flux, svd = (architecture_of(model, model.diffusion_model) for model in (load("flux").model, load("svd").model))
-    assert live_engines.profile_for(flux, Size(1, 512, 512, 1380), "any").max.tokens == 2048
-    largest = live_engines.profile_for(svd, Size(2, 1024, 576, 1, frames=25), "any").max
-    assert largest.rows * largest.frames * largest.width * largest.height // 64 * 8 * 320 < 2**31
-
-
 @pytest.mark.full_on_gpu
-def test_a_network_with_no_declaration_is_tried_by_accelerate(backend, log):
+def test_a_network_with_no_declaration_is_accelerated_and_not_exported(backend):
     model = with_lora(load("pixart"), lora_on("pixart"))
     fast = accelerate(model, backend, on_unsupported="error")
     first = assert_same_picture(fast, model, **PIXART_SIZE)
     assert_differs(assert_same_picture(fast, model, **PIXART_SIZE, positive=prompt(model, 3)), first)
-    assert calls(fast) == (3, 0) and log.text.count("Building an engine") == 1
+    assert share(fast) == 1
     with pytest.raises(UnsupportedError, match=r"does not know the network .*PixArtMS.*AnvilAccelerate"):
         export(model, backend)
 
 
 def branches_on_values(x, options):
-    return x * 2 if x.mean() > 0 else x
+    return x * 2 if x.mean() > 0 else -x
 
 
 def reads_sigmas(x, options):
     return x * options["sigmas"][0] if "sigmas" in options else x
 
 
-def differs_when_traced(x, options):
-    return -x if torch.compiler.is_compiling() else x
-
-
-@pytest.mark.parametrize(
-    ("step", "message"),
-    [
-        (branches_on_values, r"PixArtMS could not be exported.*`return x \* 2 if x.mean\(\) > 0 else x`"),
-        (reads_sigmas, r"PixArtMS could not be exported.*reads the transformer option 'sigmas'"),
-        pytest.param(differs_when_traced, r"PixArtMS.*does not match PyTorch", marks=pytest.mark.full),
-    ],
-)
-def test_an_undeclared_network_that_an_engine_cannot_match_stays_in_pytorch(comfyui, step, message, log):
+@pytest.mark.parametrize("step", [branches_on_values, reads_sigmas])
+def test_what_no_graph_could_hold_costs_nothing_outside_the_blocks(comfyui, step):
     class Variant(comfy.ldm.pixart.pixartms.PixArtMS):
         def forward(self, x, timesteps, context, **kwargs):
             return super().forward(step(x, kwargs["transformer_options"]), timesteps, context, **kwargs)
 
-    Variant.__name__ = f"{step.__name__}_PixArtMS"
     model = load("pixart")
+    plain = sample(model, **PIXART_SIZE)
     model.model.diffusion_model.__class__ = Variant
     fast = accelerate(model, "onnxruntime")
-    sample(fast, **PIXART_SIZE)
-    assert calls(fast) == (0, 3) and log.text.count("Building an engine") == 1
-    assert re.search(message, log.text)
+    assert_differs(assert_same_picture(fast, model, **PIXART_SIZE), plain)
+    assert share(fast) == 1

@@ -17,7 +17,6 @@ import safetensors.torch
 import torch
 
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.bridge.live_engines import unload_live_engines
 from comfyui_tensorrt_anvil.export.verify import relative_error
 from comfyui_tensorrt_anvil.runtime import ort_backend
 from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
@@ -26,7 +25,18 @@ from comfyui_tensorrt_anvil.runtime.errors import AnvilError, BackendError, Bund
 from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
 from comfyui_tensorrt_anvil.runtime.summary import mismatch
 
-from support import TOLERANCE, accelerate, assert_same_picture, calls, engine, export, files_under, load, unique
+from support import (
+    TOLERANCE,
+    accelerate,
+    assert_same_picture,
+    engine,
+    export,
+    files_under,
+    load,
+    restart,
+    share,
+    unique,
+)
 from support.limits import disk_full_after, linux_only, posix_only, ram_left, read_only
 from support.raw_bundles import content_of, parts_of, with_changes
 from support.tiny import (
@@ -238,24 +248,23 @@ def test_accelerate_with_a_cache_that_is_read_only_full_or_damaged(comfyui, empt
     fast = accelerate(tiny_model(), ORT, shapes="exact")
 
     def route():
-        comfy.model_management.unload_all_models()
-        unload_live_engines()
+        restart()
         log.clear()
         assert relative_error(latent_of(fast), stored_result("latent")) < TOLERANCE[torch.float32]
-        return calls(fast)
+        return share(fast)
 
     empty_cache.mkdir()
     with read_only(empty_cache):
-        assert route() == (0, 2) and "Permission denied" in log.text and "ANVIL_CACHE_DIR" in log.text
-    with disk_full_after(20_000):
-        assert route() == (0, 2) and "Free some space" in log.text
+        assert route() == 1 and re.search("could not cache.*Permission denied", log.text)
+    with disk_full_after(20):
+        assert route() == 1 and "could not cache" in log.text
     assert {path.suffix for path in empty_cache.iterdir()} <= {".lock"}
-    assert route() == (2, 0)
+    assert route() == 1
     with read_only(empty_cache):
-        assert route() == (2, 0) and "Building" not in log.text
+        assert route() == 1 and "Building" not in log.text
     for entry in folders.cache().entries():
         entry.path.write_bytes(entry.path.read_bytes()[: entry.size // 2])
-    assert route() == (2, 0) and "Building" in log.text and ".graph is damaged" in log.text
+    assert route() == 1 and "Building" in log.text and ".plan is damaged" in log.text
 
 
 @posix_only

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -161,10 +162,12 @@ def test_the_host_probe_separates_the_engine_and_refuses_pytorch(backend, route)
     from comfyui_tensorrt_anvil.benchmarks.contest.probes import TimeHost
 
     model = load("sd15")
-    readings = probed(TimeHost, engine("sd15", backend) if route == "load" else accelerate(model, backend))["ui"]
+    fast = engine("sd15", backend) if route == "load" else accelerate(model, backend, on_unsupported="error")
+    readings = probed(TimeHost, fast)["ui"]
     assert all(0 < part < whole for part, whole in zip(readings["engine_seconds"], readings["seconds"], strict=True))
     if model.load_device.type == "cuda":
-        assert (readings["synchronisations"], readings["waits"]) == ([1], [1])  # to see that the result is finite
+        # To see that the result is finite. Accelerate does that after its engines have returned.
+        assert (readings["synchronisations"], readings["waits"]) == ([1], [int(route == "load")])
     with pytest.raises(RuntimeError, match="No engine ran"):
         probed(TimeHost, model)
 
@@ -300,7 +303,8 @@ def test_the_benchmark_of_sizes_compares_each_picture_and_its_controlnet_and_pag
     files = sorted((tmp_path / "output").rglob("*.latent"))[-14::5]  # the second of five samplers each
     plain, controlled, _ = (safetensors.torch.load_file(file)["latent_tensor"] for file in files)
     assert_differs(plain, controlled)
-    assert (tmp_path / "server.log").read_text(encoding="utf-8").count("and 4 in PyTorch") == 2
+    shares = re.findall(r"(\d+)% of the blocks' work", (tmp_path / "server.log").read_text(encoding="utf-8"))
+    assert [each == "100" for each in shares] == [True] * 10 + [False] * 5
 
 
 @pytest.mark.full

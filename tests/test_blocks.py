@@ -9,16 +9,15 @@ from comfyui_tensorrt_anvil.arch import architecture_of
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_weight
 from comfyui_tensorrt_anvil.benchmarks.stand_ins.models import MODELS
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.bridge.live_engines import ANY, profile_for
+from comfyui_tensorrt_anvil.bridge.exporting import ExportSettings
 from comfyui_tensorrt_anvil.export import tracing
-from comfyui_tensorrt_anvil.export.build import LIVE, build_checked
+from comfyui_tensorrt_anvil.export.build import REFIT, build_checked
 from comfyui_tensorrt_anvil.export.graph import GraphSpec
 from comfyui_tensorrt_anvil.export.twin import META, PlainOps, make_twin, weights_of
 from comfyui_tensorrt_anvil.runtime.backends import open_backend
-from comfyui_tensorrt_anvil.runtime.profile import Size
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
-from support import SIDE
+from support import RANGED, SIDE
 
 # The narrow models of the other architectures repeat their blocks already.
 DEEPER = {
@@ -42,8 +41,10 @@ def test_a_deeper_network_is_traced_by_kind_and_matches_pytorch(kind, backend, m
     dtype = opened.compute_dtype(config.supported_inference_dtypes[0])
     architecture = architecture_of(model, model.diffusion_model)
     twin = make_twin(type(model.diffusion_model), config.unet_config, dtype)
-    size = Size(1, SIDE, SIDE, architecture.usual_tokens, frames=3 if architecture.is_video else 1)
-    spec = GraphSpec(architecture, twin, dtype, profile_for(architecture, size, ANY), weights_of(twin))
+    ranges = {name: end for name, end in RANGED.items() if name != "controlnet"}
+    ranges |= {"frames": 3, "max_batch_size": 1} if architecture.is_video else {}
+    profile = ExportSettings("", SIDE, SIDE, 1, **ranges).profile(architecture)
+    spec = GraphSpec(architecture, twin, dtype, profile, weights_of(twin))
     weights = {name: random_weight(name, each.shape, 0).to(each.dtype) for name, each in spec.weights.items()}
     inlined, with_blocks = [], tracing.with_blocks
     monkeypatch.setattr(
@@ -51,7 +52,7 @@ def test_a_deeper_network_is_traced_by_kind_and_matches_pytorch(kind, backend, m
     )
 
     with torch.inference_mode():
-        built = build_checked(spec, weights, LIVE, opened, device, folders.cache(), ignore_progress)
+        built = build_checked(spec, weights, REFIT, opened, device, folders.cache(), ignore_progress)
     assert len(inlined) == kinds and built.facts["graph"]["exporter"] == "dynamo"
     assert built.facts["error"] < (1e-4 if dtype == torch.float32 else 0.03)
     assert not any("forward" in vars(module) for module in twin.modules())

@@ -100,12 +100,12 @@ def panel_rows(editor):
     return dict(zip(labels, values, strict=True))
 
 
-def accelerated(model="fast", **settings):
+def accelerated(model="fast"):
     return {
         "loader": prompts.unet_loader(checkpoint("sd15").name),
         # No other test builds for this one size, so the first run here has to.
-        "fast": node("AnvilAccelerate", model=("loader", 0), shapes="exact", **settings),
-        "patched": node("FreeU_V2", model=("fast", 0)),
+        "fast": node("AnvilAccelerate", model=("loader", 0), shapes="exact"),
+        "patched": node("PerturbedAttentionGuidance", model=("fast", 0)),
         **prompts.sampling(model, 64, 192, steps=3),
     }
 
@@ -265,13 +265,10 @@ def test_a_message_stays_text_in_the_front_ends_own_box(editor, nodes_2):
 
 
 def test_accelerate_says_what_it_is_doing(editor):
-    said = said_until(editor, accelerated(), r"^3 calls ran on ONNX Runtime.* and 0 in PyTorch\.$")
-    assert re.search(r"Building an engine.*64x192.*\nRunning on the engine, with ONNX Runtime", said)
-    said = said_until(editor, accelerated("patched"), r"^0 calls ran on .* and 3 in PyTorch\..*FreeU_V2")
-    assert re.search(r"Running in PyTorch\. The engine does not contain .*FreeU_V2", said) and "Building" not in said
-    said_until(
-        editor, accelerated("patched", on_unsupported="error"), r"Stopped\. The engine does not contain .*FreeU_V2"
-    )
+    said = said_until(editor, accelerated(), r"^100% of the blocks' work ran on engines.* with ONNX Runtime")
+    assert re.search(r"(?s)Tracing .*\nBuilding engines, once.*\nRunning on engines, with ONNX Runtime", said)
+    said = said_until(editor, accelerated("patched"), r"^\d\d% of the blocks' work ran on engines.* In PyTorch: \w+")
+    assert re.search(r"Running on engines.* In PyTorch: \w+", said)
 
 
 def test_the_vae_loader_describes_each_half_and_says_why_pytorch_ran(editor):

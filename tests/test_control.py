@@ -6,10 +6,19 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.arch import dispatch
-from comfyui_tensorrt_anvil.bridge import live_engines
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
-from support import RANGED, accelerate, assert_differs, assert_matches, assert_same_picture, calls, engine, load, sample
+from support import (
+    RANGED,
+    accelerate,
+    assert_differs,
+    assert_matches,
+    assert_same_picture,
+    engine,
+    load,
+    sample,
+    share,
+)
 from support.adapters import lora_file, with_lora
 from support.controls import Residuals, controlled, controlnet_for, sd35_controlnet_for, t2i_adapter_for
 
@@ -31,6 +40,7 @@ def test_a_controlnet_for_all_or_some_of_the_steps(kind, speed_up):
     late = assert_same_picture(fast, model, **controlled(model, control, start=0.2))
     assert_differs(always, late)
     assert_differs(late, plain)
+    assert not fast.get_attachment("anvil") or share(fast) == 1
 
 
 @pytest.mark.parametrize("layer", ["x_embedder.proj", "y_embedder.mlp.2"])
@@ -70,18 +80,18 @@ def test_partial_lists_at_an_odd_size_in_a_split_batch(kind, shapes, speed_up):
 
 
 @pytest.mark.full_on_gpu
-def test_steps_without_control_run_on_the_same_engine(backend):
+def test_a_controlnet_needs_no_other_engines(backend, empty_cache, log):
     model = load("flux")
-    fast = accelerate(model, backend)
-    live_engines.unload_live_engines()
-    sample(fast, **controlled(model, controlnet_for(model), start=0.5))
-    assert_same_picture(fast, model)
-    assert [live.manifest.control for live in live_engines._loaded.values()] == [True] and calls(fast) == (3, 0)
+    fast = accelerate(model, backend, on_unsupported="error")
+    sample(fast)
+    log.clear()
+    assert_same_picture(fast, model, **controlled(model, controlnet_for(model), start=0.5))
+    assert share(fast) == 1 and "Tracing" not in log.text and "Building" not in log.text
 
 
-def test_only_a_call_beside_a_controlnet_waits_for_freed_memory(speed_up, monkeypatch):
+def test_only_a_call_beside_a_controlnet_waits_for_freed_memory(backend, monkeypatch):
     model, waits = load("sd15"), []
-    fast = speed_up("sd15", model)
+    fast = engine("sd15", backend, **RANGED)
     monkeypatch.setattr(dispatch, "wait_for_freed_memory", waits.append)
     sample(fast, width=64, height=64, **controlled(model, controlnet_for(model)))
     assert len(waits) == 3
@@ -95,10 +105,10 @@ def test_an_engine_without_control_inputs_names_the_setting(backend):
         sample(engine("sd15", backend), **controlled(model, controlnet_for(model)))
 
 
-def test_a_residual_for_another_model_is_refused_by_name(speed_up):
+def test_a_residual_for_another_model_is_refused_by_name(backend):
     model = load("sd15")
     with pytest.raises(UnsupportedError, match=r"control_middle_0' has shape \[1, 99, 8, 8\].*\[2, 256, 8, 8\]"):
-        sample(speed_up("sd15", model), **controlled(model, Residuals({"middle": [(99, 8, 8)]})))
+        sample(engine("sd15", backend, **RANGED), **controlled(model, Residuals({"middle": [(99, 8, 8)]})))
 
 
 def test_a_control_lora_is_refused_by_an_engine_that_has_no_weights_to_lend(comfyui):

@@ -21,12 +21,12 @@ from support import (
     accelerate,
     assert_differs,
     assert_same_picture,
-    calls,
     engine,
     load,
     prompt,
     run_node,
     sample,
+    share,
     unique,
 )
 from support.adapters import convolutions, kohya, lora_file, norm_diffs, with_lora
@@ -63,12 +63,14 @@ def test_blocks_share_pieces_and_every_kind_of_weight_takes_a_lora(backend):
 
 @pytest.mark.full_on_gpu
 @pytest.mark.parametrize("kind", ["flux", pytest.param("sd15", marks=pytest.mark.full)])
-def test_accelerate_at_several_sizes_with_a_lora(kind, backend):
-    model = with_lora(load(kind), lora_file(kohya(kind)))
-    fast = accelerate(model, backend, on_unsupported="error")
-    assert_same_picture(fast, model)
-    assert_same_picture(fast, model, width=104, height=136, batch=3, positive=prompt(model, 3, tokens=154))
-    assert calls(fast)[0] >= 3
+def test_both_routes_at_several_sizes_with_a_lora(kind, backend):
+    lora = lora_file(kohya(kind))
+    model, loaded = with_lora(load(kind), lora), with_lora(engine(kind, backend, **RANGED), lora)
+    accelerated = accelerate(model, backend, on_unsupported="error")
+    for fast in (loaded, accelerated):
+        assert_same_picture(fast, model)
+        assert_same_picture(fast, model, width=104, height=136, batch=3, positive=prompt(model, 3, tokens=154))
+    assert any(isinstance(step, Attend) for step in program_of(loaded).steps) and share(accelerated) == 1
 
 
 @pytest.mark.full
@@ -168,8 +170,6 @@ def test_the_setting_keeps_an_engine_whole_and_a_wrong_one_is_named(monkeypatch)
     [
         "[",
         '{"inputs": [], "steps": []}',
-        '{"inputs": ["x"], "steps": [{"piece": 0, "inputs": ["x"], "outputs": ["y"]}], "tuned": [99]}',
-        '{"inputs": ["x"], "steps": [{"piece": 1, "inputs": ["x"], "outputs": ["y"]}], "tuned": [0]}',
         '{"inputs": [], "steps": [{"piece": 0, "inputs": ["x"], "outputs": ["y"]}]}',
         '{"inputs": ["x"], "steps": [{"piece": 99, "inputs": ["x"], "outputs": ["y"]}]}',
         '{"inputs": ["x"], "steps": [{"inputs": ["x"], "outputs": ["y"], "scale": null}]}',

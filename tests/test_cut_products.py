@@ -15,15 +15,16 @@ from comfyui_tensorrt_anvil.runtime.errors import AnvilError
 from comfyui_tensorrt_anvil.runtime.pytorch_steps import multiply
 
 from support import (
+    RANGED,
     accelerate,
     assert_differs,
     assert_same_picture,
-    calls,
     engine,
     load,
     prompt,
     run_node,
     sample,
+    share,
     unique,
 )
 from support.adapters import kohya, lora_file, with_lora
@@ -72,14 +73,14 @@ def test_fixed_weights(backend):
 
 
 @pytest.mark.full
-def test_accelerate_at_several_sizes_with_a_lora_and_a_controlnet(backend, log, monkeypatch):
-    products = []
-    monkeypatch.setattr(cut_engine, "multiply", lambda *given: products.append(None) or multiply(*given))
-    model = with_lora(load("flux"), lora_file(kohya("flux")))
-    fast, control = accelerate(model, backend, on_unsupported="error"), controlled(model, controlnet_for(model))
-    assert_differs(assert_same_picture(fast, model, **control), assert_same_picture(fast, model))
-    assert_same_picture(fast, model, width=104, height=136, batch=3, positive=prompt(model, 3, tokens=154))
-    assert calls(fast)[0] >= 3 and products and "engine failed" not in log.text
+def test_both_routes_at_several_sizes_with_a_lora_and_a_controlnet(backend):
+    lora = lora_file(kohya("flux"))
+    model, loaded = with_lora(load("flux"), lora), with_lora(engine("flux", backend, **RANGED), lora)
+    accelerated, control = accelerate(model, backend, on_unsupported="error"), controlled(model, controlnet_for(model))
+    for fast in (loaded, accelerated):
+        assert_differs(assert_same_picture(fast, model, **control), assert_same_picture(fast, model))
+        assert_same_picture(fast, model, width=104, height=136, batch=3, positive=prompt(model, 3, tokens=154))
+    assert products_of(loaded) and share(accelerated) == 1
 
 
 @pytest.mark.full

@@ -9,12 +9,11 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.bridge.live_engines import unload_live_engines
 from comfyui_tensorrt_anvil.export.verify import relative_error
 from comfyui_tensorrt_anvil.runtime import container
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, BundleError
 
-from support import TOLERANCE, accelerate, calls, engine, export, format_1, sample, unique
+from support import TOLERANCE, accelerate, engine, export, format_1, restart, sample, share, unique
 from support.limits import linux_only, posix_only
 from support.raw_bundles import zero_a_block
 from support.tiny import (
@@ -86,17 +85,14 @@ def test_a_file_is_read_through_once_and_not_at_every_start(monkeypatch):
 
 def test_cached_engines_are_read_through_once_too(empty_cache, monkeypatch):
     def start():
-        latent_of(accelerate(tiny_model(), ORT, shapes="exact", on_unsupported="error"))
-        format_1.flux_latent(accelerate(format_1.tiny_flux(), ORT, precision="fp8", on_unsupported="error"))
         picture_of(accelerate_vae(tiny_vae(), ORT))
         comfy.model_management.unload_all_models()
-        unload_live_engines()
 
     start()
     checksum, hashed = container._checksum, []
     monkeypatch.setattr(container, "_checksum", lambda *given: hashed.append(None) or checksum(*given))
     start()
-    assert len(list(empty_cache.glob("*.live"))) == 3 and not hashed
+    assert len(list(empty_cache.glob("*.live"))) == 1 and not hashed
 
 
 def test_another_node_may_write_to_the_weights_that_it_is_given():
@@ -143,16 +139,20 @@ def test_auto_passes_over_a_damaged_vae_file_and_names_it(tmp_path, monkeypatch,
 
 
 def test_damaged_engines_in_the_cache_are_built_again(empty_cache, log):
-    model, vae = accelerate(tiny_model(), ORT, shapes="exact"), accelerate_vae(tiny_vae(), ORT)
-    for builds in (2, 4):
+    model, vae = accelerate(tiny_model(), ORT), accelerate_vae(tiny_vae(), ORT)
+    for _ in range(2):
+        log.clear()
         assert_right(latent_of(model), "latent")
         assert_right(picture_of(vae), "picture")
-        assert log.text.count("Building an engine") == builds and calls(model) == (2, 0)
-        comfy.model_management.unload_all_models()
-        unload_live_engines()
-        for path in empty_cache.glob("*.live"):
-            zero_a_block(path)
-    assert vae_calls(vae, "decoder") == (2, 0) and log.text.count("do not match its checksum") == 2
+        assert "Building engines" in log.text and log.text.count("Building an engine") == 1 and share(model) == 1
+        restart()
+        zero_a_block(*empty_cache.glob("*.live"))
+        for path in (plans := list(empty_cache.glob("*.plan"))):
+            content = bytearray(path.read_bytes())
+            content[len(content) // 2] ^= 1
+            path.write_bytes(content)
+    assert vae_calls(vae, "decoder") == (2, 0) and log.text.count("do not match its checksum") == 1
+    assert log.text.count(".plan is damaged") == len(plans) > 0
 
 
 @posix_only

@@ -1,6 +1,5 @@
 """`precision` fp8, on both routes. FP8 rounds coarsely, so each result is held to what PyTorch's own FP8 gives."""
 
-import copy
 import gc
 import weakref
 
@@ -25,18 +24,25 @@ from comfyui_tensorrt_anvil.runtime.summary import summarize
 from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
 from comfyui_tensorrt_anvil.runtime.trt_library import RTX, load_library
 
-from support import SIDE, accelerate, engine, export, load, load_file, model_folder, prompt, run_node, sample, unique
+from support import (
+    SIDE,
+    accelerate,
+    engine,
+    export,
+    load,
+    load_file,
+    model_folder,
+    prompt,
+    run_node,
+    sample,
+    share,
+    unique,
+)
 from support.adapters import kohya, lora_file, with_lora
 from support.table import CASES
 
 # Of a sampled latent. Each factor of a product keeps three bits after its first, and so is off by about 2.7%.
 FP8_TOLERANCE = 0.1
-
-
-@pytest.fixture(autouse=True)
-def tuned_small(comfyui, monkeypatch):
-    """An engine is checked at its tuned size, which takes a CPU long at 1024 pixels."""
-    monkeypatch.setattr("comfyui_tensorrt_anvil.bridge.fp8_accelerator._TUNED_PIXELS", SIDE)
 
 
 def assert_near(fast, model, other=None, **settings):
@@ -45,11 +51,6 @@ def assert_near(fast, model, other=None, **settings):
     assert relative_error(actual, expected) < FP8_TOLERANCE
     assert other is None or relative_error(other, expected) > 2 * FP8_TOLERANCE
     return actual
-
-
-def runs(accelerated):
-    accelerator = accelerated.get_attachment("anvil")
-    return accelerator.engine_runs, accelerator.pytorch_runs
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
@@ -195,20 +196,22 @@ def test_a_scaled_fp8_file_keeps_its_weights_and_scales_and_auto_says_that_it_do
 
 
 @pytest.mark.full_on_gpu
-def test_accelerate_builds_once_for_a_checkpoint_and_leaves_pytorchs_weights_unloaded(backend, log):
+def test_accelerate_builds_once_and_leaves_the_16_bit_weights_unloaded(backend, log):
     model, lora = load("flux"), lora_file(kohya("flux"))
-    fast = accelerate(model, backend, precision="fp8")
+    fast = accelerate(model, backend, precision="fp8", on_unsupported="error")
     sample(fast)
     assert model.model not in [each.model for each in comfy.model_management.loaded_models()]
     base = assert_near(fast, model)
     assert_near(fast, model, width=SIDE + 48, batch=2, positive=prompt(model, 3, tokens=90))
+    assert share(fast) == 1
+    log.clear()
     assert_near(with_lora(fast, lora), with_lora(model, lora), other=base)
-    assert_near(accelerate(with_lora(model, lora), backend, precision="fp8"), with_lora(model, lora), other=base)
+    settings = {"backend": backend, "precision": "fp8", "on_unsupported": "error"}
+    assert_near(accelerate(with_lora(model, lora), **settings), with_lora(model, lora), other=base)
     shifted = [run_node("ModelSamplingSD3", model=each, shift=20.0) for each in (fast, model)]
     assert relative_error(assert_near(*shifted), base) > FP8_TOLERANCE
-    assert runs(fast) == (5, 0) and log.text.count("Finding or building") == 1
-    assert torch.equal(sample(accelerate(load("flux"), backend, precision="fp8")), base)
-    assert "nothing was built" in log.text
+    assert_near(accelerate(load("flux", seed=1), **settings), load("flux", seed=1), other=base)
+    assert share(fast) == 1 and "Building" not in log.text
 
     comfy.model_management.unload_all_models()
     network = weakref.ref(model.model)
@@ -218,7 +221,7 @@ def test_accelerate_builds_once_for_a_checkpoint_and_leaves_pytorchs_weights_unl
 
 
 @pytest.mark.full_on_gpu
-def test_accelerate_runs_the_whole_sampler_in_pytorch_for_what_the_engine_lacks(backend, log, monkeypatch):
+def test_accelerate_follows_a_patch_that_comes_in_the_middle_of_a_sampler(backend):
     def from_the_second_step(apply_model, call):
         if call["timestep"][0] < 1:
             call["c"]["transformer_options"]["patches"] = {
@@ -228,27 +231,17 @@ def test_accelerate_runs_the_whole_sampler_in_pytorch_for_what_the_engine_lacks(
 
     model = load("flux").clone()
     model.set_model_unet_function_wrapper(from_the_second_step)
-    fast = accelerate(model, backend, precision="fp8")
-    assert torch.equal(sample(fast), sample(model)) and runs(fast) == (0, 1)
-    assert "The whole sampler runs in PyTorch. The engine does not contain the patch 'post_input'" in log.text
-    with pytest.raises(UnsupportedError, match=r"'post_input'.*on_unsupported"):
-        sample(accelerate(model, backend, precision="fp8", on_unsupported="error"))
-    monkeypatch.setenv("ANVIL_CACHE_GB", "0.001")
-    with pytest.raises(UnsupportedError, match="Raise ANVIL_CACHE_GB"):
-        sample(accelerate(load("flux"), backend, precision="fp8", on_unsupported="error"))
+    fast = accelerate(model, backend, precision="fp8", on_unsupported="error")
+    assert_near(fast, model, other=sample(load("flux")))
+    assert share(fast) == 1
 
 
-def test_accelerate_notices_a_changed_model_object_and_calls_outside_its_sampler(backend, log):
+def test_accelerate_does_not_drop_a_change_to_the_model_object(backend):
     model = load("flux")
-    sample(model)  # on a GPU, a process's first result differs from its later ones by rounding
-    fast, own = accelerate(model, backend, precision="fp8"), model.model._apply_model
+    own = model.model._apply_model
     model.model._apply_model = lambda *args, **kwargs: own(*args, **kwargs) / 2
-    assert torch.equal(sample(fast), sample(model)) and "the model's replaced method '_apply_model'" in log.text
-
-    strict = accelerate(model, backend, precision="fp8", on_unsupported="error")
-    options = copy.deepcopy({"wrappers": strict.wrappers})  # as some packs do
-    with pytest.raises(UnsupportedError, match="only for a sampler's main model"):
-        strict.model.apply_model(None, None, transformer_options=options)
+    with pytest.raises(UnsupportedError, match="replaced method on 'model'"):
+        accelerate(model, backend, precision="fp8")
 
 
 def test_a_16_bit_file_that_dynamic_vram_rounds_later_counts_as_fp8(comfyui, monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 from comfyui_tensorrt_anvil.export import code_digest, filter_products, planning
 from comfyui_tensorrt_anvil.runtime import trt_graph
 
-from support import accelerate, export, format_1, unique
+from support import export, format_1, unique
 from support.tiny import SIDE
 
 
@@ -32,9 +32,8 @@ def updating(monkeypatch):
     forget()
 
 
-def test_an_update_of_a_helper_module_or_of_the_planning_builds_again(comfyui, updating, empty_cache, log):
+def test_an_update_of_a_helper_module_or_of_the_planning_builds_again(comfyui, updating, empty_cache):
     def names():
-        format_1.flux_latent(accelerate(format_1.tiny_flux(), "onnxruntime", shapes="exact", on_unsupported="error"))
         return export(format_1.tiny_flux(), "onnxruntime", filename_prefix=prefix, width=SIDE, height=SIDE)
 
     prefix = unique("updated")
@@ -42,7 +41,7 @@ def test_an_update_of_a_helper_module_or_of_the_planning_builds_again(comfyui, u
     for module in (comfy.ldm.flux.math, planning):
         updating(module)
         found.append(names())
-    assert found[0] == found[1] and len(set(found)) == log.text.count("Building an engine") == 3
+    assert found[0] == found[1] and len(set(found)) == 3
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.runtime.errors import NotFiniteError
+from comfyui_tensorrt_anvil.runtime.errors import NotFiniteError, UnsupportedError
 from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeEngine
 
-from support import accelerate, assert_same_picture, calls, engine, load, prompt, run_node, sample
+from support import accelerate, assert_same_picture, engine, load, prompt, reasons, run_node, sample, share
 from support.adapters import kohya, lora_file
 from support.legacy_plans import installed, onnx_plan, original_loader
 from support.tiny import picture_of, tiny_vae
@@ -26,13 +26,16 @@ def overflow(comfyui, monkeypatch):
     return lambda: monkeypatch.setattr(OnnxRuntimeEngine, "run_all", overflowing)
 
 
-def test_accelerate_repeats_the_call_in_pytorch_and_says_so(overflow, log):
+def test_accelerate_repeats_the_call_in_pytorch_and_says_so(overflow):
     model, vae = load("sd15"), tiny_vae()
     fast, fast_vae = accelerate(model, "onnxruntime"), accelerate_vae(vae, "onnxruntime")
-    sample(fast), picture_of(fast_vae)
+    strict = accelerate(model, "onnxruntime", on_unsupported="error")
+    sample(fast), sample(strict), picture_of(fast_vae)
     overflow()
     assert_same_picture(fast, model)
-    assert calls(fast) == (0, 3) and "The engine's result holds NaN or infinite values" in log.text
+    assert share(fast) == 0 and "NaN or infinite values" in reasons(fast)
+    with pytest.raises(UnsupportedError, match="NaN or infinite values"):
+        sample(strict)
     assert torch.equal(picture_of(fast_vae), picture_of(vae)) and vae_calls(fast_vae, "decoder") == (1, 1)
 
 
@@ -53,13 +56,13 @@ def test_nan_that_comes_from_an_earlier_node_is_named(backend):
 
 
 @pytest.mark.gpu
-def test_a_lora_at_strength_50_overflows_in_fp16_and_that_is_said(comfyui, log):
+def test_a_lora_at_strength_50_overflows_in_fp16_and_that_is_said(comfyui):
     def strong(model):
         return run_node("LoraLoaderModelOnly", model=model, lora_name=lora, strength_model=50.0)
 
     lora, fast = lora_file(kohya("sd15")), accelerate(load("sd15"), "tensorrt_rtx")
     sample(fast)
     sample(strong(fast))
-    assert calls(fast) == (0, 3) and "The engine's result holds NaN or infinite values" in log.text
+    assert share(fast) == 0 and "NaN or infinite values" in reasons(fast)
     with pytest.raises(NotFiniteError, match="very strong LoRA"):
         sample(strong(engine("sd15", "tensorrt_rtx")))

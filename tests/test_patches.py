@@ -1,4 +1,4 @@
-"""No patch is lost: it runs around the engine, or in PyTorch with a notice, or stops with its name."""
+"""No patch is lost: Accelerate follows it, and Load follows it or stops with its name."""
 
 import math
 
@@ -18,15 +18,18 @@ from support import (
     accelerate,
     assert_differs,
     assert_same_picture,
-    calls,
     engine,
     export,
     load,
     prompt,
+    reasons,
     run_node,
     sample,
+    share,
 )
 from support.adapters import kohya, lora_file
+
+FEED_FORWARD = "input_blocks.1.1.transformer_blocks.0.ff"
 
 
 def changed(change):
@@ -106,6 +109,10 @@ def huge_eps(patch, network):
     patch.setattr(network.out[0], "eps", 9000.0)
 
 
+def hook_in_a_block(patch, network):
+    patch.setitem(network.get_submodule(FEED_FORWARD)._forward_hooks, -1, lambda module, inputs, output: -9 * output)
+
+
 def negated_forward(patch, network):
     patch.setitem(vars(network), "forward", lambda *inputs, **named: -type(network).forward(network, *inputs, **named))
 
@@ -132,47 +139,49 @@ DEEP_SHRINK = {
     "block_number": 1, "downscale_factor": 2.0, "start_percent": 0.0, "end_percent": 1.0, "downscale_after_skip": True,
     "downscale_method": "bicubic", "upscale_method": "bicubic",
 }  # fmt: skip
-# The patch, what the message must name, and how many calls run on the engine and in PyTorch.
+# The patch and what Load's message must name.
 NOT_CONTAINED = {
     "attention": (
-        changed(lambda m: m.set_model_attn2_replace(image_prompt, "input", 1)), "'attn2' from image_prompt", (0, 3)
+        changed(lambda m: m.set_model_attn2_replace(image_prompt, "input", 1)), "'attn2' from image_prompt"
     ),
-    "pag": (by_node("PerturbedAttentionGuidance", scale=3.0), "'attn1' from PerturbedAttentionGuidance", (3, 3)),
-    "freeu": (by_node("FreeU", b1=1.6, b2=1.9, s1=0.2, s2=0.1), "'output_block_patch' from FreeU", (0, 3)),
-    "deep shrink": (by_node("PatchModelAddDownscale", **DEEP_SHRINK), "from PatchModelAddDownscale", (0, 3)),
+    "pag": (by_node("PerturbedAttentionGuidance", scale=3.0), "'attn1' from PerturbedAttentionGuidance"),
+    "freeu": (by_node("FreeU", b1=1.6, b2=1.9, s1=0.2, s2=0.1), "'output_block_patch' from FreeU"),
+    "deep shrink": (by_node("PatchModelAddDownscale", **DEEP_SHRINK), "from PatchModelAddDownscale"),
     "wrapper": (
-        changed(lambda m: m.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "mine", doubled)), "wrapper 'mine'", (0, 3)
+        changed(lambda m: m.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "mine", doubled)), "wrapper 'mine'"
     ),
     "object patch": (
-        changed(lambda m: m.add_object_patch("diffusion_model.out.1", torch.nn.Tanh())), "model.out.1'", (0, 3)
+        changed(lambda m: m.add_object_patch("diffusion_model.out.1", torch.nn.Tanh())), "model.out.1'"
     ),
-    "hook": (hooked_lora, "weight hook", (3, 3)),
-    "bypass": (bypass_lora, "injection 'bypass_lora'", (0, 3)),
-    "module setting": (circular_padding, "padding_mode = 'circular' of 'out.2'", (0, 3)),
-    "late setting": (from_the_second_step(huge_eps), "eps = 9000.0 of 'out.0'", (1, 2)),
-    "forward hook": (hook_from_the_second_step, "forward hook on 'out'", (1, 2)),
-    "late method": (from_the_second_step(negated_forward), "method 'forward' of the network", (1, 2)),
-    "late class": (from_the_second_step(negated_class), "Negated of 'out.2'", (1, 2)),
-    "weight wrapper": (changed(wrap_the_layers_that_take_it), "weight wrapper on 'diffusion_model.out.2", (0, 3)),
-    "hidden layer": (during_calls(hidden_layer), "attribute that hides 'out' of the network", (0, 3)),
+    "hook": (hooked_lora, "weight hook"),
+    "bypass": (bypass_lora, "injection 'bypass_lora'"),
+    "module setting": (circular_padding, "padding_mode = 'circular' of 'out.2'"),
+    "late setting": (from_the_second_step(huge_eps), "eps = 9000.0 of 'out.0'"),
+    "forward hook": (hook_from_the_second_step, "forward hook on 'out'"),
+    "hook in a block": (from_the_second_step(hook_in_a_block), f"forward hook on '{FEED_FORWARD}'"),
+    "late method": (from_the_second_step(negated_forward), "method 'forward' of the network"),
+    "late class": (from_the_second_step(negated_class), "Negated of 'out.2'"),
+    "weight wrapper": (changed(wrap_the_layers_that_take_it), "weight wrapper on 'diffusion_model.out.2"),
+    "hidden layer": (during_calls(hidden_layer), "attribute that hides 'out' of the network"),
 }  # fmt: skip
+INSIDE_A_BLOCK = ("attention", "pag", "hook in a block")
 
 
 @pytest.mark.parametrize("case", NOT_CONTAINED)
-def test_accelerate_runs_just_those_calls_in_pytorch_and_says_so_once(case, backend, log):
-    patch, name, expected_calls = NOT_CONTAINED[case]
-    model, settings = patch(load("sd15"))
-    fast = accelerate(model, backend)
+def test_accelerate_runs_only_what_is_patched_in_pytorch_and_says_so_once(case, backend, log):
+    model, settings = NOT_CONTAINED[case][0](load("sd15"))
+    fast = accelerate(model, backend, on_unsupported="error")
     assert_differs(assert_same_picture(fast, model, **settings), sample(load("sd15")))
-    assert calls(fast) == expected_calls
-    assert len([record for record in log.records if record.levelname == "WARNING" and name in record.message]) == 1
-    with pytest.raises(UnsupportedError, match=name):
-        sample(accelerate(model, backend, on_unsupported="error"), **settings)
+    notices = [record.message for record in log.records if "runs in PyTorch" in record.message]
+    if case in INSIDE_A_BLOCK:
+        assert 0 < share(fast) < 1 and reasons(fast) and len(set(notices)) == len(notices) > 0
+    else:
+        assert share(fast) == 1 and not notices
 
 
 @pytest.mark.parametrize("case", NOT_CONTAINED)
 def test_load_stops_and_names_the_patch_and_the_next_prompt_works(case, backend):
-    patch, name, _ = NOT_CONTAINED[case]
+    patch, name = NOT_CONTAINED[case]
     fast = engine("sd15", backend)
     sample(fast)
     patched, settings = patch(fast)
@@ -187,7 +196,9 @@ def test_load_stops_and_names_the_patch_and_the_next_prompt_works(case, backend)
 def test_a_bypass_lora_that_has_been_removed_leaves_no_obstacle(comfyui):
     model = load("sd15")
     sample(bypass_lora(model)[0])
-    assert_same_picture(accelerate(model, "onnxruntime", on_unsupported="error"), model)
+    fast = accelerate(model, "onnxruntime")
+    assert_same_picture(fast, model)
+    assert share(fast) == 1
     assert_same_picture(run_node("AnvilLoad", engine_name=export(model, "onnxruntime")), model)
 
 
@@ -195,11 +206,11 @@ def test_a_bypass_lora_that_has_been_removed_leaves_no_obstacle(comfyui):
 def test_a_class_that_another_pack_has_rewritten_is_noticed(comfyui, monkeypatch, name):
     model, loaded = load("sd15"), engine("sd15", "onnxruntime")
     cls = getattr(comfy.ldm.modules.attention if name == "FeedForward" else comfy.ops.disable_weight_init, name)
-    forward = cls.forward
-    monkeypatch.setattr(cls, "forward", lambda self, x: forward(self, x) * 1.3)
-    fast = accelerate(model, "onnxruntime")
-    assert_same_picture(fast, model)
-    assert calls(fast) == (0, 3)
+    fast, forward = accelerate(model, "onnxruntime"), cls.forward
+    plain = sample(fast)
+    monkeypatch.setattr(cls, "forward", lambda self, x: forward(self, x) * -1.3)
+    assert_differs(assert_same_picture(fast, model), plain)
+    assert share(fast) > 0
     for attempt in (lambda: sample(loaded), lambda: export(model, "onnxruntime")):
         with pytest.raises(UnsupportedError, match=rf"{name}\.forward as rewritten by test_patches"):
             attempt()
@@ -215,11 +226,14 @@ def future_input(model):
 
 
 @pytest.mark.parametrize("patch", [future_option, future_input])
-def test_a_feature_that_nobody_has_seen_is_noticed(patch, backend):
-    for fast in (engine("sd15", backend), accelerate(load("sd15"), backend, on_unsupported="error")):
-        patched, settings = patch(fast.clone())
-        with pytest.raises(UnsupportedError, match="'future_feature'"):
-            sample(patched, **settings)
+def test_a_feature_that_nobody_has_seen_stops_load_and_costs_accelerate_nothing(patch, backend):
+    loaded, settings = patch(engine("sd15", backend).clone())
+    with pytest.raises(UnsupportedError, match="'future_feature'"):
+        sample(loaded, **settings)
+    model, settings = patch(load("sd15").clone())
+    fast = accelerate(model, backend, on_unsupported="error")
+    assert_same_picture(fast, model, **settings)
+    assert share(fast) == 1
 
 
 def test_a_flux_attention_mask_is_not_dropped(backend):
@@ -229,9 +243,9 @@ def test_a_flux_attention_mask_is_not_dropped(backend):
     positive = prompt(model, 1, attention_mask=mask, attention_mask_img_shape=(8, 8))
     with pytest.raises(UnsupportedError, match="the input 'attention_mask'"):
         sample(engine("flux", backend), positive=positive)
-    fast = accelerate(model, backend)
+    fast = accelerate(model, backend, on_unsupported="error")
     assert_differs(assert_same_picture(fast, model, positive=positive), sample(model))
-    assert calls(fast) == (3, 3)
+    assert share(fast) == 1
 
 
 def area(model):
@@ -269,4 +283,4 @@ def test_what_acts_outside_the_network_stays_on_the_engine(case, backend):
     for fast in (accelerated, OUTSIDE[case](engine("sd15", backend, **RANGED))[0]):
         picture = assert_same_picture(fast, model, steps=5, **settings)
     assert_differs(picture, sample(load("sd15"), steps=5))
-    assert calls(accelerated)[0] in (range(1, 5) if case == "easycache" else (5, 10))
+    assert share(accelerated) == 1

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import narrow_seedvr2
-from comfyui_tensorrt_anvil.bridge import folders, live_engines, untuned
+from comfyui_tensorrt_anvil.bridge import folders, untuned
 from comfyui_tensorrt_anvil.export import cutting, planning
 from comfyui_tensorrt_anvil.export.planning import (
     Recipe,
@@ -16,15 +16,12 @@ from comfyui_tensorrt_anvil.export.planning import (
 )
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
 from comfyui_tensorrt_anvil.export.twin import block_matrices
-from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
-from comfyui_tensorrt_anvil.runtime.cache import LIVE_SUFFIX
-from comfyui_tensorrt_anvil.runtime.cut_engine import CutEngine
 from comfyui_tensorrt_anvil.runtime.cut_program import Program
 from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
 from comfyui_tensorrt_anvil.runtime.profile import Profile, Size
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
-from support import RANGED, accelerate, assert_differs, assert_same_picture, engine, load, prompt, sample, unique
+from support import RANGED, assert_differs, assert_same_picture, engine, load, prompt, sample, unique
 from support.adapters import convolutions, kohya, lora_file, with_lora
 from support.controls import controlled, controlnet_for
 from support.graphs import program_of, spec_for
@@ -65,47 +62,13 @@ def test_every_piece_is_tuned_after_a_cut_at_attention_and_none_after_one_at_pro
 
 
 @pytest.mark.full_on_gpu
-def test_a_long_unet_is_accelerated_in_even_pieces(in_three_pieces, backend, empty_cache, log):
-    model = with_lora(load("sdxl"), lora_file(kohya("sdxl")))
-    fast, control = accelerate(model, backend, on_unsupported="error"), controlled(model, controlnet_for(model))
-    assert_same_picture(fast, model, **control)
+def test_a_long_unet_is_exported_in_even_pieces_for_a_range(in_three_pieces, backend, empty_cache, log):
+    model, fast = load("sdxl"), engine("sdxl", backend, filename_prefix=unique("even"), **RANGED)
+    assert_same_picture(fast, model, **controlled(model, controlnet_for(model)))
     assert_same_picture(fast, model, width=104, height=136, batch=3)
-    (file,) = empty_cache.glob(f"*{LIVE_SUFFIX}")
-    program = Program.from_tensor(open_bundle(file).section("plan")["program"])
-    assert [step.piece for step in program.steps] == [0, 1, 2] and program.own_kernels
+    assert [step.piece for step in program_of(fast).steps] == [0, 1, 2] and program_of(fast).own_kernels
     assert "one after another" not in log.text
     assert len(list(empty_cache.glob("*.kernels"))) == (3 if backend == "tensorrt_rtx" else 0)
-
-
-@pytest.mark.full_on_gpu
-def test_even_pieces_without_constants_have_twins_for_the_tuned_size(
-    in_three_pieces, backend, empty_cache, monkeypatch, log
-):
-    monkeypatch.setattr(planning, "_LEAST_TUNED_PIXELS", 0)
-    monkeypatch.setattr(OnnxRuntimeBackend, "favours_fixed_shapes", True)
-    model, choose, chosen = load("sdxl"), CutEngine._piece_for, set()
-
-    def noting(running, step, inputs):
-        piece = choose(running, step, inputs)
-        chosen.update(index for index, each in running._pieces.items() if each is piece)
-        return piece
-
-    def pieces_for(**size):
-        chosen.clear()
-        assert_same_picture(fast, model, **size)
-        return sorted(chosen)
-
-    fast = accelerate(model, backend, on_unsupported="error")
-    sample(fast)
-    live_engines.unload_live_engines()
-    monkeypatch.setattr(CutEngine, "_piece_for", noting)
-    assert pieces_for() == [3, 4, 5]
-    (live,) = live_engines._loaded.values()
-    if backend == "tensorrt_rtx":
-        assert [index for index, piece in live.engine._pieces.items() if piece._started] == [3, 4, 5]
-    assert pieces_for(width=104, height=136) == pieces_for(batch=2) == [0, 1, 2]
-    assert pieces_for() == [3, 4, 5]
-    assert "built untuned" not in log.text and "one after another" not in log.text
 
 
 @pytest.mark.full_on_gpu
@@ -136,7 +99,7 @@ def test_a_unet_in_pieces_is_tuned_only_for_a_range_of_more_than_prompts(wrong_w
 
 
 @pytest.mark.full_on_gpu
-def test_a_whole_unet_of_one_size_is_tuned_if_exported_and_not_if_accelerated(backend, empty_cache, monkeypatch):
+def test_a_whole_unet_of_one_size_is_tuned(backend, empty_cache, monkeypatch):
     monkeypatch.setattr(planning, "_LEAST_TUNED_PIXELS", 0)
     monkeypatch.setattr(OnnxRuntimeBackend, "favours_fixed_shapes", True)
     build, tuned = planning._build_whole, []
@@ -147,8 +110,7 @@ def test_a_whole_unet_of_one_size_is_tuned_if_exported_and_not_if_accelerated(ba
     for tokens in (154, 77):  # a refit must reach the general kernels and the tuned ones
         changed = assert_same_picture(with_lora(fast, lora), with_lora(model, lora), positive=prompt(model, 1, tokens))
         assert_differs(changed, base)
-    assert_same_picture(accelerate(model, backend, on_unsupported="error", shapes="exact"), model)
-    assert tuned == [True, False]
+    assert tuned == [True]
 
 
 @pytest.mark.parametrize("attention", ["engine", "pytorch"])
@@ -179,10 +141,8 @@ def test_an_engine_goes_back_and_forth_between_its_tuned_size_and_others(comfyui
     assert "built untuned" not in log.text
 
 
-@pytest.mark.parametrize("route", ["load", "accelerate"])
-def test_a_large_call_on_general_kernels_says_so_once(comfyui, route, log, monkeypatch, empty_cache):
-    live_engines.unload_live_engines()
-    fast = engine("sd15", "onnxruntime", **RANGED) if route == "load" else accelerate(load("sd15"), "onnxruntime")
+def test_a_large_call_on_general_kernels_says_so_once(comfyui, log, monkeypatch):
+    fast = engine("sd15", "onnxruntime", **RANGED)
     sample(fast)
     monkeypatch.setattr(untuned, "_MOST_PIXELS", 2 * 96 * 96)
     sample(fast, width=136)

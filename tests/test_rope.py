@@ -10,7 +10,7 @@ from comfyui_tensorrt_anvil.arch.base import Draw
 from comfyui_tensorrt_anvil.arch.rope import RopeTables
 from comfyui_tensorrt_anvil.runtime.profile import Size
 
-from support import accelerate, assert_matches, assert_same_picture, calls, engine, load, prompt, sample
+from support import accelerate, assert_matches, assert_same_picture, engine, load, prompt, sample, share
 
 # Each pair of sides gives the same number of tokens. Z-Image's 32 text tokens are as many as its image's.
 WIDE, TALL, LONGER = Size(1, 128, 64, 32), Size(1, 64, 128, 32), Size(1, 128, 64, 40)
@@ -67,9 +67,8 @@ def test_a_tensor_in_the_options_and_a_setting_in_a_dataclass_are_read_at_each_c
             assert torch.equal(*tables(model, WIDE, kept, **more), *tables(model, WIDE, **more))
 
 
-@pytest.mark.parametrize("route", [engine, lambda kind, backend: accelerate(load(kind), backend)])
-def test_each_sampler_computes_one_table_for_each_prompt_length(comfyui, route):
-    fast, computed = route("flux", "onnxruntime"), []
+def test_each_sampler_computes_one_table_for_each_prompt_length(comfyui):
+    fast, computed = engine("flux", "onnxruntime"), []
     settings = {"positive": prompt(fast, 1, 40), "negative": prompt(fast, 2, 23)}
     assert_same_picture(fast, load("flux"), **settings)
     with torch.nn.modules.module.register_module_forward_hook(
@@ -97,4 +96,4 @@ def test_a_table_from_a_changed_module_is_not_kept(comfyui):
     seen.clear()
     fast = accelerate(model, "onnxruntime")
     assert_matches(sample(fast, **settings), expected, model)
-    assert calls(fast) == (5, 1)
+    assert share(fast) == 1

@@ -9,7 +9,17 @@ from comfyui_tensorrt_anvil.export import cutting
 from comfyui_tensorrt_anvil.export.verify import relative_error
 from comfyui_tensorrt_anvil.runtime.cut_program import Attend
 
-from support import accelerate, assert_matches, assert_same_picture, calls, engine, export, load, sample, unique
+from support import (
+    accelerate,
+    assert_matches,
+    assert_same_picture,
+    engine,
+    export,
+    load,
+    sample,
+    share,
+    unique,
+)
 from support.graphs import program_of
 
 ATTEMPT, NOTICE = "Error running sage attention", "this engine has its own, exact attention"
@@ -32,22 +42,28 @@ def test_a_cut_engine_calls_it_at_each_attention_only_under_the_flag(cut, monkey
     assert log.text.count(ATTEMPT) == 2 * attentions > 0 and NOTICE not in log.text
     assert log.text.count("uses the attention of ComfyUI's flags") == 1
 
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="SageAttention may run here")
+@pytest.mark.parametrize(("kind", "module"), [("flux", "flux.math"), ("sd15", "modules.attention")])
+def test_accelerate_calls_it_as_often_as_pytorch_does(comfyui, monkeypatch, log, kind, module):
+    # ComfyUI chose its attention at import, before the flag could be set.
+    monkeypatch.setattr(f"comfy.ldm.{module}.optimized_attention", attention_sage)
+    model = load(kind)
+    expected, attempts = sample(model), log.text.count(ATTEMPT)
+    fast = accelerate(model, "onnxruntime", on_unsupported="error")
+    sample(fast)  # its trials make calls of their own
     log.clear()
-    accelerated = accelerate(model, "onnxruntime", on_unsupported="error")
-    assert_same_picture(accelerated, model, steps=2, cfg=1.0)
-    assert log.text.count(ATTEMPT) == calls(accelerated)[0] * attentions > 0 and NOTICE not in log.text
+    assert_matches(sample(fast), expected, model)
+    assert log.text.count(ATTEMPT) == attempts > 0 and share(fast) == 1
 
 
 def test_a_unet_keeps_its_engine_and_says_once_that_it_goes_without(comfyui, monkeypatch, log):
     model = load("sd15")
     name = export(model, "onnxruntime")
-    sample(accelerate(model, "onnxruntime"))
     monkeypatch.setattr(args, "use_sage_attention", True)
     assert export(model, "onnxruntime") == name
-    for fast in (engine("sd15", "onnxruntime"), accelerate(model, "onnxruntime")):
-        log.clear()
-        sample(fast)
-        assert log.text.count(NOTICE) == 1 and ATTEMPT not in log.text and "Building an engine" not in log.text
+    sample(engine("sd15", "onnxruntime"))
+    assert log.text.count(NOTICE) == 1 and ATTEMPT not in log.text
 
 
 @pytest.mark.gpu

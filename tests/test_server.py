@@ -46,15 +46,12 @@ def accelerated_behind_a_lora(name, seed=1):
     return {
         "loader": prompts.unet_loader(name),
         "lora": lora("loader", seed),
-        "fast": node("AnvilAccelerate", model=("lora", 0)),
+        "fast": node("AnvilAccelerate", model=("lora", 0), on_unsupported="error"),  # even where they are slower
     }
 
 
-def assert_calls_on_the_engine(outcome, count):
-    """Of four. The others must have run in PyTorch for lack of VRAM."""
-    said = outcome.texts["fast"][-1]
-    assert said.startswith(f"{count} calls ran on") and f"and {4 - count} in PyTorch" in said
-    assert ("not all in VRAM" in said) == (count < 4)
+def assert_all_on_engines(outcome):
+    assert outcome.texts["fast"][-1].startswith("100% of the blocks' work ran on engines")
 
 
 @pytest.mark.parametrize(
@@ -123,7 +120,7 @@ def test_both_routes_with_a_lora_and_nothing_set(comfyui, tmp_path, flags, kind)
     with running_server(tmp_path, flags) as server:
         (plain, _), (expected, _), (refitted, _), (fast, outcome) = map(run, ("loader", "lora", "refitted", "fast"))
     assert_differs(plain, expected)
-    assert_calls_on_the_engine(outcome, 4)
+    assert_all_on_engines(outcome)
     assert 0 < relative_error(fast, expected) < tolerance and 0 < relative_error(refitted, expected) < tolerance
 
 
@@ -143,12 +140,14 @@ def test_accelerate_behind_a_lora_in_two_servers_that_share_a_cache(comfyui, tmp
     with running_server(tmp_path / "first", flags) as server:
         with running_server(tmp_path / "second", flags) as second, ThreadPoolExecutor() as pool:
             outcomes = list(pool.map(lambda each: picture(each, graph(1), "fast")[1], (server, second)))
-        assert sorted(outcome.texts["fast"][-3].split()[0] for outcome in outcomes) == ["Building", "Waiting"]
+        for outcome in outcomes:
+            assert_all_on_engines(outcome)
+        assert "Building" in server.log() + second.log() and "damaged" not in server.log() + second.log()
 
         pictures = []
         for seed in (2, 1):
             actual, outcome = picture(server, graph(seed), "fast", seed=5)
-            assert_calls_on_the_engine(outcome, 4)
+            assert_all_on_engines(outcome)
             pictures.append(picture(server, graph(seed), "lora", seed=5)[0])
             assert relative_error(actual, pictures[-1]) < tolerance
             server.request("/free", {"unload_models": True})
@@ -160,7 +159,7 @@ def test_accelerate_behind_a_lora_in_two_servers_that_share_a_cache(comfyui, tmp
 
         actual, outcome = picture(server, with_pag("fast"), "pag")
         assert relative_error(actual, picture(server, with_pag("lora"), "pag")[0]) < tolerance
-        assert "and 4 in PyTorch" in outcome.texts["fast"][-1] and "PerturbedAttention" in outcome.texts["fast"][-1]
+        assert re.match(r"\d\d% of the blocks' work ran on engines.* In PyTorch: ", outcome.texts["fast"][-1])
 
 
 @pytest.mark.parametrize("flags", [("--cpu",), pytest.param((), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
@@ -172,7 +171,10 @@ def test_accelerate_follows_pytorch_when_weights_and_layers_are_changed_directly
     save(weights, tmp_path / "models" / "diffusion_models" / name)
     (tmp_path / "custom_nodes").mkdir()
     shutil.copy(meddling_node.__file__, tmp_path / "custom_nodes")
-    graph = {"loader": prompts.unet_loader(name), "fast": node("AnvilAccelerate", model=("loader", 0))}
+        assert re.match(r"\d\d% of the blocks. work ran on engines.* In PyTorch: ", outcome.texts["fast"][-1])
+        "loader": prompts.unet_loader(name),
+        "fast": node("AnvilAccelerate", model=("loader", 0), on_unsupported="error"),
+    }
 
     def meddled(source, change):
         return picture(server, {**graph, "model": node("Meddle", model=(source, 0), change=change)})[0]
@@ -186,7 +188,8 @@ def test_accelerate_follows_pytorch_when_weights_and_layers_are_changed_directly
             if flags or change not in ("added bias", "replaced large weight"):
                 assert_differs(expected, untouched)
         actual, outcome = picture(server, graph, "fast")
-        assert relative_error(actual, untouched) < tolerance and "and 0 in PyTorch" in outcome.texts["fast"][-1]
+        assert relative_error(actual, untouched) < tolerance
+        assert_all_on_engines(outcome)
 
 
 @pytest.mark.parametrize(
@@ -204,38 +207,36 @@ def test_accelerate_keeps_its_lora_when_the_models_vram_is_taken_away(comfyui, t
     (tmp_path / "custom_nodes").mkdir()
     shutil.copy(evicting_node.__file__, tmp_path / "custom_nodes")
     graph = accelerated_behind_a_lora(name)
-    cases = [("offload_half", 1, 1)]  # the event, the calls before it, and those on the engine in all
+    cases = [("offload_half", 1)]  # the event, and the calls before it
     if not flags:
-        cases += [("evict", 0, 0), ("evict", 1, 1), ("evict_and_allow_back", 2, 4)]
+        cases += [("evict", 0), ("evict", 1), ("evict_and_allow_back", 2), ("evict_and_allow_back", 3)]
 
     with running_server(tmp_path, flags) as server:
         assert ("DynamicVRAM support detected and enabled" in server.log()) == (not flags)
         expected, _ = picture(server, graph, "lora")
         assert_differs(expected, picture(server, graph, "loader")[0])
-        for event, after_calls, on_engine in cases:
-            notices = server.log().count("not all in VRAM")
+        for event, after_calls in cases:
             evicting = node("Evict", model=("fast", 0), event=event, after_calls=after_calls)
             actual, outcome = picture(server, {**graph, "model": evicting})
             assert relative_error(actual, expected) < tolerance, event
-            assert_calls_on_the_engine(outcome, on_engine)
-            assert server.log().count("not all in VRAM") - notices == (on_engine < 4)
+            assert_all_on_engines(outcome)
 
         if flags:  # only dynamic VRAM takes its weights back by itself
             server.request("/free", {"unload_models": True})
         actual, outcome = picture(server, graph, "fast")
         assert relative_error(actual, expected) < tolerance
-        assert_calls_on_the_engine(outcome, 4)
+        assert_all_on_engines(outcome)
 
 
 @pytest.mark.gpu
 @pytest.mark.full
-def test_accelerate_runs_in_pytorch_if_dynamic_vram_has_no_room_for_the_weights(comfyui, tmp_path):
+def test_accelerate_runs_on_engines_if_dynamic_vram_has_no_room_for_the_weights(comfyui, tmp_path):
     name, tolerance = install(tmp_path, "sd15")
     graph, all_vram = accelerated_behind_a_lora(name), torch.cuda.mem_get_info()[1] / 2**30
     with running_server(tmp_path, ["--reserve-vram", str(all_vram + 1)]) as server:
         assert "DynamicVRAM support detected and enabled" in server.log()
         actual, outcome = picture(server, graph, "fast")
-        assert_calls_on_the_engine(outcome, 0)
+        assert_all_on_engines(outcome)
         assert relative_error(actual, picture(server, graph, "lora")[0]) < tolerance
         assert_differs(actual, picture(server, graph, "loader")[0])
 

@@ -26,7 +26,6 @@ from support import (
     assert_differs,
     assert_matches,
     assert_same_picture,
-    calls,
     checkpoint,
     export,
     load,
@@ -34,6 +33,7 @@ from support import (
     model_folder,
     run_node,
     sample,
+    share,
     unique,
 )
 from support.adapters import convolutions, kohya, lora_file, with_lora
@@ -72,7 +72,7 @@ def as_fp8(weights, scaled):
 
 @pytest.mark.parametrize("scaled", [False, True], ids=["fp8", "scaled fp8"])
 @pytest.mark.full_on_gpu
-def test_fp8_files_are_converted_by_export_and_never_misread_by_accelerate(scaled, backend, log):
+def test_fp8_files_are_converted_by_export_and_never_misread_by_accelerate(scaled, backend):
     weights = {
         name: weight.to(torch.float8_e4m3fn).to(weight.dtype) for name, weight in random_checkpoint("flux", 22).items()
     }
@@ -84,9 +84,9 @@ def test_fp8_files_are_converted_by_export_and_never_misread_by_accelerate(scale
     picture = assert_same_picture(fast, model)
     assert_differs(assert_same_picture(with_lora(fast, lora), with_lora(plain, lora)), picture)
 
-    accelerated = accelerate(model, backend)
+    accelerated = accelerate(model, backend, on_unsupported="error")
     assert_matches(sample(accelerated), sample(model), model)
-    assert calls(accelerated) == (3, 0) or "load the model in 16 bits, or use AnvilExport" in log.text
+    assert share(accelerated) == 1
 
 
 class Packed(torch.Tensor):
@@ -105,14 +105,14 @@ class PackingOps(comfy.ops.manual_cast):
             return torch.nn.functional.linear(x, weight.to(x), self.bias if self.bias is None else self.bias.to(x))
 
 
-def test_packed_weights_are_refused_before_any_long_work(comfyui, empty_cache, log):
+def test_packed_weights_are_refused_by_export_before_any_long_work_and_accelerated(comfyui, empty_cache):
     model = comfy.sd.load_diffusion_model(str(checkpoint("sd15")), {"custom_operations": PackingOps})
     with pytest.raises(UnsupportedError, match=r"'time_embed.0.weight' is kept packed.*Packed.*\.safetensors"):
         export(model, "onnxruntime")
+    assert not empty_cache.exists()
     fast = accelerate(model, "onnxruntime")
     assert_matches(sample(fast), sample(load("sd15")), model)
-    assert calls(fast) == (0, 3) and "is kept packed" in log.text
-    assert not empty_cache.exists()
+    assert share(fast) == 1
 
 
 def test_a_quantised_layers_input_scale_is_not_dropped(comfyui):

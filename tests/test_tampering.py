@@ -14,11 +14,11 @@ from support import (
     accelerate,
     assert_matches,
     assert_same_picture,
-    calls,
     engine,
     export,
     load,
     sample,
+    share,
 )
 
 
@@ -73,13 +73,12 @@ def test_what_a_layer_gains_where_it_had_none_is_noticed(layer, key, value, expe
 )
 def test_a_bias_that_was_added_or_removed_is_not_lost(layer, change, comfyui):
     model = load("sd15")
+    fast = accelerate(model, "onnxruntime", on_unsupported="error")
+    sample(fast)
     layer = model.model.diffusion_model.get_submodule(f"input_blocks.1.1.transformer_blocks.0.attn1.{layer}")
     layer.bias = torch.nn.Parameter(torch.linspace(-5, 5, layer.out_features)) if layer.bias is None else None
-    fast = accelerate(model, "onnxruntime")
     assert_same_picture(fast, model)
-    assert calls(fast) == (0, 3)
-    with pytest.raises(UnsupportedError, match=change):
-        sample(accelerate(model, "onnxruntime", on_unsupported="error"))
+    assert share(fast) == 1
     with pytest.raises(UnsupportedError, match=change):
         export(model, "onnxruntime")
 
@@ -170,7 +169,15 @@ def test_a_method_is_noticed_after_the_modules_were_compared_anew_during_a_call(
     actual = sample(fast)
     seen.clear()
     assert_matches(actual, sample(model), model)
-    assert calls(fast) == (2, 1)
+    assert share(fast) == 1
+
+    loaded = engine("flux", "onnxruntime")
+    network = loaded.model.diffusion_model
+    loaded.set_model_unet_function_wrapper(wrapper)
+    seen.clear()
+    with pytest.raises(UnsupportedError, match="the replaced method 'forward_orig'"):
+        sample(loaded)
+    assert len(seen) == 3
 
 
 @pytest.mark.parametrize("unloads", [False, True])

@@ -1,5 +1,6 @@
 """What later ComfyUI releases do. Each test runs where COMFYUI_PATH has that."""
 
+import functools
 import json
 
 import comfy.ldm.modules.attention as attention
@@ -15,7 +16,18 @@ from comfyui_tensorrt_anvil.export.plain_attention import plain_attention_in
 from comfyui_tensorrt_anvil.export.verify import relative_error
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
-from support import accelerate, assert_matches, calls, engine, load, load_file, model_folder, run_node, sample, unique
+from support import (
+    accelerate,
+    assert_matches,
+    engine,
+    load,
+    load_file,
+    model_folder,
+    run_node,
+    sample,
+    share,
+    unique,
+)
 from support.tiny import picture_of, tiny_vae
 from support.vaes import accelerate_vae, vae_calls
 
@@ -59,12 +71,18 @@ def test_a_transformer_uses_the_int8_attention_of_the_flag(comfyui, monkeypatch,
 
 @needs(attention, "ComfyAttention")
 @pytest.mark.gpu
-def test_an_attention_that_the_checkpoint_chooses_for_a_layer_is_not_dropped(comfyui, log):
+def test_an_attention_that_the_checkpoint_chooses_for_a_layer_is_not_dropped(comfyui):
     config = torch.tensor(list(json.dumps({"attention": "comfy_kitchen_int8"}).encode()), dtype=torch.uint8)
     weights = {**random_checkpoint("flux"), "double_blocks.0.comfy_attention.config": config}
     model = load_file(save(weights, model_folder("diffusion_models") / f"{unique('chosen')}.safetensors"))
-    fast = accelerate(model, "tensorrt_rtx")
-    assert torch.equal(sample(fast), sample(model)) and calls(fast) == (0, 3) and "comfy_attention" in log.text
+    (chosen,) = (each for each in model.model.diffusion_model.double_blocks[0].children() if hasattr(each, "function"))
+    fast, int8, used = accelerate(model, "tensorrt_rtx", on_unsupported="error"), chosen.function, []
+    chosen.function = functools.wraps(int8)(lambda *given, **named: used.append(None) or int8(*given, **named))
+    expected, in_pytorch = sample(model), len(used)
+    sample(fast)  # its trials make calls of their own
+    used.clear()
+    assert_matches(sample(fast), expected, model)
+    assert len(used) == in_pytorch > 0 and share(fast) == 1
 
 
 @needs(nodes_model_advanced, "ModelAttentionBackend")
@@ -74,7 +92,8 @@ def test_the_attention_that_a_node_chooses_is_not_dropped(comfyui):
 
     model = load("sd15")
     fast = choosing(accelerate(model, "onnxruntime"))
-    assert torch.equal(sample(fast), sample(choosing(model))) and calls(fast) == (0, 3)
+    assert_matches(sample(fast), sample(choosing(model)), model)
+    assert share(fast) == 1
     with pytest.raises(UnsupportedError, match="optimized_attention_override"):
         sample(choosing(engine("sd15", "onnxruntime")))
 

@@ -10,12 +10,10 @@ from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export import cutting, planning
 from comfyui_tensorrt_anvil.export.tokens_first import with_tokens_first
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
-from comfyui_tensorrt_anvil.export.weight_axes import with_weight_axes
-from comfyui_tensorrt_anvil.runtime.engine import ShapeRange
 from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
-from support import accelerate, assert_same_picture, engine, load, unique
+from support import RANGED, assert_same_picture, engine, load, unique
 from support.controls import controlled, controlnet_for
 from support.graphs import spec_for
 
@@ -36,15 +34,13 @@ def built(comfyui, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["sd15", pytest.param("sdxl", marks=pytest.mark.full)])
-def test_the_picture_is_the_same_at_any_size_and_number_of_rows(built, empty_cache, kind):
+def test_the_picture_is_the_same_at_any_size_and_number_of_rows(built, kind):
     model = load(kind)
-    fast = accelerate(model, "onnxruntime", on_unsupported="error")
+    fast = engine(kind, "onnxruntime", filename_prefix=unique("tokens"), **RANGED)
     assert_same_picture(fast, model, **controlled(model, controlnet_for(model)))
     assert_same_picture(fast, model, width=104, height=136, batch=3)
     (graph,) = built
     assert "Softmax" in operators(graph) and "Attention" not in operators(graph)
-    axes = {each.name: len(each.type.tensor_type.shape.dim) for each in onnx.load_from_string(graph).graph.input}
-    assert axes["out.0.weight"] == 4 and {axes[name] for name in axes if ".norm2." in name} == {3}
 
 
 def test_a_wrong_result_with_tokens_first_gives_way_to_the_traced_graph(built, monkeypatch, log):
@@ -76,17 +72,3 @@ def test_tensorrt_rtx_fuses_every_attention_and_copies_no_heads(builder_log, mon
     # In pieces, whose inputs' rows TensorRT cannot know to be equal.
     pieces = cutting.cut_evenly(with_tokens_first(graph, shapes), shapes).pieces
     assert attentions_and_copies(builder_log(*pieces)) == (count, 0)
-
-
-@pytest.mark.parametrize("target", ["SM89"])
-def test_with_their_axes_tensorrt_rtx_adds_biases_in_the_products_and_copies_no_pointwise_filter(builder_log):
-    def fused_and_copied(log):
-        return log.count("Name: __myl_FcAdd"), len(re.findall(r"Name: __myl_Move_[^\]]*proj_(?:in|out)\.weight", log))
-
-    spec = spec_for(load("sd15"), torch.float16, min_batch_size=1)
-    shapes = {name: ShapeRange(*[ends.opt] * 3) for name, ends in spec.shape_ranges().items()}  # the tuned kernels
-    graph = with_tokens_first(obtain_graph(spec, 23, folders.cache(), ignore_progress).onnx, shapes)
-    before, after = (builder_log((each, shapes)) for each in (graph, with_weight_axes(graph, shapes, spec.weights)))
-    blocks, gemms = map(operators(graph).count, ("Gelu", "Gemm"))
-    assert fused_and_copied(before) == (gemms, 2 * blocks) and fused_and_copied(after) == (gemms + 4 * blocks, 0)
-    assert attentions_and_copies(after) == (2 * blocks, 0)

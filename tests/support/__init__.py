@@ -4,6 +4,7 @@ import os
 import uuid
 from pathlib import Path
 
+import comfy.model_management
 import filelock
 import folder_paths
 import nodes
@@ -12,6 +13,7 @@ import torch
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.benchmarks.stand_ins import random_conditioning
 from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.bridge.accelerate import compiler
 from comfyui_tensorrt_anvil.export.verify import relative_error
 
 SIDE = 128
@@ -81,6 +83,12 @@ def share(fast):
 def reasons(fast):
     """Why the rest ran in PyTorch."""
     return fast.get_attachment("anvil").report.reasons()
+
+
+def restart():
+    """Forgets the engines and choices that this process holds."""
+    comfy.model_management.unload_all_models()
+    compiler._compilers.clear()
 
 
 def prompt(model, seed, tokens=77, **values):

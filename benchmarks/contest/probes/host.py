@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import time
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
@@ -28,33 +27,47 @@ class TimeHost(Probe):
 
 
 def _shares(model: Any, denoise: Denoise, meter: Meter) -> tuple[float, float]:
-    """How far `meter` advances in the pack's code, and how much of that is within the engine's `run`.
+    """How far `meter` advances in the pack's code, and how much of that is within its engines and their steps.
 
-    The pack's code is the wrappers around ComfyUI's `_apply_model`, and the seam inside it.
+    The pack's code is the wrappers around ComfyUI's `_apply_model`, and what stands in for a module inside it.
     """
-    spent: dict[str, float] = dict.fromkeys(("call", "comfyui", "seam", "engine"), 0.0)
-    entered: Counter[str] = Counter()
+    spent: dict[str, float] = dict.fromkeys(("call", "comfyui", "seam", "graphed", "engine"), 0.0)
+    entered: set[str] = set()
+    inside: set[str] = set()
 
     def metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def measure(*args: Any, **kwargs: Any) -> Any:
-            entered[name] += 1
+            if name in inside:
+                return function(*args, **kwargs)
+            entered.add(name)
+            inside.add(name)
             before = meter()
             result = function(*args, **kwargs)
             spent[name] += meter() - before
+            inside.remove(name)
             return result
 
         return measure
 
-    engines = [("engine", engine, "run") for engine in _of_pack("runtime.engine").Engine.__subclasses__()]
-    places = [("comfyui", model, "_apply_model"), ("seam", _of_pack("bridge.seam").Seam, "__call__"), *engines]
+    seam, unit, graphed = _stand_ins()
+    places = [
+        ("comfyui", model, "_apply_model"),
+        ("seam", seam, "__call__"),
+        ("seam", unit, "__call__"),
+        ("graphed", graphed, "__call__"),
+        ("engine", _of_pack("runtime.compiled.program").Program, "__call__"),
+        ("engine", torch.cuda.CUDAGraph, "replay"),
+        *(("engine", engine, "run") for engine in _of_pack("runtime.engine").Engine.__subclasses__()),
+    ]
     with contextlib.ExitStack() as stack:
         for name, owner, method in places:
             stack.enter_context(patch.object(owner, method, metered(name, getattr(owner, method))))
         wait_for_gpu()
         metered("call", denoise)()
-    if not entered["engine"]:
+    if "engine" not in entered:
         raise RuntimeError("No engine ran in this call, so its times would be PyTorch's. The server's log says why.")
-    return spent["call"] - spent["comfyui"] + spent["seam"], spent["engine"]
+    # A replay runs none of ComfyUI's loop, so all of it is the pack's.
+    return spent["call"] - spent["comfyui"] + spent["seam" if "seam" in entered else "graphed"], spent["engine"]
 
 
 def _synchronisations(model: Any, denoise: Denoise) -> float:
@@ -73,21 +86,34 @@ def _warning_at_each_synchronisation() -> Iterator[None]:
 
 
 def _waits(denoise: Denoise) -> float:
-    """PyTorch cannot see TensorRT wait. So the GPU is kept busy, and the seam has to return before it is free."""
-    seam, waited = _of_pack("bridge.seam").Seam, []
-    original = seam.__call__
+    """PyTorch cannot see TensorRT wait. So the first stand-in has to return while the GPU is kept busy."""
+    stalls: list[torch.cuda.Event] = []
+    waited = []
 
-    def behind_a_stall(*args: Any, **kwargs: Any) -> Any:
-        stall_ended = torch.cuda.Event()
-        torch.cuda._sleep(_STALL_CYCLES)
-        stall_ended.record()
-        result = original(*args, **kwargs)
-        waited.append(stall_ended.query())
-        return result
+    def behind_a_stall(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if stalls:
+                return original(*args, **kwargs)
+            stalls.append(torch.cuda.Event())
+            torch.cuda._sleep(_STALL_CYCLES)
+            stalls[0].record()
+            result = original(*args, **kwargs)
+            waited.append(stalls[0].query())
+            return result
 
-    with patch.object(seam, "__call__", behind_a_stall):
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for owner in _stand_ins():
+            stack.enter_context(patch.object(owner, "__call__", behind_a_stall(owner.__call__)))
         denoise()
     return sum(waited)
+
+
+def _stand_ins() -> tuple[Any, Any, Any]:
+    """For Load's network, for one of Accelerate's blocks, and for a UNet that it may replay as a CUDA graph."""
+    graphed = _of_pack("bridge.accelerate.cuda_graph").GraphedUNet
+    return _of_pack("bridge.seam").Seam, _of_pack("bridge.accelerate.unit").Unit, graphed
 
 
 def _of_pack(module: str) -> Any:
