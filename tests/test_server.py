@@ -171,7 +171,7 @@ def test_accelerate_follows_pytorch_when_weights_and_layers_are_changed_directly
     save(weights, tmp_path / "models" / "diffusion_models" / name)
     (tmp_path / "custom_nodes").mkdir()
     shutil.copy(meddling_node.__file__, tmp_path / "custom_nodes")
-        assert re.match(r"\d\d% of the blocks. work ran on engines.* In PyTorch: ", outcome.texts["fast"][-1])
+    graph = {
         "loader": prompts.unet_loader(name),
         "fast": node("AnvilAccelerate", model=("loader", 0), on_unsupported="error"),
     }
