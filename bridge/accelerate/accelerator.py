@@ -120,7 +120,7 @@ class Accelerator:
         if model.current_patcher is None:  # without a sampler, no cleanup will follow
             return run, units, None
         is_unet = type(model.diffusion_model) is UNetModel and device.type == "cuda"
-        self._runs[model] = run, units, GraphedUNet(model, self.report) if is_unet else None
+        self._runs[model] = run, units, GraphedUNet(model, run) if is_unet else None
         return self._runs[model]
 
 

@@ -4,8 +4,9 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import comfy.model_management
@@ -23,7 +24,7 @@ from ...runtime.engine import Backend
 from ...runtime.errors import AnvilError, ShortageError
 from .. import folders
 from ..feedback import check_cancel, log
-from .kinds import Kind, Match, recent
+from .kinds import Kind, Match, Traced, recent
 from .timings import Timings
 from .trial import Trial
 
@@ -31,6 +32,16 @@ logger = logging.getLogger(__name__)
 
 INSIDE, BETWEEN = "layers inside the engines", "layers between the engines"
 TOO_LITTLE_MEMORY = "There was too little memory for its engines. Use a smaller size or batch, or close other programs."
+_MOST_MIXES = 2  # of weight formats that get engines of their own. A mixed file may have another in each block.
+
+
+@dataclass
+class Conditions:
+    """Of one sampler."""
+
+    started: float = field(default_factory=time.time)
+    counts_host: bool = True  # not where a CUDA graph hides the host's time
+    mixes: dict[Traced, list[Any]] = field(default_factory=lambda: defaultdict(list))
 
 
 @dataclass
@@ -56,29 +67,35 @@ class Compiler:
         key = type(module), latent if self._static else None
         return self._kinds.get(key) or self._kinds.setdefault(key, Kind(self.backend.device, self._static))
 
-    def choose(self, match: Match, trial: Callable[[], Trial], started: float) -> Choice:
-        forms = self._forms(match)
-        key, choices = (match.numbers, forms), match.traced.choices
-        if key in choices and choices[key].until < started:
+    def choose(self, match: Match, trial: Callable[[], Trial], conditions: Conditions) -> Choice:
+        forms = (*self._layer_forms(match, conditions.mixes[match.traced]), *self._attention_forms(match))
+        counts_host = conditions.counts_host
+        key, choices = (match.numbers, forms, counts_host), match.traced.choices
+        if key in choices and choices[key].until < conditions.started:
             del choices[key]
-        return recent(choices, key, lambda: self._try(match, forms, trial()))  # type: ignore[no-any-return]
+        return recent(choices, key, lambda: self._try(match, forms, trial(), counts_host))  # type: ignore[no-any-return]
 
     def save_kernels(self) -> None:
         while self._unsaved:
             self._unsaved.pop().save_kernels()
 
-    def _forms(self, match: Match) -> tuple[Any, ...]:
-        """For each layer and then each attention, how it can run inside an engine in this call, if it can."""
-        trace, values, backend = match.traced.trace, match.values, self.backend
-        found = [values[node.args[0].index] for node in trace.layers]
+    def _layer_forms(self, match: Match, mixes: list[Any]) -> list[Any]:
+        """How each layer can run inside an engine in this call, if it can."""
+        found = [match.values[node.args[0].index] for node in match.traced.trace.layers]
         # Offloaded layers arrive one by one, each while the one before it computes.
-        may_enter = self._products != PYTORCH and holes.are_resident(found, backend.device)
-        forms: list[Any] = [may_enter and holes.form_of(layer, backend.takes_fp8) for layer in found]
-        for node in trace.attentions:
+        if self._products != PYTORCH and holes.are_resident(found, self.backend.device):
+            forms = [holes.form_of(layer, self.backend.takes_fp8) for layer in found]
+            if forms not in mixes and (len(mixes) < _MOST_MIXES or self._products == ENGINE):
+                mixes.append(forms)
+            if forms in mixes:
+                return forms
+        return [None] * len(found)
+
+    def _attention_forms(self, match: Match) -> Iterator[bool]:
+        for node in match.traced.trace.attentions:
             given = node.args[0], node.kwargs.get("transformer_options"), node.kwargs.get("preferred_attention")
             given = (each.args[0] if isinstance(each, Node) else each for each in given)  # a copy of the options
-            forms.append(holes.is_exact_attention(*(values[e.index] if isinstance(e, Source) else e for e in given)))
-        return tuple(forms)
+            yield holes.is_exact_attention(*(match.values[e.index] if isinstance(e, Source) else e for e in given))
 
     def _candidates(self, match: Match, forms: tuple[Any, ...]) -> dict[str, list[Node]]:
         trace, inside = match.traced.trace, {}
@@ -111,20 +128,20 @@ class Compiler:
         can_measure = cut_choice.may_cut(self.backend) and dtype.itemsize == 2
         return can_measure and not _pytorch_attends_faster(self.backend, dtype)
 
-    def _try(self, match: Match, forms: tuple[Any, ...], trial: Trial) -> Choice:
+    def _try(self, match: Match, forms: tuple[Any, ...], trial: Trial, counts_host: bool) -> Choice:
         try:
             with trial.apart():
-                return self._fastest(match, self._candidates(match, forms), trial)
+                return self._fastest(match, self._candidates(match, forms), trial, counts_host)
         except Exception as error:
             reason = explained(error)
             # With more memory or other weights, it may well succeed.
             is_passing = reason == TOO_LITTLE_MEMORY or trial.overflows
             return Choice(None, reason, True, until=time.time() if is_passing else math.inf)
 
-    def _fastest(self, match: Match, candidates: dict[str, list[Node]], trial: Trial) -> Choice:
+    def _fastest(self, match: Match, candidates: dict[str, list[Node]], trial: Trial, counts_host: bool) -> Choice:
         if not candidates:
             return Choice(None, "It has no steps that an engine could fuse.")
-        timings = Timings(self._timings_key(match, candidates), folders.cache())
+        timings = Timings(key_of(self._timings_key(match, candidates), counts_host), folders.cache())
         is_known = bool(timings.seconds)
         names = sorted(timings.seconds.keys() & candidates, key=timings.seconds.__getitem__) or list(candidates)
         if is_known and not self._insists and timings.seconds[PYTORCH] <= timings.seconds[names[0]]:
@@ -140,7 +157,7 @@ class Compiler:
         if failure and not programs:
             raise failure
         if not is_known:
-            timings.record({PYTORCH: trial.timed(None)} | {name: trial.timed(each) for name, each in programs.items()})
+            timings.record({name: trial.timed(each, counts_host) for name, each in {PYTORCH: None, **programs}.items()})
             log(f"{trial.title} takes {timings}.")
         best = min(programs, key=timings.seconds.__getitem__)
         seconds = timings.seconds[PYTORCH], timings.seconds[best]
@@ -186,7 +203,7 @@ def explained(error: Exception) -> str:
 
 def _slower(timings: Timings, name: str) -> Choice:
     ratio = timings.seconds[name] / timings.seconds[PYTORCH]
-    return Choice(None, f"Its engines took {ratio:.2f} times as long on this GPU.", until=timings.until)
+    return Choice(None, f"PyTorch is faster on this GPU: engines took {ratio:.2f} times as long.", until=timings.until)
 
 
 def _subgraphs(steps: list[Node]) -> list[Subgraph]:

@@ -16,8 +16,7 @@ from ...runtime.compiled.graph import leaves, mapped
 from ...runtime.cuda_graphs import captured, free_graph_memory, may_allocate_in_capture
 from .compiler import explained
 from .pages import Pages
-from .report import Report
-from .unit import Unit
+from .unit import Run
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +30,9 @@ class GraphedUNet:
     A replay runs no Python, so any call that differs from those, or that has a patch, ends it for that sampler.
     """
 
-    def __init__(self, model: Any, report: Report) -> None:
-        self._model, self._network, self._report = model, model.diffusion_model, report
+    def __init__(self, model: Any, run: Run) -> None:
+        self._model, self._network = model, model.diffusion_model
+        self._report, self._conditions = run.report, run.conditions
         self._calls, self._is_over = 0, False
         self._layout: Any = None
         self._state: _State | None = None
@@ -53,6 +53,7 @@ class GraphedUNet:
 
     def close(self) -> None:
         self._is_over, state, self._state = True, self._state, None
+        self._conditions.counts_host = True
         if state is not None:
             state.pages.close()
         if self._graph is not None:
@@ -63,16 +64,17 @@ class GraphedUNet:
 
     def __call__(self, x: Any, timesteps: Any, context: Any, y: Any, control: Any, options: Any, **extras: Any) -> Any:
         def run(given: Any) -> Any:
-            return type(self._network)._forward(self._network, *given[0], control, options, **given[1])
+            return type(self._network)._forward(self._network, *given[0], options, **given[1])
 
-        given, self._calls = ((x, timesteps, context, y), extras), self._calls + 1
+        given, self._calls = ((x, timesteps, context, y, control), extras), self._calls + 1
+        if self._is_over:
+            return run(given)
         layout = mapped(lambda leaf: (leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf, given)
-        is_patched = (
-            control or holes.OVERRIDE in options or any(options.get(key) for key in ("patches", "patches_replace"))
-        )
-        if is_patched or (self._calls > 1 and layout != self._layout):
+        is_patched = holes.OVERRIDE in options or any(options.get(key) for key in ("patches", "patches_replace"))
+        is_steady = self._has_room(x) if self._calls == 1 else layout == self._layout
+        self._layout, self._conditions.counts_host = layout, False
+        if is_patched or not is_steady:
             self.close()
-        self._layout = layout
         if self._is_over or self._calls == 1:
             return run(given)
         if self._calls == 2:
@@ -94,10 +96,14 @@ class GraphedUNet:
         start, output = time.perf_counter(), run(given)
         queued = time.perf_counter() - start
         torch.cuda.synchronize(x.device)
-        has_waited = queued > _WAITING * (time.perf_counter() - start)
-        if has_waited and may_allocate_in_capture(self._model.memory_required(x.shape), x.device):
-            self._state = _State.of(self._network, x.device)
+        if queued < _WAITING * (time.perf_counter() - start):
+            self._is_over = True
+        elif self._has_room(x):
+            self._state, self._output = _State.of(self._network, x.device), torch.empty_like(output)
         return output
+
+    def _has_room(self, x: torch.Tensor) -> bool:
+        return may_allocate_in_capture(self._model.memory_required(x.shape), x.device)
 
     def _replayed(self, run: Any, given: Any) -> torch.Tensor:
         if self._graph is None:
@@ -106,7 +112,7 @@ class GraphedUNet:
                 self._report.counts.copy(),
             )
             self._inputs = list(filter(torch.is_tensor, leaves(own)))
-            self._graph = captured(lambda: setattr(self, "_output", run(own)), torch.cuda.Stream(), allocates=True)
+            self._graph = captured(lambda: self._output.copy_(run(own)), torch.cuda.Stream(), allocates=True)
             self._counted = self._report.counts - before
         else:
             self._report.counts.update(self._counted)
@@ -156,7 +162,9 @@ class _State:
 def _is_plain(module: torch.nn.Module, device: torch.device) -> bool:
     own = vars(module)
     methods = (
-        getattr(each, "own_forward", each) for each in own.values() if isinstance(each, Unit) or inspect.isroutine(each)
+        getattr(each, "own_forward", each)
+        for each in own.values()
+        if callable(each) and not isinstance(each, GraphedUNet)
     )
     if not (is_native(module) and all(map(is_native, methods))) or module._forward_hooks or module._forward_pre_hooks:
         return False

@@ -49,7 +49,6 @@ class Kind:
         self._device, self._static = device, static
         self._traces: list[Traced] = []
         self._variable: set[str] = set()
-        self._constant: set[str] = set()  # numbers that change, but that the code cannot take as symbols
         self._failures: dict[Any, Counter[str]] = defaultdict(Counter)  # by the types of the arguments
 
     def match(self, roots: list[Any], likeliest: Traced | None, before_tracing: Callable[[], None]) -> Match:
@@ -65,13 +64,13 @@ class Kind:
         if len(self._traces) >= _MOST_TRACES:
             raise UnsupportedError(f"What it reads has changed {_MOST_TRACES} times. Restart ComfyUI to try again.")
         before_tracing()
-        proved = changed - self._constant - self._variable
         with _tracing:
-            made = trace(roots, self._device, self._variable | proved, self._static)
-            if proved and type(made.failure) is UnsupportedError and str(made.failure) not in failures:
-                self._constant |= proved
-                made = trace(roots, self._device, self._variable, self._static)
-        self._variable |= proved - self._constant
+            made = trace(roots, self._device, self._variable | changed, self._static, guesses=not self._static)
+            if type(made.failure) is UnsupportedError and str(made.failure) not in failures:
+                # The code may not take these numbers as symbols.
+                made = trace(roots, self._device, self._variable, self._static, guesses=False)
+            else:
+                self._variable |= changed
         if type(made.failure) is UnsupportedError:
             failures[str(made.failure)] += 1
         self._traces.insert(0, Traced(made))

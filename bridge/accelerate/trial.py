@@ -18,8 +18,10 @@ from ...runtime.errors import CheckError, UnsupportedError
 
 # An engine may differ from PyTorch by this many times what a change in its inputs' last bit does to PyTorch.
 _MARGIN = 3
-_LEAST_TOLERANCE = {"cpu": 1e-4, "cuda": 2e-3}  # a GPU's fp32 matmuls keep 10 bits
-_SAMPLE_SECONDS, _MOST_CALLS, _SAMPLES = 0.02, 8, 3
+# A GPU's fp32 and fp16 matmuls keep 10 bits, and an engine sums them in another order than PyTorch.
+_LEAST_TOLERANCE = {"cpu": 1e-4, "cuda": 5e-3}
+_SAMPLES, _LONG_SECONDS = 3, 0.05
+_CYCLES = 4e9  # more than a GPU has in a second
 
 
 class Trial:
@@ -65,22 +67,28 @@ class Trial:
                 )
         return program
 
-    def timed(self, program: Program | None) -> list[float]:
-        """Samples of the seconds for a call. Calls are queued as in a sampler, so the host counts if it lags."""
+    def timed(self, program: Program | None, counts_host: bool) -> list[float]:
+        """Samples of the seconds for a call. In a sampler the host runs ahead, so only the slower of the two counts."""
 
-        def sample(calls: int) -> float:
+        def sample() -> float:
             given = self._inputs()
             self._wait()
             start = time.perf_counter()
-            for _ in range(calls):
-                self._run(program, *given)
+            self._run(program, *given)
+            host = time.perf_counter() - start
             self._wait()
-            return (time.perf_counter() - start) / calls
+            if (whole := time.perf_counter() - start) > 4 * host or self._device.type != "cuda":
+                return whole
+            before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            torch.cuda._sleep(int(min(host, _LONG_SECONDS) * _CYCLES))  # until the whole call is queued
+            before.record()
+            self._run(program, *given)
+            after.record()
+            after.synchronize()
+            return float(max(before.elapsed_time(after) / 1e3, host * counts_host))
 
-        first = sample(1)
-        if first > _SAMPLE_SECONDS:
-            return [first, sample(1)]
-        return [sample(min(int(_SAMPLE_SECONDS / first), _MOST_CALLS)) for _ in range(_SAMPLES)]
+        first = sample()
+        return [first, *(sample() for _ in range(1 if first > _LONG_SECONDS else _SAMPLES - 1))]
 
     @functools.cached_property
     def _reference(self) -> tuple[list[torch.Tensor], list[float]]:

@@ -12,7 +12,7 @@ import torch
 from ...arch.units import parts_of, work_of
 from ...runtime.errors import AnvilError, UnsupportedError
 from ..feedback import check_cancel
-from .compiler import TOO_LITTLE_MEMORY, Choice, Compiler, explained
+from .compiler import TOO_LITTLE_MEMORY, Choice, Compiler, Conditions, explained
 from .kinds import Traced
 from .report import WORK, Report
 from .trial import Trial, run_program
@@ -26,7 +26,7 @@ class Run:
     report: Report
     stops: bool  # at a failed engine
     latent: torch.Size = field(default_factory=torch.Size)  # the shape of the present call's
-    started: float = field(default_factory=time.time)
+    conditions: Conditions = field(default_factory=Conditions)
 
 
 class Unit:
@@ -35,6 +35,7 @@ class Unit:
         self.own_forward: Any = None
         self._title, self._work = type(module).__name__, work_of(module)
         self._latest: Traced | None = None
+        self._passed_over: set[torch.Size] = set()  # the latents for which its own forward was chosen
 
     @torch.compiler.disable  # type: ignore[misc]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -42,6 +43,8 @@ class Unit:
         check_cancel()
         if not self._is_part:
             run.report.counts[WORK] += self._work
+        if run.latent in self._passed_over:
+            return self.own_forward(*args, **kwargs)
         try:
             kind = compiler.kind(self.module, run.latent)
             match = kind.match([self.module, args, kwargs, []], self._latest, self._announce_trace)
@@ -57,7 +60,7 @@ class Unit:
         def trial() -> Trial:
             return Trial(trace, match.values, self.own_forward, compiler.backend.device, run.report.announce)
 
-        choice = compiler.choose(match, trial, run.started)
+        choice = compiler.choose(match, trial, run.conditions)
         if choice.program is not None:
             try:
                 result = run_program(choice.program, match.values)
@@ -70,6 +73,7 @@ class Unit:
             run.report.in_pytorch(self._title, choice.reason)
         if choice.has_failed and run.stops:
             raise stopped(f"{self._title} cannot run on engines. {choice.reason}")
+        self._passed_over.add(run.latent)
         return self.own_forward(*args, **kwargs)
 
     @functools.cached_property

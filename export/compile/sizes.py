@@ -11,7 +11,7 @@ from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from ...runtime.compiled.graph import Sizes, Source, Value, evaluated, leaves
-from .guards import Guards
+from .guards import MODULE, Guards
 
 _LARGEST_TENSOR = 2**31 - 1  # TensorRT's, in items
 _DOUBLINGS = 4
@@ -19,9 +19,9 @@ _FEW = 16  # up to here, a number is likelier a batch or an index than a count o
 
 
 class Symbols:
-    def __init__(self, guards: Guards, variable: Collection[str], static: bool) -> None:
+    def __init__(self, guards: Guards, variable: Collection[str], static: bool, guesses: bool) -> None:
         self.environment: Any = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-        self._guards, self._variable, self._static = guards, variable, static
+        self._guards, self._variable, self._static, self._guesses = guards, variable, static, guesses
         self._indices: list[int] = []  # of the sources that hold the numbers
         self._numbers: dict[str, Any] = {}  # by path, each a constant or a symbol
         self._made: list[torch.SymInt] = []
@@ -38,7 +38,8 @@ class Symbols:
     def integer(self, source: Source) -> Any:
         self._indices.append(source.index)
         value = self._guards.values[source.index]
-        if source.path not in self._variable or value < 0:
+        is_count = self._guesses and value > _FEW and not source.path.startswith(MODULE.path)
+        if not (is_count or source.path in self._variable) or value < 0:
             return self._numbers.setdefault(source.path, value)
         # The end of one range of tokens is the start of the next, or the length of a tensor.
         equal = next((each for each in self._made if each.node.hint == value > _FEW), None)

@@ -51,10 +51,13 @@ class Trace:
         return [node for node in self.nodes if node.op is holes.attend]
 
 
-def trace(roots: list[Any], device: torch.device, variable: Collection[str], static: bool) -> Trace:
-    """`variable` has the paths of the numbers that are known to change. All sizes do, unless the trace is `static`."""
+def trace(roots: list[Any], device: torch.device, variable: Collection[str], static: bool, guesses: bool) -> Trace:
+    """`variable` has the paths of the numbers that are known to change. All sizes do, unless the trace is `static`.
+
+    If it `guesses`, so does any large whole number among the arguments, which is likely to count tokens.
+    """
     guards = Guards(roots)
-    tracer = _Tracer(guards, Symbols(guards, variable, static), device)
+    tracer = _Tracer(guards, Symbols(guards, variable, static, guesses), device)
     made = Trace(guards, tracer.symbols)
     try:
         made.result, made.writes = tracer.run()

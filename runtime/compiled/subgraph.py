@@ -1,6 +1,7 @@
 """One subgraph's engines: found in memory, found on disk, or built."""
 
 import hashlib
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ class Subgraph:
         self._graph, self._inputs, self._outputs = graph, inputs, outputs
         self.key = hashlib.sha256(graph).hexdigest()
         self._engines: list[tuple[Ranges, Engine]] = []
+        self._launchers: weakref.WeakValueDictionary[Any, Launcher] = weakref.WeakValueDictionary()  # by shapes
 
     def launcher(
         self,
@@ -36,6 +38,8 @@ class Subgraph:
     ) -> Launcher:
         """`ends` gives the least and the largest sizes that a new engine should take."""
         shapes = self._shapes(sizes)
+        if (launcher := self._launchers.get(key := tuple(shapes.values()))) is not None:
+            return launcher
         covering = (each for ranges, each in self._engines if all(ranges[n].covers(shapes[n]) for n in ranges))
         if (engine := next(covering, None)) is None:
             low, high = map(self._shapes, ends())
@@ -44,7 +48,8 @@ class Subgraph:
                 ranges = {name: ShapeRange(shape, shape, shape) for name, shape in shapes.items()}
             engine = self._obtain(backend, cache, ranges, progress)
             self._engines.append((ranges, engine))
-        return self._in_memory_order(engine.launcher(shapes, [f"out{i}" for i in range(len(self._outputs))]))
+        outputs = [f"out{index}" for index in range(len(self._outputs))]
+        return self._launchers.setdefault(key, self._in_memory_order(engine.launcher(shapes, outputs)))
 
     def save_kernels(self) -> None:
         for _, engine in self._engines:
