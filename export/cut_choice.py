@@ -1,9 +1,10 @@
-"""Whose attention and whose matrix products are faster on this GPU, the backend's or PyTorch's. Measured once."""
+"""Whose attention and whose matrix products are faster on this GPU, the backend's or PyTorch's. Measured weekly."""
 
 import itertools
 import json
 import logging
 import os
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 AUTO, ENGINE, PYTORCH = "auto", "engine", "pytorch"
 _TIMED_RUNS = 10
+_WEEK_SECONDS = 7 * 24 * 3600
 _SWAP = {"perm": [0, 2, 1, 3]}
 
 
@@ -76,7 +78,8 @@ def may_cut(backend: Backend, work: Work = ATTENTION) -> bool:
 def pytorch_is_faster(work: Work, backend: Backend, dtype: torch.dtype, cache: DiskCache) -> bool:
     if work.setting == PYTORCH:
         return True
-    name = f"{key_of(work.name, backend.built_with, torch.__version__, dtype)}.timings"
+    week = time.time() // _WEEK_SECONDS  # another program may have had the GPU at the time
+    name = f"{key_of(work.name, backend.built_with, torch.__version__, dtype, week)}.timings"
     if (saved := cache.read(name)) is None:
         cache.write(name, saved := json.dumps(_milliseconds(work, backend, dtype)).encode())
     times = json.loads(saved)

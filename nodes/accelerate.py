@@ -13,8 +13,8 @@ class AnvilAccelerate(io.ComfyNode):
             node_id="AnvilAccelerate",
             display_name="Accelerate Model (TensorRT Anvil)",
             category=CATEGORY,
-            description="Runs the model on TensorRT with its own weights. The first run builds an engine, which "
-            "then serves every checkpoint and LoRA of the same architecture.",
+            description="Runs the model's blocks on TensorRT where that is faster, with its own weights in any format. "
+            "The first run builds engines, which then serve every checkpoint and LoRA of the same architecture.",
             # Or ComfyUI's cache would answer with another workflow's MODEL, which reports to another node.
             not_idempotent=True,
             inputs=[
@@ -23,13 +23,13 @@ class AnvilAccelerate(io.ComfyNode):
                 choice(
                     "on_unsupported",
                     [PYTORCH, ERROR],
-                    "For a call with a patch that the engine does not contain: run it in PyTorch and say so, or stop.",
+                    f"{PYTORCH}: a block whose engines fail or are slower runs in PyTorch, and the node says why. "
+                    f"{ERROR}: a failure stops the prompt, and slower engines are used too.",
                 ),
                 choice(
                     "shapes",
                     [ANY, EXACT],
-                    f"{ANY}: one engine for all sizes up to 2048 pixels (1280 for video). "
-                    f"{EXACT}: one for each size and batch.",
+                    f"{ANY}: the same engines for all sizes. {EXACT}: new ones for each size and batch.",
                 ),
                 precision_input(),
             ],

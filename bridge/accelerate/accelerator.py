@@ -18,7 +18,7 @@ from .attention import fastest_exact_attention
 from .compiler import compiler_for
 from .cuda_graph import GraphedUNet
 from .fp8 import in_fp8
-from .report import ON_ENGINES, Report
+from .report import ON_ENGINES, WORK, Report
 from .unit import Run, Unit, installed, stopped
 
 PYTORCH, ERROR = "pytorch", "error"
@@ -99,6 +99,8 @@ class Accelerator:
         spare = _with_own_residuals(args, kwargs)
         with fastest_exact_attention(x.device), installed(units), graph.installed() if graph else nullcontext():
             output = executor(*args, **kwargs)
+        if units and not self.report.counts[WORK]:
+            self.report.in_pytorch("Every block", "A node runs its own code instead. Remove it to use engines.")
         if self._stops and not self.report.share:
             raise stopped(f"Nothing ran on engines. {self.report.reasons()}")
         if self.report.counts[ON_ENGINES] > work_before and not output.isfinite().all() and x.isfinite().all():

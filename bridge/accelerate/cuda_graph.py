@@ -8,12 +8,14 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import comfy.model_management
 import torch
+from comfy.cli_args import args
 
 from ...export.compile import holes
 from ...export.functions import is_native, reached_by
 from ...runtime.compiled.graph import leaves, mapped
-from ...runtime.cuda_graphs import captured, free_graph_memory, may_allocate_in_capture
+from ...runtime.cuda_graphs import captured, free_graph_memory
 from .compiler import explained
 from .pages import Pages
 from .unit import Run
@@ -21,6 +23,7 @@ from .unit import Run
 logger = logging.getLogger(__name__)
 
 _WAITING = 0.85  # the host's share of a call, above which the GPU has waited for it
+_SPARE_BYTES = 2**29
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 
 
@@ -103,7 +106,10 @@ class GraphedUNet:
         return output
 
     def _has_room(self, x: torch.Tensor) -> bool:
-        return may_allocate_in_capture(self._model.memory_required(x.shape), x.device)
+        """Short of VRAM, dynamic VRAM answers an allocation by waiting for the GPU, which ruins a recording."""
+        reserved = comfy.model_management.extra_reserved_memory() + getattr(args, "vram_headroom", 0) * 2**30
+        needed = self._model.memory_required(x.shape) + reserved + _SPARE_BYTES
+        return bool(comfy.model_management.get_free_memory(x.device) > needed)
 
     def _replayed(self, run: Any, given: Any) -> torch.Tensor:
         if self._graph is None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,19 +32,19 @@ class Run:
 class Unit:
     def __init__(self, module: torch.nn.Module, run: Run, is_part: bool = False) -> None:
         self.module, self._run, self._is_part = module, run, is_part
-        self.own_forward: Any = None
         self._title, self._work = type(module).__name__, work_of(module)
+        self._uncounted = 0  # of the work in this call of its block, as a patch may call a part again and again
         self._latest: Traced | None = None
         self._passed_over: set[torch.Size] = set()  # the latents for which its own forward was chosen
 
-    @torch.compiler.disable  # type: ignore[misc]
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, own_forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run, compiler = self._run, self._run.compiler
         check_cancel()
         if not self._is_part:
             run.report.counts[WORK] += self._work
+            self._uncounted = self._work
         if run.latent in self._passed_over:
-            return self.own_forward(*args, **kwargs)
+            return own_forward(*args, **kwargs)
         try:
             kind = compiler.kind(self.module, run.latent)
             match = kind.match([self.module, args, kwargs, []], self._latest, self._announce_trace)
@@ -54,11 +54,13 @@ class Unit:
             reason = str(error)
         if reason:
             run.report.in_pytorch(self._title, reason)
+            for part in self._parts:
+                part._uncounted = part._work
             with installed(self._parts):
-                return self.own_forward(*args, **kwargs)
+                return own_forward(*args, **kwargs)
 
         def trial() -> Trial:
-            return Trial(trace, match.values, self.own_forward, compiler.backend.device, run.report.announce)
+            return Trial(trace, match.values, own_forward, compiler.backend.device, run.report.announce)
 
         choice = compiler.choose(match, trial, run.conditions)
         if choice.program is not None:
@@ -67,14 +69,15 @@ class Unit:
             except Exception as error:
                 self._give_up(choice, error)
             else:
-                run.report.on_engines(self._work, *choice.seconds)
+                run.report.on_engines(self._uncounted, *choice.seconds)
+                self._uncounted = 0
                 return result
         if choice.has_failed or not self._is_part:
             run.report.in_pytorch(self._title, choice.reason)
         if choice.has_failed and run.stops:
             raise stopped(f"{self._title} cannot run on engines. {choice.reason}")
         self._passed_over.add(run.latent)
-        return self.own_forward(*args, **kwargs)
+        return own_forward(*args, **kwargs)
 
     @functools.cached_property
     def _parts(self) -> list["Unit"]:
@@ -95,16 +98,35 @@ def stopped(reason: str) -> UnsupportedError:
     return UnsupportedError(f"{reason} Set `on_unsupported` to pytorch to run it in PyTorch.")
 
 
+@dataclass(unsafe_hash=True)
+class _Override:
+    """A module's `forward` for one call of the network. If a node keeps it longer, it is the module's own again."""
+
+    unit: Unit
+    replaced: Any
+    is_live: bool = field(default=True, compare=False)
+
+    @property
+    def own_forward(self) -> Any:
+        """Looked up late, as a node may change the class during the call."""
+        return self.replaced or type(self.unit.module).forward.__get__(self.unit.module)
+
+    @torch.compiler.disable  # type: ignore[misc]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.unit(self.own_forward, args, kwargs) if self.is_live else self.own_forward(*args, **kwargs)
+
+
 @contextlib.contextmanager
 def installed(units: Iterable[Unit]) -> Iterator[None]:
     """For one call only, as the modules are shared with models that are not accelerated."""
-    before = {unit: vars(unit.module).get("forward") for unit in units}
-    for unit in before:
-        unit.own_forward, vars(unit.module)["forward"] = unit.module.forward, unit
+    overrides = [_Override(unit, vars(unit.module).get("forward")) for unit in units]
+    for override in overrides:
+        vars(override.unit.module)["forward"] = override
     try:
         yield
     finally:
-        for unit, forward in reversed(before.items()):
-            if vars(unit.module).get("forward") is unit:  # or a node has put its own there meanwhile
-                vars(unit.module).pop("forward")
-                vars(unit.module).update({"forward": forward} if forward else {})
+        for override in reversed(overrides):
+            own, override.is_live = vars(override.unit.module), False
+            if own.get("forward") is override:  # or a node has put its own there meanwhile
+                own.pop("forward")
+                own.update({"forward": override.replaced} if override.replaced else {})

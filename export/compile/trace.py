@@ -19,7 +19,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ...runtime.compiled.graph import Node, Source, Value, leaves, mapped
-from ...runtime.errors import PatchedError, UnsupportedError
+from ...runtime.errors import UnsupportedError
 from ..functions import Binding, reached_by
 from ..plain_forms import PlainForms
 from . import holes
@@ -190,7 +190,7 @@ class _Tracer(Watcher, TorchFunctionMode):
         else:
             self.guards.expect_binding(binding)
             if binding.is_replaced:
-                raise PatchedError(f"{patched(value)} It has replaced {binding}.")
+                raise patched(value, str(binding))
             if not (hasattr(value, "cache_clear") and hasattr(value, "__wrapped__")):
                 return
             self.reach(stand_in := value.__wrapped__)  # or its cache would keep fake tensors
