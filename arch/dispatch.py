@@ -17,7 +17,7 @@ def has_control(call: Call) -> bool:
     return any(True for _ in tensors_in(call.get("control"), "control"))
 
 
-def require_finite(output: torch.Tensor, call: Call, advice: str = "") -> None:
+def require_finite(output: torch.Tensor, call: Call, advice: str) -> None:
     """It waits for the GPU, so it comes after the host's other work for the call."""
     if output.isfinite().all():
         return
@@ -26,10 +26,10 @@ def require_finite(output: torch.Tensor, call: Call, advice: str = "") -> None:
     if culprit := next((name for name, tensor in given if tensor.isnan().any()), None):
         raise NotFiniteError(f"The model's input '{culprit}' holds NaN. Look for the cause in the nodes before it.")
     cause = "The engine's result holds NaN or infinite values: it overflowed, as a very strong LoRA can make it."
-    raise NotFiniteError(f"{cause} {advice}".strip())
+    raise NotFiniteError(f"{cause} {advice}")
 
 
-def size_needed(architecture: Architecture, call: Call, max_tokens: int) -> Size:
+def _size_needed(architecture: Architecture, call: Call, max_tokens: int) -> Size:
     """The call's size. Beyond `max_tokens`, only the prompts' own lengths count, not their repetition."""
     if not isinstance(call["x"], torch.Tensor):
         raise UnsupportedError(f"The engine needs the latent as one tensor, but got a {type(call['x']).__name__}.")
@@ -65,7 +65,7 @@ def run_on_engine(
             "This engine has no inputs for 'control', the ControlNet or T2I-Adapter residuals. "
             "Export again with `controlnet` on, or use AnvilAccelerate."
         )
-    size = size_needed(architecture, call, profile.max.tokens)
+    size = _size_needed(architecture, call, profile.max.tokens)
     profile.require(size)
 
     def run_rows(rows: Call) -> torch.Tensor:

@@ -31,12 +31,13 @@ def _fill_in_values(
         )
 
 
-def refuse_control_loras(conds: Any, advice: str) -> None:
+def refuse_control_loras(conds: Any) -> None:
     for cond in (cond for group in conds.values() for cond in group):
         control = cond.get("control")
         while control is not None:
             if isinstance(control, comfy.controlnet.ControlLora):
                 raise UnsupportedError(
-                    f"A Control-LoRA runs on the model's own PyTorch weights, which an engine does not have. {advice}"
+                    "A Control-LoRA runs on the model's own PyTorch weights, which an engine does not have. "
+                    "Use a full ControlNet, or AnvilAccelerate."
                 )
             control = control.previous_controlnet

@@ -187,8 +187,7 @@ class LoadedEngine:
         with self._rope.lent_to(call) as call, self.watch.checked_after(network, self.refuse):
             output = run_on_engine(self.architecture, network, engine, profile, call, has_control(call))
         require_finite(output, call, _OVERFLOW_ADVICE)
-        size, remedy = self.architecture.size(call), "Export an engine for this size."
-        of_size = untuned_notice(self.architecture, self.resident.backend, profile, size, remedy)
+        of_size = untuned_notice(self.architecture, self.resident.backend, profile, self.architecture.size(call))
         for notice in (of_flag, of_size):
             if notice and notice not in self._noticed:
                 self._noticed.add(notice)

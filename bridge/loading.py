@@ -100,5 +100,5 @@ def _check_source(engine: LoadedEngine, source: Any) -> None:
 
 
 def _before_sampling(executor: Any, patcher: Any, noise_shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
-    refuse_control_loras(conds, "Use a full ControlNet, or AnvilAccelerate.")
+    refuse_control_loras(conds)
     return executor(patcher, noise_shape, conds, *args, **kwargs)

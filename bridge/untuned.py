@@ -10,7 +10,7 @@ from ..runtime.splitter import plan_pieces
 _MOST_PIXELS = 2 * 1536 * 1536
 
 
-def untuned_notice(architecture: Architecture, backend: Backend, profile: Profile, size: Size, remedy: str) -> str:
+def untuned_notice(architecture: Architecture, backend: Backend, profile: Profile, size: Size) -> str:
     """Empty for any other call."""
     is_large = size.rows * size.width * size.height > _MOST_PIXELS
     if not (is_large and backend.favours_fixed_shapes and type(architecture) is UNet):
@@ -21,7 +21,7 @@ def untuned_notice(architecture: Architecture, backend: Backend, profile: Profil
         return ""
     return (
         f"The engine was built at {_label(tuned)}, so a call at {_label(size)} runs on general kernels, "
-        f"which can be slower than PyTorch. {remedy}"
+        "which can be slower than PyTorch. Export an engine for this size."
     )
 
 

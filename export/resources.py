@@ -29,7 +29,7 @@ class Needs(NamedTuple):
 
 
 def needs_of_build(plan_bytes: int, bound_bytes: int, kept_bytes: int = 0) -> Needs:
-    """`bound_bytes` are weights that the engine reads in place and that are not on the GPU yet."""
+    """`bound_bytes` are weights that the engine reads in place."""
     # The builder holds its own copy of the plan's weights while it writes the plan.
     weights = plan_bytes + bound_bytes
     return Needs(_TRACE_RAM + 2 * plan_bytes, weights + _WORKING_VRAM, weights + kept_bytes + _PLAN_DISK)

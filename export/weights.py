@@ -114,7 +114,10 @@ class WeightPatcher:
         if complaints:
             self.misfits[name] = complaints[0]
         if weight.shape != base.shape:
-            raise reshaped(name, base.shape, weight.shape)
+            raise UnsupportedError(
+                f"A patch changes the shape of '{name}' from {list(base.shape)} to {list(weight.shape)}, which an "
+                "engine cannot follow. Save the patched model, and load that file."
+            )
         return comfy.float.stochastic_rounding(weight, base.dtype, seed=comfy.utils.string_to_seed(key))
 
     def report(self, patched_count: int) -> str:
@@ -125,13 +128,6 @@ class WeightPatcher:
                 f" The others, such as '{name}', have a patch that does not fit and that PyTorch skips too: {complaint}"
             )
         return text
-
-
-def reshaped(name: str, before: torch.Size, after: torch.Size) -> UnsupportedError:
-    return UnsupportedError(
-        f"A patch changes the shape of '{name}' from {list(before)} to {list(after)}, which an "
-        "engine cannot follow. Save the patched model, and load that file."
-    )
 
 
 def _upload(weight: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .cut_program import CONSTANT, part_of_plan
-from .engine import Backend, BuiltWith, Engine, Inputs, Plan, Shape, ShapeRange, Zeros, as_declared
+from .engine import Backend, BuiltWith, Engine, Inputs, Plan, Shape, ShapeRange, Zeros
 from .errors import AnvilError, BackendError, ShortageError
 from .progress import OnProgress
 
@@ -132,8 +132,7 @@ class OnnxRuntimeEngine(Engine):
         self._bound: dict[str, torch.Tensor] = {}
 
     def bind(self, weights: Mapping[str, torch.Tensor]) -> None:
-        shapes = {name: shape.opt for name, shape in self.input_shapes().items()} if weights else {}
-        self._bound = {name: as_declared(each, shapes.get(name, each.shape)) for name, each in weights.items()}
+        self._bound = dict(weights)
 
     def refit(self, weights: Mapping[str, torch.Tensor]) -> None:
         for name, weight in weights.items():

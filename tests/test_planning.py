@@ -161,4 +161,4 @@ def test_a_split_batch_is_tuned_if_all_its_pieces_are(comfyui, least, tuned, row
     size, architecture = Size(rows, 1024, 1024, 77), spec_for(load("sd15"), torch.float32).architecture
     profile = Profile(*(size._replace(rows=end) for end in (least, tuned, 8)))
     backend = types.SimpleNamespace(favours_fixed_shapes=True)
-    assert bool(untuned.untuned_notice(architecture, backend, profile, size, "")) == says
+    assert bool(untuned.untuned_notice(architecture, backend, profile, size)) == says
