@@ -1,5 +1,7 @@
 """A build that fails, and a call that an engine's profile covers but that it fails to run."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -10,29 +12,48 @@ from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend, OnnxR
 from support import RANGED, accelerate, assert_same_picture, engine, format_1, load, reasons, sample, share
 
 
-def test_it_runs_in_pytorch_or_stops_and_the_next_sampler_tries_again(comfyui, monkeypatch):
-    model, loaded, attempts = load("sd15"), engine("sd15", "onnxruntime", **RANGED), []
-    fast = accelerate(model, "onnxruntime")
-    sample(fast)
+@contextlib.contextmanager
+def failing_engines():
+    attempts = []
 
     def faulty(running, inputs):
         attempts.append(running)
         raise BackendError("A kernel is too large.")
 
-    with monkeypatch.context() as patching:
+    with pytest.MonkeyPatch.context() as patching:
         for method in ("run", "run_all"):
             patching.setattr(OnnxRuntimeEngine, method, faulty)
+        yield attempts
+
+
+def test_it_runs_in_pytorch_or_stops_and_the_next_sampler_tries_again(comfyui, empty_cache):
+    model = load("flux")
+    fast, strict = (accelerate(model, "onnxruntime", on_unsupported=each) for each in ("pytorch", "error"))
+    sample(fast), sample(strict)
+    with failing_engines():
         assert_same_picture(fast, model)
         assert share(fast) == 0 and "A kernel is too large." in reasons(fast)
-        in_three_steps = len(attempts)
-        sample(fast, steps=1)
-        assert len(attempts) == 2 * in_three_steps > 0
         with pytest.raises(UnsupportedError, match="A kernel is too large"):
-            sample(accelerate(model, "onnxruntime", on_unsupported="error"))
-        with pytest.raises(BackendError, match="A kernel is too large"):
-            sample(loaded)
+            sample(strict)
+    sample(fast), sample(strict)
+    assert share(fast) == share(strict) == 1
+
+
+def test_a_fault_that_lasts_is_met_once_in_each_of_two_samplers_and_then_no_more(comfyui, empty_cache):
+    fast, counts = accelerate(load("flux"), "onnxruntime"), []
     sample(fast)
-    assert share(fast) == 1
+    for steps in (3, 1, 1):
+        with failing_engines() as attempts:
+            sample(fast, steps=steps)
+        counts.append(len(attempts))
+        assert share(fast) == 0 and "A kernel is too large." in reasons(fast)
+    assert counts[0] == counts[1] > counts[2] == 0
+
+
+def test_load_stops_with_the_backends_words(comfyui):
+    loaded = engine("sd15", "onnxruntime", **RANGED)
+    with failing_engines(), pytest.raises(BackendError, match="A kernel is too large"):
+        sample(loaded)
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp8"])
