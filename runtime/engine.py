@@ -66,12 +66,6 @@ def tensors_of(inputs: Mapping[str, torch.Tensor | Zeros]) -> dict[str, torch.Te
     return {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
 
 
-def as_declared(weight: torch.Tensor, shape: Shape) -> torch.Tensor:
-    """A view with the graph's shape for it, if the two differ only in axes of length 1."""
-    own, declared = ([length for length in each if length != 1] for each in (weight.shape, shape))
-    return weight.view(shape) if weight.shape != shape and own == declared else weight
-
-
 class BuiltWith(NamedTuple):
     backend: str
     version: str

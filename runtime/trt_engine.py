@@ -17,7 +17,6 @@ from .engine import (
     Shape,
     ShapeRange,
     Zeros,
-    as_declared,
     held_bytes,
     layout_of,
     tensors_of,
@@ -97,7 +96,7 @@ class TensorRTEngine(Engine):
             shape = tuple(self._engine.get_tensor_shape(name))
             expected = (self._dtypes.get(name), shape, self.device, True)
             device = self.device if is_readable(weight, self.device) else weight.device
-            found = (weight.dtype, tuple(as_declared(weight, shape).shape), device, weight.is_contiguous())
+            found = (weight.dtype, tuple(weight.shape), device, weight.is_contiguous())
             if found != expected:
                 raise BackendError(
                     f"The engine needs '{name}' as {expected} (dtype, shape, device, contiguous), not {found}. "

@@ -94,11 +94,11 @@ class Compiler:
     def _attention_forms(self, match: Match) -> Iterator[bool]:
         for node in match.traced.trace.attentions:
             given = node.args[0], node.kwargs.get("transformer_options"), node.kwargs.get("preferred_attention")
-            given = (each.args[0] if isinstance(each, Node) else each for each in given)  # a copy of the options
-            yield holes.is_exact_attention(*(match.values[e.index] if isinstance(e, Source) else e for e in given))
+            read = (each.args[0] if isinstance(each, Node) else each for each in given)  # a copy of the options
+            yield holes.is_exact_attention(*(match.values[e.index] if isinstance(e, Source) else e for e in read))
 
     def _candidates(self, match: Match, forms: tuple[Any, ...]) -> dict[str, list[Node]]:
-        trace, inside = match.traced.trace, {}
+        trace, inside = match.traced.trace, dict[Node, Any]()
         for node, form in zip([*trace.layers, *trace.attentions], forms, strict=True):
             if not (form and self._computes_in(dtype := node.outputs[0].dtype)):
                 continue
@@ -207,7 +207,7 @@ def _slower(timings: Timings, name: str) -> Choice:
 
 
 def _subgraphs(steps: list[Node]) -> list[Subgraph]:
-    return [step.op for step in steps if isinstance(step.op, Subgraph)]
+    return [op for step in steps if isinstance(op := step.op, Subgraph)]
 
 
 @functools.cache

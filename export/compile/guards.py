@@ -7,7 +7,7 @@ from typing import Any
 from ...runtime.compiled.graph import Source
 from ..functions import Binding
 
-MODULE, ARGS, KWARGS, HELD = ROOTS = [Source(*each) for each in enumerate(("self", "args", "kwargs", "held"))]
+MODULE, ARGS, KWARGS, HELD = [Source(*each) for each in enumerate(("self", "args", "kwargs", "held"))]
 EVERYTHING = Source(-1, "")  # all that has been read so far, as a list
 _ANY = object()
 

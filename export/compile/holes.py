@@ -125,8 +125,8 @@ def release(held: Held) -> None:
 
 
 def _is_stock(layer: Any) -> bool:
-    own, cls = vars(layer), type(layer)
-    methods = [getattr(cls, name, None) for name in _LAYER_METHODS]
+    own, cls = vars(layer), layer.__class__
+    methods: list[Any] = [getattr(cls, name, None) for name in _LAYER_METHODS]
     # Undoing a patch leaves the layer's own method behind as an attribute.
     replaced = (
         getattr(own[n], "__func__", 0) is not m for n, m in zip(_LAYER_METHODS, methods, strict=True) if n in own

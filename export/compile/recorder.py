@@ -105,8 +105,8 @@ class Recorder(TorchDispatchMode):
             else:
                 result = getattr(aten, name[:-1])(*args, **kwargs).to(target.dtype)
         tracked, value = self._tracking(target), self.recorded(result)
-        while tracked.parent is not None and tracked.view is not None:
-            tracked, value = tracked.parent, tracked.view.write(self._current(tracked.parent), value)
+        while (parent := tracked.parent) is not None and (view := tracked.view) is not None:
+            tracked, value = parent, view.write(self._current(parent), value)
         tracked.value = value
         return target
 

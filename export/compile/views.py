@@ -33,7 +33,7 @@ def views_of(func: Any, args: Any, kwargs: Any, results: Sequence[torch.Tensor])
     name, base, shape = func.overloadpacket.__name__, args[0], tuple(results[0].shape)
     given = {each.name: each.default_value for each in func._schema.arguments}
     given |= dict(zip(given, args, strict=False)) | kwargs
-    axis = (given.get("dim") if isinstance(given.get("dim"), int) else 0) % max(base.ndim, 1)
+    axis = (given["dim"] if isinstance(given.get("dim"), int) else 0) % max(base.ndim, 1)
     if name in _RESHAPES and results[0].dtype == base.dtype:
         return [View(lambda value: reshape(value, shape), lambda whole, value: reshape(value, whole.shape))]
     if name in ("permute", "transpose", "t"):
@@ -74,7 +74,7 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
 
 def hint(size: Any) -> int:
     """Its value in the traced call, without making that a condition."""
-    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+    return int(size.node.hint if hasattr(size, "node") else size)
 
 
 def reshape(value: Value, shape: Sequence[Any]) -> Value:
