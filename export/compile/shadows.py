@@ -23,6 +23,9 @@ _PLACES = ("block", "block_index")
 # With these, every layer fetches its weights the way that suits an offloaded or patched one.
 _CASTING = {"comfy_cast_weights": True, "weight_function": (), "bias_function": ()}
 
+_GLOBAL_HOOKS = (torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks)
+_USES = "call bool index float str len iter getitem contains eq ne lt le gt ge add radd sub mul rmul mod"
+
 
 class Watcher(ABC):
     def __init__(self, guards: Guards) -> None:
@@ -56,6 +59,11 @@ class Watcher(ABC):
         if any(list(map(id, now)) != list(map(id, before)) for now, before in self._lists):
             raise UnsupportedError("It changes a list that outlives the call.")
 
+    def refusal(self, source: Source, label: str, find: Callable[[Any], Any]) -> PatchedError:
+        """Guarded by the patch's name, or another node's patch in the same place would be blamed on this one."""
+        self.guards.expect(source, f"author of {label}", lambda owner: _author(find(owner)))
+        return patched(find(self.guards.values if source is EVERYTHING else self.guards.values[source.index]))
+
     def _stand_in(self, source: Source) -> Any:
         guards, value = self.guards, self.guards.values[source.index]
         kind = guards.expect(source, "kind", _kind_of)
@@ -79,7 +87,8 @@ class Watcher(ABC):
             self.reach(value)
             return self._with_watched_cells(source, value) if origin(value).startswith("comfy.ldm.") else value
         if kind is torch.nn.Module or origin(kind).startswith("comfy.ldm."):
-            shadow = object.__new__(_shadow_class(type(value)))
+            cls: type = type(value)
+            shadow: Any = object.__new__(_shadow_class(cls))
             object.__setattr__(shadow, "_shadowing", (self, source))
             return shadow
         return Unread(self, source)
@@ -114,7 +123,7 @@ class Watcher(ABC):
         if isinstance(in_class, types.FunctionType | property):
             function = guards.expect(source, f"method {name}", functools.partial(_native_method, name))
             if function is None:
-                raise patched(vars(real).get(name, in_class) if hasattr(real, "__dict__") else in_class)
+                raise self.refusal(source, f"method {name}", functools.partial(_own_method, name))
             for base in type(real).__mro__:  # for super()
                 if isinstance(inherited := vars(base).get(name), types.FunctionType):
                     guards.expect(source, f"{base.__name__}.{name}", lambda _, base=base: vars(base).get(name))  # type: ignore[misc]
@@ -126,10 +135,10 @@ class Watcher(ABC):
         return self.watch(guards.read(source, f".{name}", operator.attrgetter(name)))
 
     def call(self, shadow: Any, source: Source, args: Any, kwargs: Any) -> Any:
-        if not isinstance(real := self.guards.values[source.index], torch.nn.Module):
+        if not isinstance(self.guards.values[source.index], torch.nn.Module):
             return self.attribute(shadow, source, "__call__")(*args, **kwargs)
         if self.guards.expect(source, "is hooked", _is_hooked):
-            raise patched(next(iter({**real._forward_pre_hooks, **real._forward_hooks}.values())))
+            raise self.refusal(source, "hook", _first_hook)
         return shadow.forward(*args, **kwargs)
 
 
@@ -184,7 +193,9 @@ class ShadowDict(MutableMapping[Any, Any]):
         if self.added and key in self.added:
             return self.added[key]
         if any(isinstance(leaf, Unread) for leaf in leaves(key)):
-            raise patched(guards.values[self.source.index][_looked_up(mapped(source_of, key), guards.values)])
+            index, places = self.source.index, mapped(source_of, key)
+            label = f"{self.source.path}[{places!r}]"
+            raise watcher.refusal(EVERYTHING, label, lambda values: values[index][_looked_up(places, values)])
         source = watcher._item(self.source, key)
         value = guards.values[source.index]
         if key in _PLACES and guards.expect(source, "kind", _kind_of) in (int, tuple):
@@ -230,7 +241,7 @@ class Unread:
         value = watcher.guards.values[source.index]
         watcher.guards.expect(source, "kind", _kind_of)
         if not isinstance(value, _PLAIN):
-            raise patched(value)
+            raise watcher.refusal(source, "value", _itself)
         return watcher.guards.expect(source, "value", _itself)
 
     def __hash__(self) -> int:
@@ -247,7 +258,7 @@ def _reading(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: getattr(self._read(), name)(*args, **kwargs)
 
 
-for _name in "call bool index float str len iter getitem contains eq ne lt le gt ge add radd sub mul rmul mod".split():
+for _name in _USES.split():
     setattr(Unread, f"__{_name}__", _reading(f"__{_name}__"))
 
 
@@ -260,10 +271,19 @@ def source_of(stand_in: Any) -> Any:
     return object.__getattribute__(stand_in, "_shadowing")[1] if is_shadow else stand_in
 
 
-def patched(patch: Any) -> PatchedError:
+def patched(patch: Any, replaced: str = "") -> PatchedError:
+    """`replaced` is the global name that it has taken, if any."""
+    if replaced:
+        return PatchedError(f"{_author(patch)} has replaced {replaced}. Restart without that pack to use engines here.")
+    return PatchedError(f"{_author(patch)} patches it. The rest can use engines; remove that node and this can too.")
+
+
+def _author(patch: Any) -> str:
     """A function's outermost name is usually the node that made it."""
+    while isinstance(patch, functools.partial | types.MethodType):
+        patch = patch.func if isinstance(patch, functools.partial) else patch.__func__
     name = getattr(patch, "__qualname__", type(patch).__name__).split(".")[0]
-    return PatchedError(f"{name} (from {origin(patch).replace(chr(92), '/').rpartition('/')[2]}) patches it.")
+    return f"{name} (from {origin(patch).replace(chr(92), '/').rpartition('/')[2]})"
 
 
 @functools.lru_cache(maxsize=512)
@@ -280,13 +300,16 @@ def _kind_of(value: Any) -> type:
 
 def _native_method(name: str, owner: Any) -> Any:
     """None if a node has replaced it."""
-    if isinstance(found := getattr(type(owner), name), property):
-        function = found.fget
-    else:
-        method = getattr(owner, name)
-        method = getattr(method, "own_forward", method)
-        function = method.__func__ if getattr(method, "__self__", None) is owner else None
-    return function if function is not None and _is_native(function) else None
+    method = _own_method(name, owner)
+    return method.__func__ if getattr(method, "__self__", None) is owner and _is_native(method.__func__) else None
+
+
+def _own_method(name: str, owner: Any) -> Any:
+    """Or a property's getter. A unit may stand in the place of a module's forward."""
+    if isinstance(found := getattr(type(owner), name), property) and found.fget:
+        return types.MethodType(found.fget, owner)
+    method = getattr(owner, name)
+    return getattr(method, "own_forward", method)
 
 
 _is_native = functools.lru_cache(maxsize=1024)(is_native)
@@ -304,7 +327,12 @@ def _is_looked_into(option: Any) -> bool:
 
 
 def _is_hooked(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    return bool(module._forward_hooks or module._forward_pre_hooks or any(_GLOBAL_HOOKS))
+
+
+def _first_hook(module: torch.nn.Module) -> Any:
+    tables = module._forward_pre_hooks, module._forward_hooks, *_GLOBAL_HOOKS
+    return next(hook for table in tables for hook in table.values())
 
 
 def _looked_up(key: Any, values: list[Any]) -> Any:
