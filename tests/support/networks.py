@@ -1,5 +1,6 @@
 """Narrow models as people run them: in quantized files, and of networks that arch/ does not declare."""
 
+import asyncio
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from types import SimpleNamespace
 
 import comfy.supported_models
 import filelock
+import nodes
+import pytest
 import torch
 from comfy.nested_tensor import NestedTensor
 
@@ -15,7 +18,7 @@ from comfyui_tensorrt_anvil.benchmarks.quantized_weights import block_linears, q
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.benchmarks.stand_ins.models import MODELS
 
-from . import load, model_folder, prompt, run_node
+from . import assert_matches, load, model_folder, prompt, reasons, run_node, sample, share, unique
 
 
 def quantized_checkpoint(kind, form, seed=0):
@@ -51,10 +54,61 @@ def write_gguf(kind, path, qtype="Q8_0", seed=0):
     return path
 
 
+def load_gguf(kind, qtype, seed=0):
+    """With the real ComfyUI-GGUF, from the folder of packs that ANVIL_TEST_PACKS names."""
+    if "UnetLoaderGGUF" not in nodes.NODE_CLASS_MAPPINGS:
+        packs = os.environ.get("ANVIL_TEST_PACKS")
+        if not (packs and (pack := Path(packs) / "ComfyUI-GGUF").is_dir()):
+            pytest.skip("needs ANVIL_TEST_PACKS to name a folder that has ComfyUI-GGUF")
+        assert asyncio.run(nodes.load_custom_node(str(pack)))
+    path = model_folder("diffusion_models") / f"{unique(kind)}.gguf"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return run_node("UnetLoaderGGUF", unet_name=write_gguf(kind, path, qtype, seed).name)
+
+
 def flat(samples):
     """One row for each picture or clip, with its sound after it."""
     parts = samples.unbind() if samples.is_nested else [samples]
     return torch.cat([part.flatten(1) for part in parts], dim=1)
+
+
+def on_engines(fast, model, least_share=1, **settings):
+    """The sample, which engines made and which matches PyTorch's."""
+    actual = flat(sample(fast, **settings))
+    assert share(fast) >= least_share, reasons(fast)
+    assert_matches(actual, flat(sample(model, **settings)), model)
+    return actual
+
+
+def small(model, tokens=20, **values):
+    """`sample`'s arguments for a quick picture."""
+    prompts = {"positive": prompt(model, 1, tokens, **values), "negative": prompt(model, 2, tokens)}
+    return {"width": 80, "height": 64, "steps": 2, **prompts}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+def traces_and_builds(log):
+    """Since it was last asked."""
+    counts = log.text.count("Tracing "), log.text.count("Building engines")
+    log.clear()
+    return counts
+
+
+def after_step(step, model, action):
+    """The model, for one sampler, with `action` done after that step. The first is 1."""
+    model, steps = model.clone(), []
+
+    def after_cfg(args):
+        steps.append(args["sigma"])
+        if len(steps) == step:
+            action()
+        return args["denoised"]
+
+    model.set_model_sampler_post_cfg_function(after_cfg)
+    return model
 
 
 def noise(seed, *shape):

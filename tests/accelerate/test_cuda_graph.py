@@ -1,0 +1,113 @@
+"""A UNet whose calls are replayed as one CUDA graph, which runs no Python and so must notice each change."""
+
+import pytest
+import torch
+
+from comfyui_tensorrt_anvil.bridge.accelerate import cuda_graph
+from comfyui_tensorrt_anvil.bridge.accelerate.pages import joined
+
+from support import accelerate, assert_differs, load, prompt, sample
+from support.adapters import kohya, lora_file, with_lora
+from support.controls import controlled, controlnet_for
+from support.networks import after_step, flat, on_engines
+
+STEPS = 8
+BEFORE_THE_GRAPH = 2  # calls
+CHANGED_AFTER = 4  # steps
+
+
+@pytest.fixture
+def replays(comfyui, monkeypatch):
+    """Counts them since it was last asked."""
+    replay, graphs = torch.cuda.CUDAGraph.replay, []
+
+    def counted(graph):
+        graphs.append(id(graph))
+        replay(graph)
+
+    def count():
+        found = len(graphs)
+        graphs.clear()
+        return found
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", counted)
+    monkeypatch.setattr(cuda_graph, "_WAITING", 0)  # or other tests on the same GPU would decide
+    return count
+
+
+def strict(model):
+    return accelerate(model, "tensorrt_rtx", on_unsupported="error")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["sd15", pytest.param("sdxl", marks=pytest.mark.full)])
+def test_each_sampler_replays_with_its_own_prompt_size_and_lora(kind, replays):
+    model, name = load(kind), lora_file(kohya(kind))
+    fast, pictures = strict(model), []
+    for strength, settings in ((0, {}), (1, {}), (-1, {}), (0, {"positive": prompt(model, 3)}), (0, {"width": 72})):
+        pair = (with_lora(each, name, strength) for each in (fast, model))
+        pictures.append(on_engines(*pair, steps=STEPS, **settings))
+        assert replays() == STEPS - BEFORE_THE_GRAPH
+    for changed in pictures[1:4]:
+        assert_differs(changed, pictures[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("start", "end", "steady"), [(0, 1, STEPS), (0.45, 1, CHANGED_AFTER), (0, 0.45, CHANGED_AFTER)]
+)
+def test_a_controlnet_is_replayed_and_may_start_or_end_in_the_middle(start, end, steady, replays):
+    model = load("sd15")
+    settings = controlled(model, controlnet_for(model), start, end)
+    settings["positive"][0][1]["control"].strength = 4  # the negative has the same one
+    actual = on_engines(strict(model), model, steps=STEPS, **settings)
+    assert replays() == steady - BEFORE_THE_GRAPH
+    assert_differs(actual, flat(sample(model, steps=STEPS)))
+
+
+def block_patch(model):
+    calls = []
+
+    def wrapper(apply_model, args):
+        calls.append(args["timestep"])
+        options = args["c"]["transformer_options"]
+        if len(calls) > CHANGED_AFTER:
+            options = {**options, "patches": {"output_block_patch": [lambda h, skip, options: (-h, -skip)]}}
+        return apply_model(args["input"], args["timestep"], **{**args["c"], "transformer_options": options})
+
+    model = model.clone()
+    model.set_model_unet_function_wrapper(wrapper)
+    return model
+
+
+def last_layer(change):
+    return lambda model: after_step(CHANGED_AFTER, model, lambda: change(model.model.diffusion_model.out[2]))
+
+
+def hook(layer):
+    layer.register_forward_hook(lambda module, inputs, output: -output)
+
+
+def moved_weight(layer):
+    layer.weight.data = -layer.weight.data
+
+
+def weight_function(layer):
+    layer.comfy_cast_weights, layer.weight_function = True, [torch.neg]
+
+
+CHANGES = {"patch": block_patch, **{each.__name__: last_layer(each) for each in (hook, moved_weight, weight_function)}}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_in_the_middle_ends_the_replays(change, replays):
+    actual = on_engines(CHANGES[change](strict(load("sd15"))), CHANGES[change](load("sd15")), steps=STEPS)
+    assert replays() == CHANGED_AFTER - BEFORE_THE_GRAPH
+    assert_differs(actual, flat(sample(load("sd15"), steps=STEPS)))
+
+
+def test_paged_weights_are_pinned_in_few_spans_that_take_no_other_page():
+    one, other, page = object(), object(), 32 * 2**20
+    allocations = [(one, 4096, 100), (other, 0, 10), (one, 0, 4000), (one, page, page), (one, 3 * page, 1)]
+    assert set(joined(allocations)) == {(one, 0, 2 * page), (one, 3 * page, 1), (other, 0, 10)}
