@@ -60,9 +60,12 @@ def test_a_lora_at_strength_50_overflows_in_fp16_and_that_is_said(comfyui):
     def strong(model):
         return run_node("LoraLoaderModelOnly", model=model, lora_name=lora, strength_model=50.0)
 
-    lora, fast = lora_file(kohya("sd15")), accelerate(load("sd15"), "tensorrt_rtx")
+    # Otherwise so narrow a model may stay in PyTorch for its speed.
+    lora, fast = lora_file(kohya("sd15")), accelerate(load("sd15"), "tensorrt_rtx", on_unsupported="error")
     sample(fast)
-    sample(strong(fast))
-    assert share(fast) == 0 and "NaN or infinite values" in reasons(fast)
+    with pytest.raises(UnsupportedError, match=r"NaN or infinite values.*Lower a LoRA's strength"):
+        sample(strong(fast))
+    sample(fast)
+    assert share(fast) == 1
     with pytest.raises(NotFiniteError, match="very strong LoRA"):
         sample(strong(engine("sd15", "tensorrt_rtx")))

@@ -164,7 +164,8 @@ NOT_CONTAINED = {
     "weight wrapper": (changed(wrap_the_layers_that_take_it), "weight wrapper on 'diffusion_model.out.2"),
     "hidden layer": (during_calls(hidden_layer), "attribute that hides 'out' of the network"),
 }  # fmt: skip
-INSIDE_A_BLOCK = ("attention", "pag", "hook in a block")
+IN_AN_ATTENTION = ("attention", "pag")
+BETWEEN_A_BLOCKS_PARTS = ("hook in a block",)  # the block's own forward runs, and each of its parts on engines
 
 
 @pytest.mark.parametrize("case", NOT_CONTAINED)
@@ -173,10 +174,9 @@ def test_accelerate_runs_only_what_is_patched_in_pytorch_and_says_so_once(case, 
     fast = accelerate(model, backend, on_unsupported="error")
     assert_differs(assert_same_picture(fast, model, **settings), sample(load("sd15")))
     notices = [record.message for record in log.records if "runs in PyTorch" in record.message]
-    if case in INSIDE_A_BLOCK:
-        assert 0 < share(fast) < 1 and reasons(fast) and len(set(notices)) == len(notices) > 0
-    else:
-        assert share(fast) == 1 and not notices
+    assert 0 < share(fast) < 1 if case in IN_AN_ATTENTION else share(fast) == 1
+    assert bool(reasons(fast)) == bool(notices) == (case in IN_AN_ATTENTION + BETWEEN_A_BLOCKS_PARTS)
+    assert len(set(notices)) == len(notices)
 
 
 @pytest.mark.parametrize("case", NOT_CONTAINED)
