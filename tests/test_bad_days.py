@@ -1,6 +1,8 @@
 """Each bad day gets the cause and the next step, loses nothing, and is followed by a prompt that works."""
 
+import contextlib
 import gc
+import io
 import platform
 import re
 import weakref
@@ -256,7 +258,7 @@ def test_accelerate_with_a_cache_that_is_read_only_full_or_damaged(comfyui, empt
     empty_cache.mkdir()
     with read_only(empty_cache):
         assert route() == 1 and re.search("could not cache.*Permission denied", log.text)
-    with disk_full_after(20):
+    with disk_full_after(20), contextlib.redirect_stderr(io.StringIO()):  # pytest captures the progress bar in a file
         assert route() == 1 and "could not cache" in log.text
     assert {path.suffix for path in empty_cache.iterdir()} <= {".lock"}
     assert route() == 1
