@@ -115,7 +115,7 @@ def test_another_checkpoint_a_merge_and_loras_on_either_side_need_no_trace_or_bu
     assert traces_and_builds(log) == (0, 0)
 
 
-@pytest.mark.parametrize("form", ["bf16", slow("fp8_scaled"), slow("int8_convrot")])
+@pytest.mark.parametrize("form", ["bf16", slow("fp8_scaled"), slow("int8")])
 def test_engines_hold_no_weights_so_they_serve_a_second_checkpoint(form, backend, empty_cache, log, monkeypatch):
     monkeypatch.setenv("ANVIL_PRODUCTS", "engine")
     first, second = load_as(form), load_as(form, seed=1)
