@@ -18,9 +18,6 @@ from ..runtime.splitter import Call
 Network = Any  # a torch.nn.Module of ComfyUI's, used through attributes that only its own class has
 Core = Callable[[Inputs], torch.Tensor]
 
-DYNAMO, TRACING = "dynamo", "tracing"
-BLOCK_RUNNER = "anvil_block_runner"  # among the options of a trace
-
 
 @dataclass(frozen=True)
 class Architecture(ABC):
@@ -36,8 +33,6 @@ class Architecture(ABC):
 
     name: ClassVar[str]  # stored in bundles
     network_class: ClassVar[type]
-    exporter: ClassVar[str] = DYNAMO
-    opset: ClassVar[int] = 23
 
     arguments: ClassVar[frozenset[str]]  # of the network's, those that are handled
     options: ClassVar[frozenset[str]] = frozenset()  # transformer_options that `around` honours
@@ -130,12 +125,6 @@ def row_inputs(call: Call, *names: str) -> dict[str, torch.Tensor]:
 def seam_method(network_class: type) -> str:
     """The method that an engine replaces. Where there is a `_forward`, `forward` only runs wrappers around it."""
     return "_forward" if hasattr(network_class, "_forward") else "forward"
-
-
-def as_block(options: Mapping[str, Any], block: Network, work: Callable[..., Any], *arguments: Any) -> Any:
-    """`work(block, *arguments)`, in place of a block's own forward. It too is traced once for all such blocks."""
-    runner = options.get(BLOCK_RUNNER)
-    return runner(block, work, *arguments) if runner else work(block, *arguments)
 
 
 def unchanged(tensor: torch.Tensor, *others: Any, **options: Any) -> torch.Tensor:

@@ -1,11 +1,8 @@
 """Runs one network call on an engine, whatever its number of rows."""
 
-import itertools
-
 import torch
 
-from ..runtime.arena import wait_for_freed_memory
-from ..runtime.engine import Engine, Inputs
+from ..runtime.compiled.runner import Runner
 from ..runtime.errors import NotFiniteError, UnsupportedError
 from ..runtime.profile import Profile, Size
 from ..runtime.prompts import own_lengths, run_at_own_lengths
@@ -40,25 +37,11 @@ def _size_needed(architecture: Architecture, call: Call, max_tokens: int) -> Siz
 
 
 def run_on_engine(
-    architecture: Architecture,
-    network: Network,
-    engine: Engine,
-    profile: Profile,
-    call: Call,
-    takes_turns: bool = False,
+    architecture: Architecture, network: Network, runner: Runner, profile: Profile, call: Call
 ) -> torch.Tensor:
-    """An engine that `takes_turns` keeps no memory between calls, so that a ControlNet can have it."""
-    runs = itertools.chain([engine.run], itertools.repeat(engine.run_next_rows))
-
-    def run(inputs: Inputs) -> torch.Tensor:
-        if not takes_turns:
-            return next(runs)(inputs)
-        wait_for_freed_memory(engine.device)
-        return next(iter(engine.run_all(inputs).values()))
-
     def run_piece(piece: Call) -> torch.Tensor:
         x = piece["x"]
-        return architecture.around(network, piece, lambda inputs: run(inputs).to(x.device))
+        return architecture.around(network, piece, lambda inputs: runner.run(inputs).to(x.device))
 
     if has_control(call) and not architecture.control:
         raise UnsupportedError(

@@ -9,7 +9,7 @@ from comfy.ldm.qwen_image.model import QwenImageTransformer2DModel
 
 from ..runtime.profile import Size
 from ..runtime.splitter import Call
-from .base import Architecture, Core, Draw, Network, as_block, for_rows, standing_in, unchanged
+from .base import Architecture, Core, Draw, Network, for_rows, standing_in, unchanged
 from .patches import patch_count
 from .rope import once_per_size
 
@@ -64,7 +64,7 @@ class QwenImage(Architecture):
         now, zero = (network.time_text_embed(time, image) for time in (inputs["timestep"], inputs["timestep"][:1] * 0))
         at_zero = inputs["at_timestep_zero"] > 0.5
         for block in network.transformer_blocks:
-            text, image = as_block(options, block, _run_block, image, text, now, zero, at_zero, inputs["rope"], options)
+            text, image = _run_block(block, image, text, now, zero, at_zero, inputs["rope"], options)
         return network.proj_out(network.norm_out(image, now))
 
 
@@ -72,7 +72,7 @@ def _run_block(block: Network, *arguments: Any) -> Any:
     """Edit 2511 modulates its reference tokens for timestep 0. Choosing by token keeps that to one graph."""
     image, text, now, zero, at_zero, rope, options = arguments
     modulate = functools.partial(_modulate, at_zero, iter(block.img_mod(zero).chunk(2, dim=-1)))
-    return type(block).forward(standing_in(block, _modulate=modulate), image, text, None, now, rope, None, options)
+    return standing_in(block, _modulate=modulate)(image, text, None, now, rope, None, options)
 
 
 def _modulate(

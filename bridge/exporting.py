@@ -14,12 +14,12 @@ from ..arch import architecture_of
 from ..arch.base import Architecture
 from ..export.build import FIXED, REFIT
 from ..export.bundle_export import export_bundle
-from ..export.fp8 import fp8_matrices, require_transformer
 from ..export.graph import GraphSpec
 from ..export.naming import Naming
+from ..export.packing import packed_forms
 from ..export.traced_names import traced_names
 from ..export.twin import blueprint_of, make_twin, weights_of
-from ..export.weights import refuse_packed_weights
+from ..export.weights import model_weights, refuse_packed_weights
 from ..runtime.bundle import Bundle
 from ..runtime.errors import AnvilError, UnsupportedError
 from ..runtime.profile import Profile, Size
@@ -27,7 +27,7 @@ from . import folders, obstacles
 from .engine_patcher import EnginePatcher
 from .feedback import announce, progress_bar
 from .loading import model_from_bundle
-from .settings import FP8_PRECISION, backend_for, engine_dtype
+from .settings import PACKED_PRECISIONS, backend_for, engine_dtype
 from .tampering import ModuleWatch
 from .written import remember_export
 
@@ -94,8 +94,6 @@ def export_file(
     refuse_packed_weights(network)
     if settings.controlnet and not architecture.takes_control:
         raise UnsupportedError(f"A {architecture.name} network takes no ControlNet residuals. Turn `controlnet` off.")
-    if is_fp8 := settings.precision == FP8_PRECISION:
-        require_transformer(architecture)
     profile = settings.profile(architecture)
     dtype = engine_dtype(patcher.get_model_object("manual_cast_dtype") or network.dtype, settings.precision, backend)
     twin = make_twin(type(network), config, dtype)
@@ -103,7 +101,9 @@ def export_file(
 
     # Makes room, and takes other branches' object patches and injections off the shared network.
     comfy.model_management.unload_all_models()
-    spec = GraphSpec(architecture, twin, dtype, profile, weights_of(twin), fp8_matrices(twin) if is_fp8 else ())
+    byte = PACKED_PRECISIONS.get(settings.precision)
+    packed = packed_forms(architecture, twin, model_weights(patcher), byte) if byte else {}
+    spec = GraphSpec(architecture, twin, dtype, profile, weights_of(twin), packed)
     watch = ModuleWatch(blueprint_of(twin), traced_names=functools.partial(traced_names, spec))
     obstacles.refuse(watch.changes(network), _ADVICE)
     weight_mode = REFIT if settings.lora else FIXED
@@ -142,8 +142,10 @@ def _report(source: Any, bundle: Bundle, architecture: Architecture) -> None:
             f" The model's weights are {formats}, and the engine's are {manifest.precision}, in "
             f"{bundle.path.stat().st_size / 1e9:.1f} GB. The error is against what ComfyUI computes from that file."
         )
-        if architecture.takes_fp8 and "fp8" not in manifest.precision:
-            text += " Set `precision` to fp8 for an engine with one byte a weight."
+        if architecture.takes_fp8 and manifest.precision == manifest.dtype:
+            text += (
+                f" Set `precision` to {'int8' if 'int8' in formats else 'fp8'} for an engine with one byte a weight."
+            )
     if names:
         text += f" The file does not hold {', '.join(dict.fromkeys(names))}: add those nodes again after AnvilLoad."
     announce(text, level=logging.WARNING if names or formats else logging.INFO)

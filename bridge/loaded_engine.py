@@ -12,12 +12,12 @@ import torch
 
 from ..arch import architecture_named
 from ..arch.base import Architecture, Network
-from ..arch.dispatch import has_control, require_finite, run_on_engine
+from ..arch.dispatch import require_finite, run_on_engine
 from ..arch.rope import RopeTables
 from ..export.attention_flags import follow_attention_flag
 from ..export.build import FIXED
-from ..export.fp8 import pack
 from ..export.graph import GraphSpec
+from ..export.packing import pack
 from ..export.resources import within_memory
 from ..export.traced_names import traced_names
 from ..export.twin import blueprint_of, borrowing, make_twin, weights_of
@@ -25,8 +25,8 @@ from ..export.weights import PREFIX, WeightPatcher
 from ..refit.patched_engine import PatchedEngine
 from ..runtime.backends import open_backend
 from ..runtime.bundle import Bundle
-from ..runtime.cut_engine import staging_bytes
-from ..runtime.dtypes import FROM_FP8, scale_name
+from ..runtime.compiled.runner import staging_bytes
+from ..runtime.dtypes import FROM_WIDER, scale_name
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError, BackendError, UnsupportedError
 from ..runtime.profile import Profile
@@ -151,9 +151,10 @@ class LoadedEngine:
 
         def compute(name: str) -> dict[str, torch.Tensor]:
             weight = patching.patched(name, self.base.get(name), wanted[name].patches if name in wanted else ())
-            if not (origin := self.bundle.manifest.weights[name].get("fp8")):
+            if (stored := self.base.packed(name)) is None:
                 return {name: weight}
-            matrix = pack(name, weight, self.base.stored[scale_name(name)], origin == FROM_FP8 and name in wanted)
+            is_rounded = self.bundle.manifest.weights[name].get("fp8") != FROM_WIDER and name in wanted
+            matrix = pack(name, weight, stored, is_rounded)
             return {name: matrix.values, scale_name(name): matrix.scale}
 
         try:
@@ -185,7 +186,7 @@ class LoadedEngine:
         engine, profile = self.resident.engine, self.bundle.manifest.profile
         of_flag = follow_attention_flag(engine)
         with self._rope.lent_to(call) as call, self.watch.checked_after(network, self.refuse):
-            output = run_on_engine(self.architecture, network, engine, profile, call, has_control(call))
+            output = run_on_engine(self.architecture, network, engine, profile, call)
         require_finite(output, call, _OVERFLOW_ADVICE)
         of_size = untuned_notice(self.architecture, self.resident.backend, profile, self.architecture.size(call))
         for notice in (of_flag, of_size):
@@ -199,7 +200,7 @@ class LoadedEngine:
         self.watch.reset()
         self._rope.clear()
         if self.resident is not None:
-            self.resident.engine.rest()
+            self.resident.engine.release()
             if not self.bundle.container.is_unchanged():
                 text = f"{self.bundle.path.name} has changed on disk. This sampler ran on the copy that was loaded."
                 announce(text, self.node, logging.WARNING)

@@ -61,17 +61,19 @@ def _require_same_weights(bundle: Bundle, weights: Mapping[str, torch.Tensor]) -
             f"This ComfyUI's network differs from the one in {bundle.path.name} at {differing[0]!r:.200} and "
             f"{len(differing) - 1} other weights. Export the model again."
         )
-    scales = {scale_name(name) for name, weight in bundle.manifest.weights.items() if weight.get("fp8")}
+    packed = {name: torch.int8 for name, weight in bundle.manifest.weights.items() if "int8" in weight}
+    packed |= {name: FP8 for name, weight in bundle.manifest.weights.items() if "fp8" in weight}
+    scales = {scale_name(name): [(1,), tuple(listed[name][:1])] for name in packed}
     sections = {section: bundle.section(section) for section in ("bound", "outside", "kept")}
     for name, weight in bundle.manifest.weights.items():
         if "section" in weight and name not in sections.get(weight["section"], ()):
             raise damaged(bundle.path, f"it lacks the weight '{name}'")
     stored = {name: tensor for members in sections.values() for name, tensor in members.items()}
     for name in scales:
-        if name not in stored or (stored[name].dtype, stored[name].shape) != (torch.float32, (1,)):
+        if name not in stored or stored[name].dtype != torch.float32 or stored[name].shape not in scales[name]:
             raise damaged(bundle.path, f"it lacks the number '{name}'")
-    for name in stored.keys() - scales:
-        dtypes = (weights[name].dtype, *[FP8] * (scale_name(name) in scales)) if name in weights else ()
+    for name in stored.keys() - scales.keys():
+        dtypes = (weights[name].dtype, packed.get(name)) if name in weights else ()
         if stored[name].dtype not in dtypes or list(stored[name].shape) != shapes[name]:
             raise damaged(bundle.path, f"its tensor {name!r:.200} does not fit the network")
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..runtime.backends import AUTO, install_command, open_backend
+from ..runtime.dtypes import FP8
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError, UnsupportedError
 from ..runtime.ort_backend import ONNXRUNTIME
@@ -12,8 +13,13 @@ from ..runtime.trt_library import CLASSIC
 from . import folders
 from .feedback import announce
 
-FP8_PRECISION = "fp8"  # for the blocks' matrix products; all else is as with auto
-PRECISIONS = {AUTO: None, "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, FP8_PRECISION: None}
+FP8_PRECISION, INT8_PRECISION = "fp8", "int8"
+PACKED_PRECISIONS = {
+    FP8_PRECISION: FP8,
+    INT8_PRECISION: torch.int8,
+}  # for the blocks' matmuls; all else is as with auto
+PRECISIONS = {AUTO: None, "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+PRECISIONS |= dict.fromkeys(PACKED_PRECISIONS)
 
 
 def backend_for(patcher: Any, name: str) -> Backend:

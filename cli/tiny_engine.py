@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..runtime.cache import DiskCache
+from ..runtime.compiled.runner import Runner
 from ..runtime.engine import Backend, ShapeRange
 from ..runtime.errors import BackendError
 from ..runtime.native_libraries import conflict_notice
@@ -45,7 +46,9 @@ def try_out(backend: Backend) -> str:
             return "was imported. Without a GPU it cannot build."
         backend.build(_graph(dtype), _SHAPES, {"weight": first}, (), ignore_progress)
         return "built a tiny engine. Without a GPU it was not run."
-    engine = backend.load(backend.build(_graph(dtype), _SHAPES, {"weight": first}, ["weight"], ignore_progress), "tiny")
+    engine = Runner.load(
+        backend, backend.build(_graph(dtype), _SHAPES, {"weight": first}, ["weight"], ignore_progress), "tiny"
+    )
     try:
         worst = 0.0
         for weight in (first, second):

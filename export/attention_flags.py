@@ -1,4 +1,4 @@
-"""ComfyUI's flags for a rounded attention, which runs between the pieces of a cut engine."""
+"""ComfyUI's flags for a rounded attention, which runs between an exported network's engines."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,7 @@ import comfy.ldm.modules.attention
 import torch
 from comfy.cli_args import args
 
-from ..arch.base import Architecture
-from ..runtime.engine import Engine
+from ..runtime.compiled.runner import Runner
 
 
 class _Flag(NamedTuple):
@@ -23,14 +22,13 @@ _FLAGS = (
 )
 
 
-def flag_asks_for_a_cut(architecture: Architecture) -> bool:
-    """Only of a transformer, as a cut costs a UNet more than it gains."""
-    return _flag() is not None and architecture.takes_fp8
+def has_attention_flag() -> bool:
+    return _flag() is not None
 
 
-def follow_attention_flag(engine: Engine) -> str:
+def follow_attention_flag(runner: Runner) -> str:
     """Returns a notice if the engine cannot."""
-    if (flag := _flag()) is None or engine.attend_with(_attend):
+    if (flag := _flag()) is None or runner.attend_with(_attend):
         return ""
     return (
         f"ComfyUI uses {flag.title}, but this engine has its own, exact attention. "

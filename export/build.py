@@ -1,29 +1,29 @@
 """From a network and its weights to a checked plan."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import comfy.model_management
 import torch
 
-from ..arch.base import Architecture
 from ..runtime.bundle import Manifest
 from ..runtime.cache import DiskCache, key_of
-from ..runtime.cut_engine import load_plan
-from ..runtime.dtypes import FP8, dtype_name, scale_name
+from ..runtime.compiled.runner import Runner
+from ..runtime.cuda_graphs import free_pinned_memory
+from ..runtime.dtypes import dtype_name, scale_name
 from ..runtime.engine import Backend, Plan
-from ..runtime.placement import free_pinned_memory, place
+from ..runtime.packed import Packed
+from ..runtime.placement import place
 from ..runtime.progress import OnProgress, part_of
 from ..runtime.splitter import Call
+from .attention_flags import has_attention_flag
 from .code_digest import code_digest
-from .cut_choice import cut_settings
-from .fp8 import Packed
-from .fp8_graph import with_fp8
+from .cut_choice import ATTENTION, PRODUCTS
 from .graph import GraphSpec
-from .planning import Recipe, build_plan, is_tuned
+from .planning import Planner, is_tuned, tuned_if_right
 from .resources import room_for_check
-from .tracing import obtain_graph
 from .verify import Verdict, expectations, verify
 
 REFIT, FIXED = "refit", "fixed"
@@ -32,7 +32,7 @@ REFIT, FIXED = "refit", "fixed"
 @dataclass(frozen=True)
 class Built:
     plan: Plan
-    bound: dict[str, torch.Tensor]  # the weights that the engine takes as inputs
+    bound: dict[str, torch.Tensor]  # the weights that the plan takes as inputs
     outside: dict[str, torch.Tensor]  # those that the graph does not read, such as a text adapter's
     facts: dict[str, Any]  # the manifest's fields that the build decides
 
@@ -42,18 +42,10 @@ class Built:
         return Manifest(identity=identity, weights=weights, model=model, source=source, **self.facts)
 
 
-def planning_key(architecture: Architecture, backend: Backend) -> str:
+def planning_key(backend: Backend) -> str:
     """Changes with whatever turns the same graph into another plan."""
-    return key_of(backend.built_with, cut_settings(architecture), code_digest([__name__, type(backend).__module__]))
-
-
-def input_weights(spec: GraphSpec, weight_mode: str, backend: Backend) -> set[str]:
-    """Those that stay outside the plan. Only they can be streamed from RAM, so a large model's matrices always do."""
-    device = backend.device
-    is_large = device.type == "cuda" and spec.total_bytes > comfy.model_management.get_total_memory(device) / 2
-    if weight_mode == FIXED and backend.takes_constant_matrices and not is_large:
-        return set()
-    return {name for name, weight in spec.weights.items() if weight.ndim == 2}
+    settings = ATTENTION.setting, PRODUCTS.setting, has_attention_flag()
+    return key_of(backend.built_with, settings, code_digest([__name__, type(backend).__module__]))
 
 
 def build_checked(
@@ -64,47 +56,38 @@ def build_checked(
     device: torch.device,
     cache: DiskCache,
     on_progress: OnProgress,
-    packed: Mapping[str, Packed] | None = None,
+    packed: Mapping[str, Packed],
     in_comfyui: Callable[[Call], torch.Tensor] | None = None,
 ) -> Built:
-    """`device` is where PyTorch computes the results that the engine must match. `packed` matrices go in as FP8.
+    """`device` is where PyTorch computes the results that the engine must match.
 
     With `in_comfyui`, the error that is reported is against that.
     """
+    tunes = is_tuned(spec, backend)
     # First, so that PyTorch's memory is free again before the engine needs any.
-    expected = expectations(spec, weights, device, part_of(on_progress, 0, 0.05), packed, is_tuned(spec, backend))
+    expected = expectations(spec, weights, device, part_of(on_progress, 0, 0.05), packed, tunes)
     if in_comfyui is not None:
         expected = [replace(case, comfyuis=in_comfyui(case.call)) for case in expected]
-    graph = obtain_graph(spec, backend.max_opset, cache, part_of(on_progress, 0.05, 0.4))
-    graph_inputs = graph.input_names()
-    packed = {name: matrix for name, matrix in (packed or {}).items() if name in graph_inputs}
-    used = {name: weights[name] for name in weights if name in graph_inputs and name not in packed}
-    inputs = input_weights(spec, weight_mode, backend)
-    bound = {name: weight for name, weight in used.items() if name in inputs}
-    constants = {name: weight for name, weight in used.items() if name not in bound}
-    onnx, key = graph.onnx, spec.key
-    if packed:
-        as_inputs = inputs.issuperset(packed)
-        onnx, key = with_fp8(onnx, packed), key_of(key, FP8, as_inputs)
-        (bound if as_inputs else constants).update({name: matrix.values for name, matrix in packed.items()})
-        bound |= {scale_name(name): matrix.scale for name, matrix in packed.items()}
+    planner = Planner(spec, backend, cache, part_of(on_progress, 0.05, 0.4))
+    read = planner.program.inputs.keys()
+    bound = {}
+    for name in (name for name in weights if name in read and name not in planner.constants):
+        matrix = packed.get(name)
+        bound |= {name: matrix.values, scale_name(name): matrix.scale} if matrix else {name: weights[name]}
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    refittable = constants.keys() if weight_mode == REFIT else ()
 
     def check(plan: Plan) -> Verdict:
-        engine = load_plan(backend, plan, key)
         try:
-            on_progress(0.9)
-            engine.bind(_within_reach(bound, backend.device))
-            return verify(spec, engine, expected, weights)
+            with contextlib.closing(Runner.load(backend, plan, spec.key)) as runner:
+                on_progress(0.9)
+                runner.bind(_within_reach(bound, backend.device))
+                return verify(spec, runner, expected, weights)
         finally:
-            engine.close()
             free_pinned_memory()
 
-    building = part_of(on_progress, 0.4, 0.85)
-    recipe = Recipe(spec, onnx, constants, refittable, key)
-    plan, (error, working_bytes) = build_plan(backend, recipe, cache, building, check)
+    build = functools.partial(planner.build, weights, weight_mode == REFIT, part_of(on_progress, 0.4, 0.85))
+    plan, (error, working_bytes) = tuned_if_right(build, check, tunes)
     on_progress(1.0)
     facts = {
         "architecture": spec.architecture.name,
@@ -113,11 +96,11 @@ def build_checked(
         "weight_mode": weight_mode,
         "profile": spec.profile,
         "built_with": backend.built_with,
-        "graph": {"key": key, "exporter": graph.exporter, "opset": graph.opset},
+        "graph": {"key": spec.key},
         "error": error,
         "working_bytes": working_bytes,
     }
-    return Built(plan, bound, {name: weights[name] for name in weights if name not in graph_inputs}, facts)
+    return Built(plan, bound, {name: weights[name] for name in weights if name not in read}, facts)
 
 
 def _within_reach(weights: Mapping[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:

@@ -9,12 +9,12 @@ from typing import Any
 from ..refit.fingerprint import file_fingerprint
 from ..runtime.bundle import Bundle, open_bundle, weight_digest, write_bundle
 from ..runtime.cache import DiskCache, key_of
-from ..runtime.dtypes import FROM_FP8, FROM_WIDER, dtype_name
+from ..runtime.dtypes import FP8, FROM_FP8, FROM_WIDER, dtype_name
 from ..runtime.engine import Backend
 from ..runtime.progress import OnProgress, part_of
 from .activations import require_room_for_check
-from .build import REFIT, build_checked, input_weights, planning_key
-from .cut_choice import may_cut
+from .build import REFIT, build_checked, planning_key
+from .compile.holes import Form
 from .description import describe_model
 from .effective_weights import EffectiveWeights
 from .graph import GraphSpec
@@ -50,8 +50,8 @@ def export_bundle(
     if patched:
         announce(patching.report(len(patched)))
     identity = key_of(
-        spec.key, spec.fp8, spec.profile.to_json(), weight_mode, digests, patched, description, model_digests,
-        planning_key(spec.architecture, backend), sorted(input_weights(spec, weight_mode, backend)),
+        spec.key, spec.profile.to_json(), weight_mode, digests, patched, description, model_digests,
+        planning_key(backend),
     )  # fmt: skip
     formats = sorted({sources[name].quantization for name in weights} - {""})
     checkpoint = _checkpoint_of(patcher)
@@ -71,16 +71,18 @@ def export_bundle(
         built = build_checked(
             spec, weights, weight_mode, backend, patcher.load_device, cache, progress, packed, reference
         )
-        in_fp8 = packed.keys() - built.outside.keys()
+        forms = {name: form for name, form in spec.packed.items() if name in built.bound}
         # No checkpoint has the weights that a LoRA or merge changed, and later LoRAs must be added to them.
-        unrounded = {*built.bound, *built.outside} - {name for name in in_fp8 if not sources[name].is_fp8}
+        unrounded = {*built.bound, *built.outside} - {
+            name for name in forms if _is_narrowed(sources[name], forms[name])
+        }
         kept = {name: weights[name] for name in patched if weight_mode == REFIT and name not in unrounded}
         stored = {"bound": built.bound, "outside": built.outside, "kept": kept}
         section_of = {name: section for section, members in stored.items() for name in members}
         manifest = built.manifest(
             identity,
             weights={
-                name: _entry(sources[name], digests[name], name in in_fp8, section_of.get(name))
+                name: _entry(sources[name], digests[name], forms.get(name), section_of.get(name))
                 for name in spec.weights
             },
             model=description,
@@ -96,28 +98,31 @@ def export_bundle(
         return write_bundle(path, manifest, {"plan": built.plan, **stored, "model": model_tensors}, cache)
 
 
-def _entry(source: ModelWeight, digest: str, in_fp8: bool, section: str | None) -> dict[str, Any]:
+def _entry(source: ModelWeight, digest: str, form: Form | None, section: str | None) -> dict[str, Any]:
     entry = {"shape": list(source.stored.shape), "digest": digest, "patched": bool(source.patches)}
-    if in_fp8:
+    if form and form.packed == FP8:
         entry["fp8"] = FROM_FP8 if source.is_fp8 else FROM_WIDER
+    elif form:
+        entry["int8"] = form.rotation
     if section:
         entry["section"] = section
     return entry
 
 
+def _is_narrowed(source: ModelWeight, form: Form | None) -> bool:
+    return form is not None and form.packed == FP8 and not source.is_fp8
+
+
 def _needs(spec: GraphSpec, sources: dict[str, ModelWeight], weight_mode: str, backend: Backend) -> Needs:
-    in_plan = spec.weights.keys() - input_weights(spec, weight_mode, backend)
+    in_plan = {name for name, weight in spec.weights.items() if weight.ndim > 3}  # the convolutions'
     bound = sum(map(spec.stored_bytes, spec.weights.keys() - in_plan))
     kept = sum(
         spec.weights[name].nbytes
         for name, source in sources.items()
-        if weight_mode == REFIT and source.patches and (name in in_plan or (name in spec.fp8 and not source.is_fp8))
+        if weight_mode == REFIT and source.patches and (name in in_plan or _is_narrowed(source, spec.packed.get(name)))
     )
-    constants = sum(map(spec.stored_bytes, in_plan))
-    # Few of a cut graph's constants enter the builder.
-    needs = needs_of_build(0, constants + bound, kept) if may_cut(backend) else needs_of_build(constants, bound, kept)
-    needs = with_streaming(needs, bound, backend.device)
-    return needs._replace(ram=needs.ram + sum(map(spec.stored_bytes, spec.fp8)))  # packed just before the build
+    needs = with_streaming(needs_of_build(sum(map(spec.stored_bytes, in_plan)), bound, kept), bound, backend.device)
+    return needs._replace(ram=needs.ram + sum(map(spec.stored_bytes, spec.packed)))  # packed just before the build
 
 
 def _conversion_bytes(spec: GraphSpec, sources: dict[str, ModelWeight]) -> int:
@@ -126,7 +131,7 @@ def _conversion_bytes(spec: GraphSpec, sources: dict[str, ModelWeight]) -> int:
         spec.weights[name].nbytes
         for name, source in sources.items()
         if name in spec.weights
-        and name not in spec.fp8
+        and name not in spec.packed
         and (source.patches or source.unpack or source.stored.dtype != spec.weights[name].dtype)
     )
 

@@ -10,16 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..arch.base import Architecture
 from ..runtime.cache import DiskCache, key_of
+from ..runtime.compiled.stored import attention
 from ..runtime.cuda_graphs import captured
 from ..runtime.dtypes import ONNX_TYPES
 from ..runtime.engine import Backend, Shape
 from ..runtime.errors import AnvilError
-from ..runtime.ort_backend import ONNXRUNTIME
 from ..runtime.progress import ignore_progress
-from ..runtime.pytorch_steps import attend
-from .attention_flags import flag_asks_for_a_cut
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +45,7 @@ ATTENTION = Work(
     "attention",
     "ANVIL_ATTENTION",
     1.25,
-    attend,
+    attention,
     dict.fromkeys("qkvy", (2, 4096, 16, 64)),
     [
         *(("Transpose", [name], f"{name}/heads", _SWAP) for name in "qkv"),
@@ -61,23 +58,14 @@ PRODUCTS = Work(
     "ANVIL_PRODUCTS",
     1.1,
     torch.nn.functional.linear,
-    {"x": (2, 4096, 8192), "matrix": (2048, 8192), "y": (2, 4096, 2048)},
-    [("Transpose", ["matrix"], "columns", {"perm": [1, 0]}), ("MatMul", ["x", "columns"], "y", {})],
+    {"x": (8192, 8192), "matrix": (2048, 8192), "y": (8192, 2048)},
+    [("Gemm", ["x", "matrix"], "y", {"transB": 1})],
 )
 
 
-def cut_settings(architecture: Architecture) -> tuple[str, ...]:
-    return ATTENTION.setting, PRODUCTS.setting, *["flag"] * flag_asks_for_a_cut(architecture)
-
-
-def may_cut(backend: Backend, work: Work = ATTENTION) -> bool:
-    can_measure = backend.device.type == "cuda" and backend.built_with.backend != ONNXRUNTIME
-    return work.setting == PYTORCH or (work.setting == AUTO and can_measure)
-
-
 def pytorch_is_faster(work: Work, backend: Backend, dtype: torch.dtype, cache: DiskCache) -> bool:
-    if work.setting == PYTORCH:
-        return True
+    if work.setting != AUTO or not backend.is_capturable or backend.device.type != "cuda":
+        return work.setting == PYTORCH
     week = time.time() // _WEEK_SECONDS  # another program may have had the GPU at the time
     name = f"{key_of(work.name, backend.built_with, torch.__version__, dtype, week)}.timings"
     if (saved := cache.read(name)) is None:
@@ -97,11 +85,10 @@ def _milliseconds(work: Work, backend: Backend, dtype: torch.dtype) -> dict[str,
             drawn = {
                 name: torch.randn(shape, generator=seeded, device=backend.device, dtype=dtype) for name, shape in inputs
             }
-            engine.bind(drawn)
-            work.in_pytorch(*drawn.values())
-            # With a copy of the result, as the engine makes one.
-            in_pytorch = captured(lambda: work.in_pytorch(*drawn.values()).clone(), torch.cuda.Stream())
-            return {ENGINE: _fastest(lambda: engine.run({})), PYTORCH: _fastest(in_pytorch.replay)}
+            runs = {ENGINE: lambda: engine.run(drawn), PYTORCH: lambda: work.in_pytorch(*drawn.values())}
+            for run in runs.values():
+                run()
+            return {name: _fastest(captured(run).replay) for name, run in runs.items()}
     finally:
         engine.close()
 

@@ -7,16 +7,17 @@ import torch
 
 from ..runtime.bundle import weight_digest
 from ..runtime.errors import UnsupportedError
+from ..runtime.packed import Packed
 from ..runtime.progress import OnProgress
-from .fp8 import Packed, pack
 from .graph import GraphSpec
+from .packing import pack
 from .weights import ModelWeight, WeightPatcher
 
 _HASHED_AT_ONCE = 16
 
 
 class EffectiveWeights(Mapping[str, torch.Tensor]):
-    """Those that will be FP8 are converted anew at each use, so that the model is never in RAM in 16 bits."""
+    """Those that will be packed are converted anew at each use, so that the model is never in RAM in 16 bits."""
 
     def __init__(self, spec: GraphSpec, sources: Mapping[str, ModelWeight], patching: WeightPatcher) -> None:
         self._spec, self._sources, self._patching = spec, sources, patching
@@ -36,7 +37,7 @@ class EffectiveWeights(Mapping[str, torch.Tensor]):
         if source.patches:
             weight = self._patching.patched(name, weight, source.patches)
         weight = weight.to("cpu", layout.dtype)
-        if name not in self._spec.fp8:
+        if name not in self._spec.packed:
             self._held[name] = weight
         return weight
 
@@ -59,10 +60,12 @@ class EffectiveWeights(Mapping[str, torch.Tensor]):
 
     def packed(self, on_progress: OnProgress) -> dict[str, Packed]:
         found: dict[str, Packed] = {}
-        for name in self._spec.fp8:
-            on_progress(len(found) / len(self._spec.fp8))
+        for name, form in self._spec.packed.items():
+            on_progress(len(found) / len(self._spec.packed))
             source = self._sources[name]
-            patches_fp8 = source.is_fp8 and bool(source.patches)
-            matrix = pack(name, self[name].to(self._patching.device), source.fp8_scale, patches_fp8)
-            found[name] = Packed(matrix.values.cpu(), matrix.scale.cpu())
+            own = source.packed if source.packed and source.packed.values.dtype == form.packed else None
+            if own is None or source.patches:
+                is_rounded = bool(source.patches) and (own is not None or source.is_fp8)
+                own = pack(name, self[name].to(self._patching.device), own, is_rounded)
+            found[name] = own.to("cpu")
         return found

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 import torch
 
 from ..arch.base import Architecture, Draw, Network
 from ..runtime.cache import key_of
-from ..runtime.engine import Inputs, ShapeRange
+from ..runtime.engine import Inputs
 from ..runtime.profile import Profile, Size
 from .code_digest import code_digest
+from .compile.holes import Form
 from .twin import META
 
 # Sizes to trace ranged axes at. They are odd at every level and unlike each other, so no shortcut gets baked in.
@@ -28,10 +29,10 @@ class GraphSpec:
     dtype: torch.dtype
     profile: Profile
     weights: Mapping[str, torch.Tensor]  # on `meta`, in the dtypes in which the graph receives them
-    fp8: Collection[str] = ()  # the matrices that the build then turns into FP8
+    packed: Mapping[str, Form] = field(default_factory=dict)  # the matrices that are kept in one byte a weight
 
     def stored_bytes(self, name: str) -> int:
-        return self.weights[name].numel() if name in self.fp8 else self.weights[name].nbytes
+        return self.weights[name].numel() if name in self.packed else self.weights[name].nbytes
 
     @property
     def total_bytes(self) -> int:
@@ -64,18 +65,12 @@ class GraphSpec:
             for name, value in self.trace_inputs.items()
         }
 
-    def shape_ranges(self) -> dict[str, ShapeRange]:
-        ends = [self.inputs_at(size) for size in (self.profile.min, self.profile.opt, self.profile.max)]
-        return {
-            name: ShapeRange(*(tuple(end[name].shape) for end in ends))
-            for name, axes in self.dynamic_axes.items()
-            if axes
-        }
-
     @functools.cached_property
     def key(self) -> str:
         inputs = {name: (value.shape, value.dtype) for name, value in self.trace_inputs.items()}
-        return key_of(_network_key(self.architecture, self.twin, self.dtype, self.weights), inputs, self.dynamic_axes)
+        return key_of(
+            _network_key(self.architecture, self.twin, self.dtype, self.weights), inputs, self.dynamic_axes, self.packed
+        )
 
     def _ranged_axes_from(self, generic: Size) -> Size:
         return self.profile.opt._replace(**{axis: getattr(generic, axis) for axis in self.profile.ranged_axes})
@@ -92,5 +87,5 @@ def _network_key(
     config = {**architecture.config, "dtype": dtype}
     layout = {name: (weight.shape, weight.dtype) for name, weight in weights.items()}
     classes = {base for module in twin.modules() for base in type(module).__mro__[:-1]} | {type(architecture)}
-    code = code_digest([f"{__package__}.tracing", *(each.__module__ for each in classes)])
+    code = code_digest([f"{__package__}.planning", *(each.__module__ for each in classes)])
     return key_of(architecture.name, config, layout, code)

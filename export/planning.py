@@ -1,30 +1,31 @@
-"""Builds a graph whole, or in pieces where that runs faster or builds sooner."""
+"""A traced network to a plan: its partition, an engine for each distinct subgraph, and the steps as JSON."""
 
-import functools
-import itertools
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
+import sympy
 import torch
+from torch.nn import functional
 
-from ..arch.svd import SVD
-from ..arch.unet import UNet
 from ..runtime.cache import DiskCache
-from ..runtime.cut_program import PROGRAM, WEIGHT, RunPiece, input_name, piece_prefix
-from ..runtime.engine import Backend, PieceJob, Plan, Shape, ShapeRange
-from ..runtime.errors import BackendError
+from ..runtime.compiled import stored
+from ..runtime.compiled.graph import Node, Value, evaluated
+from ..runtime.compiled.stored import STEPS, Step, StoredProgram, attention, subgraph_prefix
+from ..runtime.compiled.subgraph import Subgraph, stored_shape
+from ..runtime.dtypes import dtype_name
+from ..runtime.engine import Backend, Plan, ShapeRange, input_name
+from ..runtime.errors import BackendError, UnsupportedError
 from ..runtime.progress import OnProgress, part_of
-from .attention_flags import flag_asks_for_a_cut
-from .cut_choice import ATTENTION, PRODUCTS, PYTORCH, Work, may_cut, pytorch_is_faster
-from .cutting import Cut, cut_at_attention, cut_evenly
-from .filter_products import usual_share, with_filter_products
+from .attention_flags import has_attention_flag
+from .compile.layers import packed_linear
+from .compile.network import Sides, boundary, trace_network
+from .compile.partition import partition
+from .compile.recorder import given
+from .compile.views import aten
+from .cut_choice import ATTENTION, PRODUCTS, pytorch_is_faster
 from .graph import GraphSpec
-from .resources import needs_of_build, require_room
-from .tokens_first import with_tokens_first
-from .twin import block_matrices
-from .verify import Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -33,163 +34,148 @@ V = TypeVar("V")
 
 # Below this area, a call takes too little time to repay a second profile.
 _LEAST_TUNED_PIXELS = 256 * 256
+_NAMES = {function: name for name, function in stored.FUNCTIONS.items()} | {
+    aten.reshape.default: "reshape",
+    aten._unsafe_view.default: "reshape",
+    aten.stack.default: "stack",
+    **dict.fromkeys((aten.arange.default, aten.arange.start, aten.arange.start_step), "arange"),
+    aten.zeros.default: "zeros",
+}
+_SAME_ARITHMETIC = {"CleanDiv": "FloorDiv", "PythonMod": "Mod"}
+_OF_MEMORY_ALONE = ("layout", "memory_format", "pin_memory")
 
 
-@dataclass(frozen=True)
-class Recipe:
-    spec: GraphSpec
+class _Build(NamedTuple):
+    """What tells one engine from another."""
+
     graph: bytes
-    constants: Mapping[str, torch.Tensor]
-    refittable: Collection[str]
-    graph_key: str = ""  # that the plan will be loaded with
+    ranges: tuple[tuple[str, ShapeRange], ...]
+    constants: tuple[tuple[str, str], ...]  # each input's name in the subgraph and in the network
+    multiplies: bool
 
 
-def is_tuned(spec: GraphSpec, backend: Backend, is_whole: bool = False) -> bool:
-    """Whether the tuned size gets kernels of its own.
-
-    A UNet's prompt reaches few of its layers, so that range alone repays only one profile, in an engine that is whole.
-    """
-    ignored = {"tokens"} if _is_unet(spec) and not is_whole else set()
-    tuned, axes = spec.profile.opt, set(spec.profile.ranged_axes) - ignored
-    return backend.favours_fixed_shapes and bool(axes) and tuned.width * tuned.height >= _LEAST_TUNED_PIXELS
-
-
-def build_plan(
-    backend: Backend, recipe: Recipe, cache: DiskCache, on_progress: OnProgress, check: Callable[[Plan], Verdict]
-) -> tuple[Plan, Verdict]:
-    """A form that the backend cannot build, or that fails `check`, gives way to the next. The last is as traced."""
-    tunes = is_tuned(recipe.spec, backend)
-
-    def attempt(form: Cut | Recipe) -> tuple[Plan, Verdict]:
-        on_progress(0)
-        # The estimate before the trace allowed for a cut at attention, which leaves the builder few constants.
-        if may_cut(backend) and (isinstance(form, Recipe) or form.program.is_even):
-            whole = needs_of_build(sum(weight.nbytes for weight in recipe.constants.values()), bound_bytes=0)
-            require_room(whole._replace(vram=0, disk=0), backend.device, cache.folder)
-        if isinstance(form, Cut):
-            build = functools.partial(_build_pieces, backend, recipe, form, on_progress)
-            return tuned_if_right(build, check, tunes and bool(pieces_to_tune(form)))
-        build = functools.partial(_build_whole, backend, form, on_progress)
-        return tuned_if_right(build, check, is_tuned(recipe.spec, backend, is_whole=True))
-
-    for form in _good_forms(backend, recipe, cache):
-        try:
-            return attempt(form)
-        except BackendError as error:
-            label = f"cut {form.label}" if isinstance(form, Cut) else "with tokens first"
-            logger.warning("TensorRT Anvil: %s, the engine failed, so it is built without. %s", label, error)
-    return attempt(recipe)
+def is_tuned(spec: GraphSpec, backend: Backend) -> bool:
+    """Whether the tuned size gets static-shape kernels."""
+    tuned, is_ranged = spec.profile.opt, bool(spec.profile.ranged_axes)
+    return backend.favours_fixed_shapes and is_ranged and tuned.width * tuned.height >= _LEAST_TUNED_PIXELS
 
 
 def tuned_if_right(build: Callable[[bool], T], check: Callable[[T], V], tunes: bool) -> tuple[T, V]:
-    """TensorRT-RTX's kernels for one size have faults that its general ones have not."""
-
-    def build_and_check(tuning: bool) -> tuple[T, V]:
-        built = build(tuning)
-        return built, check(built)
-
+    """TensorRT-RTX's static-shape kernels have faults that its dynamic-shape ones have not."""
     if tunes:
         try:
-            return build_and_check(True)
+            return (built := build(True)), check(built)
         except BackendError as error:
-            logger.warning("TensorRT Anvil: tuned to one size, the engine failed, so it is built untuned. %s", error)
-    return build_and_check(False)
+            logger.warning("TensorRT Anvil: the static-shape kernels failed, so it builds without them. %s", error)
+    return (built := build(False)), check(built)
 
 
-def pieces_to_tune(cut: Cut) -> list[int]:
-    """After a cut at products, too little is left in the pieces to repay that."""
-    return [] if cut.has_products else [index for index, piece in enumerate(cut.pieces) if piece.shapes]
+class Planner:
+    def __init__(self, spec: GraphSpec, backend: Backend, cache: DiskCache, on_progress: OnProgress) -> None:
+        trace, sides = trace_network(spec, on_progress)
+        for node in trace.nodes:
+            for value in node.outputs:
+                value.device = backend.device
+        attends = has_attention_flag() or pytorch_is_faster(ATTENTION, backend, spec.dtype, cache)
+        holes = [attention] * attends
+        holes += [functional.linear] * (attends and pytorch_is_faster(PRODUCTS, backend, spec.dtype, cache))
+        may_enter = {attention, functional.linear, packed_linear, aten.convolution.default}.difference(holes)
+        inside = [node for node in trace.nodes if node.op in may_enter and backend.multiplies_in(node.outputs[0].dtype)]
+        reads = Counter(value for node in trace.nodes for value in node.inputs)
+        # TensorRT would copy a convolution's weights into its own layout at every call, if they were inputs.
+        of_convolutions = (node.args[1:3] for node in inside if node.op is aten.convolution.default)
+        names = {node.outputs[0]: node.args[0].path for node in trace.nodes if node.op is given}
+        constant = {
+            value
+            for values in of_convolutions
+            if all(each is None or (names.get(each) in spec.weights and reads[each] == 1) for each in values)
+            for value in filter(None, values)
+        }
+        self.constants = {names[value] for value in constant}
+        self._backend, self._sides, self._names = backend, sides, dict(names)
+        self._ends = [
+            _sizes(sides, spec.inputs_at(end)) for end in (spec.profile.min, spec.profile.opt, spec.profile.max)
+        ]
+        self._builds: dict[_Build, int] = {}
+        steps = [each for node in partition(trace, dict.fromkeys(inside), backend) for each in self._stored(node)]
+        steps.append(Step("aten.alias.default", [self._encoded(trace.result)], ["result"]))
+        unread = {name: dtype_name(value.dtype) for name, value in spec.trace_inputs.items()}
+        self.program = StoredProgram(unread | {name: dtype_name(value.dtype) for value, name in names.items()}, steps)
+
+    def build(self, weights: Mapping[str, torch.Tensor], refits: bool, on_progress: OnProgress, tunes: bool) -> Plan:
+        plan, count = {STEPS: self.program.to_tensor()}, len(self._builds)
+        for job, index in self._builds.items():
+            ranges, constants = dict(job.ranges), {own: weights[name] for own, name in job.constants}
+            # Between matmuls, there is too little to gain.
+            tuned = [{name: each.opt for name, each in ranges.items()}] * (tunes and job.multiplies)
+            progress = part_of(on_progress, index / count, (index + 1) / count)
+            built = self._backend.build(job.graph, ranges, constants, list(constants) * refits, progress, tuned)
+            plan |= {subgraph_prefix(index) + name: tensor for name, tensor in built.items()}
+        return plan
+
+    def _stored(self, node: Node) -> list[Step]:
+        if node.op in (given, boundary):
+            self._names.update(zip(node.outputs, map(self._names.__getitem__, node.inputs), strict=False))
+            return []
+        outputs = [self._names.setdefault(value, f"#{len(self._names)}") for value in node.outputs]
+        if isinstance(subgraph := node.op, Subgraph):
+            return self._subgraph(subgraph, node, outputs)
+        kwargs = {name: self._encoded(each) for name, each in node.kwargs.items() if name not in _OF_MEMORY_ALONE}
+        return [Step(_name_of(node.op), self._encoded(node.args), outputs, kwargs)]
+
+    def _subgraph(self, subgraph: Subgraph, node: Node, outputs: list[str]) -> list[Step]:
+        steps, args, ranges, constants = [], [], [], []
+        for index, value in enumerate(node.args):
+            name = self._names[value]
+            if name in self.constants:
+                constants.append((input_name(index), name))
+            elif not all(isinstance(side, int) for side in value.shape):
+                ranges.append(
+                    (input_name(index), ShapeRange(*(evaluated(stored_shape(value), at) for at in self._ends)))
+                )
+            if value.order:
+                steps.append(
+                    Step("aten.permute.default", [{"value": name}, list(value.order)], [name := f"{name}/stored"])
+                )
+            args.append({"value": name})
+        job = _Build(subgraph.graph, tuple(ranges), tuple(constants), subgraph.multiplies)
+        steps.append(Step(self._builds.setdefault(job, len(self._builds)), args, outputs))
+        for value, name in zip(node.outputs, outputs, strict=True):
+            if order := value.order:
+                steps.append(
+                    Step("aten.permute.default", [{"value": name}, list(map(order.index, sorted(order)))], [name])
+                )
+        return steps
+
+    def _encoded(self, argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return list(map(self._encoded, argument))
+        if isinstance(argument, Value):
+            return {"value": self._names[argument]}
+        if isinstance(argument, torch.dtype | torch.device):
+            return {"dtype": dtype_name(argument)} if isinstance(argument, torch.dtype) else {"device": None}
+        if not isinstance(argument, sympy.Expr):
+            return argument
+        if argument.is_number or argument.is_symbol:
+            return int(argument) if argument.is_number else {"side": list(self._sides[argument])}
+        if argument.is_Pow and argument.exp.is_positive:
+            return {"Mul": self._encoded([argument.base] * int(argument.exp))}
+        if (kind := _SAME_ARITHMETIC.get(name := type(argument).__name__, name)) not in stored.ARITHMETIC:
+            raise UnsupportedError(
+                f"A bundle cannot hold the size {argument}. Export one size, or use AnvilAccelerate."
+            )
+        return {kind: self._encoded(argument.args)}
 
 
-def _cut_at_products(recipe: Recipe) -> Cut | None:
-    cut = cut_at_attention(recipe.graph, recipe.spec.shape_ranges(), block_matrices(recipe.spec.twin))
-    return cut if cut and cut.has_products else None
+def _sizes(sides: Sides, inputs: Mapping[str, torch.Tensor]) -> dict[sympy.Symbol, sympy.Integer]:
+    return {symbol: sympy.Integer(inputs[name].shape[axis]) for symbol, (name, axis) in sides.items()}
 
 
-def _good_forms(backend: Backend, recipe: Recipe, cache: DiskCache) -> Iterator[Cut | Recipe]:
-    """The best first."""
-    spec = recipe.spec
-    choices: list[tuple[list[Work], Callable[[], Cut | Recipe | None]]] = []
-    # A UNet gains less from PyTorch's attention than it loses to the cut, and would need more scratch.
-    if may_cut(backend) and (ATTENTION.setting == PYTORCH or not isinstance(spec.architecture, UNet | SVD)):
-        # A UNet's products differ from level to level, and would need dozens of pieces.
-        if may_cut(backend, PRODUCTS) and not _is_unet(spec) and not spec.fp8:
-            choices.append(([ATTENTION, PRODUCTS], lambda: _cut_at_products(recipe)))
-        choices.append(([ATTENTION], lambda: cut_at_attention(recipe.graph, spec.shape_ranges())))
-    if type(spec.architecture) is UNet:
-        choices.append(([], lambda: _form_of_unet(backend, recipe)))
-    for taken_over, find in choices:
-        try:
-            form = find()
-            in_doubt = [
-                work for work in taken_over if work is not ATTENTION or not flag_asks_for_a_cut(spec.architecture)
-            ]
-            is_faster = form and all(pytorch_is_faster(work, backend, spec.dtype, cache) for work in in_doubt)
-        except Exception:  # the measurement may not fit in VRAM
-            logger.warning("TensorRT Anvil could not cut this graph, and goes on without that cut.", exc_info=True)
-            continue
-        if form and is_faster:
-            yield form
-
-
-def _form_of_unet(backend: Backend, recipe: Recipe) -> Cut | Recipe | None:
-    shapes, rearranged = recipe.spec.shape_ranges(), None
-    if recipe.spec.dtype in backend.tokens_first_in:
-        rearranged = replace(recipe, graph=with_tokens_first(recipe.graph, shapes))
-    cut = cut_evenly((rearranged or recipe).graph, shapes) if backend.favours_short_graphs else None
-    if cut or not rearranged:
-        return cut
-    return replace(recipe, graph=with_filter_products(rearranged.graph, shapes, usual_share(recipe.spec)))
-
-
-def _build_whole(backend: Backend, recipe: Recipe, on_progress: OnProgress, tunes: bool) -> Plan:
-    shapes = recipe.spec.shape_ranges()
-    tuned = [_tuned(shapes)] if tunes else []
-    return backend.build(recipe.graph, shapes, recipe.constants, recipe.refittable, on_progress, tuned)
-
-
-def _build_pieces(backend: Backend, recipe: Recipe, cut: Cut, on_progress: OnProgress, tunes: bool) -> Plan:
-    """A piece that several steps share takes their constants as inputs. So does PyTorch."""
-    constants, uses = recipe.constants, cut.program.uses
-    to_tune = pieces_to_tune(cut) if tunes else []
-    # Only even pieces take long enough to repay a process each.
-    program, pieces = cut.program._replace(own_kernels=cut.program.is_even), cut.pieces
-    plan = {PROGRAM: program.to_tensor()}
-    inside: dict[int, dict[str, str]] = {index: {} for index in range(len(pieces))}
-    for step in cut.program.steps:
-        read = {input_name(at): name for at, name in enumerate(step.inputs) if name in constants}
-        if isinstance(step, RunPiece) and uses[step.piece] == 1:
-            inside[step.piece] = read
-        else:
-            plan |= {WEIGHT + name: constants[name] for name in read.values()}
-
-    has_filter_products = program.is_even and recipe.spec.dtype in backend.tokens_first_in
-    share = usual_share(recipe.spec)
-    jobs = [
-        PieceJob(
-            with_filter_products(piece.onnx, piece.shapes, share) if has_filter_products else piece.onnx,
-            piece.shapes,
-            constants={own: constants[name] for own, name in inside[index].items()},
-            refittable=[own for own, name in inside[index].items() if name in recipe.refittable],
-            tuned=[_tuned(piece.shapes)] if index in to_tune else [],
-            graph_key=program.graph_key_of(index, recipe.graph_key),
-        )
-        for index, piece in enumerate(pieces)
-    ]
-
-    def build(index: int, job: PieceJob) -> Plan:
-        progress = part_of(on_progress, index / len(jobs), (index + 1) / len(jobs))
-        return backend.build(job.graph, job.shapes, job.constants, job.refittable, progress, job.tuned)
-
-    side_by_side = backend.build_pieces(jobs, on_progress) if program.own_kernels else None
-    for index, part in enumerate(side_by_side or itertools.starmap(build, enumerate(jobs))):
-        plan |= {piece_prefix(index) + name: tensor for name, tensor in part.items()}
-    return plan
-
-
-def _is_unet(spec: GraphSpec) -> bool:
-    return not spec.architecture.takes_fp8
-
-
-def _tuned(shapes: Mapping[str, ShapeRange]) -> dict[str, Shape]:
-    return {name: shape.opt for name, shape in shapes.items()}
+def _name_of(op: Any) -> str:
+    try:
+        stored.op_named(name := _NAMES.get(op) or str(op))
+    except (ValueError, AttributeError) as error:
+        raise UnsupportedError(
+            f"The network calls {getattr(op, '__name__', op)}, which a bundle cannot hold. Use AnvilAccelerate instead."
+        ) from error
+    return name

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,13 +11,14 @@ import torch
 
 from ..arch.base import Draw, seam_method, standing_in
 from ..arch.dispatch import run_on_engine
-from ..runtime.engine import Engine
+from ..runtime.compiled.runner import Runner
 from ..runtime.errors import CheckError
+from ..runtime.packed import Packed
 from ..runtime.profile import Profile, Size
 from ..runtime.progress import OnProgress, part_of
 from ..runtime.splitter import Call, map_tensors
-from .fp8 import Fp8Products, Packed
 from .graph import GraphSpec
+from .packing import PackedMatmuls
 from .plain_attention import in_parts, plain_attention_in, plain_options
 from .twin import borrowing, make_twin, weights_of
 
@@ -103,17 +104,18 @@ class Verdict(NamedTuple):
 
 
 def verify(
-    spec: GraphSpec, engine: Engine, expected: list[Expectation], weights: Mapping[str, torch.Tensor]
+    spec: GraphSpec, runner: Runner, expected: list[Expectation], weights: Mapping[str, torch.Tensor]
 ) -> Verdict:
     worst, working_bytes = 0.0, 0
     own = weights_of(spec.twin)
     # Fewest rows first, which shows a kernel that was compiled for one row and then reused for more.
     for case in sorted(expected, key=lambda case: case.size.rows):
         device = case.call["x"].device
-        run = functools.partial(run_on_engine, spec.architecture, spec.twin, engine, spec.profile, case.call)
+        run = functools.partial(run_on_engine, spec.architecture, spec.twin, runner, spec.profile, case.call)
         with borrowing(spec.twin, lambda name: weights[name].to(device, own[name].dtype)):  # noqa: B023
-            outputs = [run()]
-            if engine.is_capturable:  # the second call comes from a CUDA graph
+            output, taken = _with_peak_vram(run, runner.device)
+            outputs = [output]
+            if runner.device.type == "cuda":  # the second call comes from a CUDA graph
                 outputs.append(run())
         errors = [
             relative_error(each, case.output) if each.shape == case.output.shape else math.inf for each in outputs
@@ -127,8 +129,16 @@ def verify(
             )
         worst = max(worst, error if case.comfyuis is None else relative_error(outputs[-1], case.comfyuis))
         if case.size == spec.profile.opt:
-            working_bytes = engine.working_bytes()
+            working_bytes = taken
     return Verdict(worst, working_bytes)
+
+
+def _with_peak_vram(run: Callable[[], torch.Tensor], device: torch.device) -> tuple[torch.Tensor, int]:
+    if device.type != "cuda":
+        return run(), 0
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    return run(), torch.cuda.max_memory_allocated(device) - before
 
 
 def _in_pytorch(
@@ -138,7 +148,7 @@ def _in_pytorch(
     on_progress: OnProgress,
     packed: Mapping[str, Packed] | None = None,
 ) -> torch.Tensor:
-    own, fp8 = weights_of(twin), Fp8Products(packed or {})
+    own, matmuls = weights_of(twin), PackedMatmuls(packed or {})
     # Copies, because networks empty their ControlNet lists and write to their inputs.
     arguments = map_tensors(torch.clone, call)
     x, timestep = arguments.pop("x"), arguments.pop("timestep")
@@ -148,11 +158,11 @@ def _in_pytorch(
         read.add(name)
         on_progress(len(read) / len(own))
         if packed and name in packed:
-            return fp8.lend(name, own[name].dtype, x.device)
+            return matmuls.lend(name, own[name].dtype, x.device)
         return weights[name].to(x.device).to(own[name].dtype)  # in one step, the CPU would convert it
 
     kernel = in_parts(lambda: on_progress(len(read) / len(own)))
-    rounding = fp8 if packed else contextlib.nullcontext()
+    rounding = matmuls if packed else contextlib.nullcontext()
     with torch.no_grad(), borrowing(twin, lend), plain_attention_in(twin, kernel), rounding:
         # A view, because some networks keep their latest activations as attributes.
         forward = getattr(standing_in(twin), seam_method(type(twin)))

@@ -14,8 +14,9 @@ import comfy.utils
 import torch
 from comfy.quant_ops import QuantizedTensor
 
-from ..runtime.dtypes import dtype_name
+from ..runtime.dtypes import FP8, dtype_name
 from ..runtime.errors import UnsupportedError
+from ..runtime.packed import Packed
 from .twin import weights_of
 
 PREFIX = "diffusion_model."
@@ -43,10 +44,15 @@ class ModelWeight:
         return bool(dtype.is_floating_point and dtype.itemsize == 1)
 
     @property
-    def fp8_scale(self) -> torch.Tensor | None:
-        """A scaled FP8 file's own."""
-        scale = self.stored.params.scale if isinstance(self.stored, QuantizedTensor) and self.is_fp8 else None
-        return scale if scale is not None and scale.numel() == 1 else None
+    def packed(self) -> Packed | None:
+        """The file's own values and scales, if an engine can multiply by them."""
+        if not isinstance(weight := self.stored, QuantizedTensor):
+            return None
+        params = weight._params
+        if self.quant_format == "int8_tensorwise" and not getattr(params, "transposed", False):
+            return Packed(weight._qdata.data, params.scale.float().view(-1), params.convrot * params.convrot_groupsize)
+        is_scaled_fp8 = weight.storage_dtype == FP8 and params.scale.numel() == 1
+        return Packed(weight._qdata.data, params.scale.float().view(-1)) if is_scaled_fp8 else None
 
     def unpatched(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """As the model holds it, or in `dtype`. Where nothing needs converting, this is ComfyUI's own memory."""

@@ -94,7 +94,7 @@ class AnvilExport(io.ComfyNode):
                     optional=True,
                     tooltip="Gives the engine inputs for ControlNet and T2I-Adapter. It still runs without them.",
                 ),
-                precision_input(),
+                precision_input(exports=True),
                 backend_input(),
             ],
             outputs=[

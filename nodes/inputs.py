@@ -2,7 +2,7 @@
 
 from comfy_api.latest import io
 
-from ..bridge.settings import PRECISIONS
+from ..bridge.settings import INT8_PRECISION, PRECISIONS
 from ..runtime.backends import AUTO, BACKEND_NAMES
 
 CATEGORY = "TensorRT"
@@ -20,12 +20,12 @@ def backend_input() -> io.Combo.Input:
     )
 
 
-def precision_input() -> io.Combo.Input:
+def precision_input(exports: bool = False) -> io.Combo.Input:
     return choice(
         "precision",
-        list(PRECISIONS),
+        [name for name in PRECISIONS if exports or name != INT8_PRECISION],
         f"{AUTO} computes in the dtype that ComfyUI chose for the model. fp8 halves a transformer's VRAM on an RTX 40 "
-        "series GPU or newer, and changes the picture slightly.",
+        "series GPU or newer, and changes the picture slightly." + " int8 keeps an int8 file's own weights." * exports,
     )
 
 

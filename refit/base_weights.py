@@ -7,6 +7,7 @@ import torch
 from ..runtime.bundle import Bundle, weight_digest
 from ..runtime.dtypes import FP8, FROM_WIDER, scale_name
 from ..runtime.errors import AnvilError
+from ..runtime.packed import Packed
 
 _SAMPLES = 16
 
@@ -44,10 +45,21 @@ class BaseWeights:
         return {name: weight for section in sections for name, weight in section.items()}
 
     def _get(self, name: str, stored: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        weight, origin = stored.get(name), self._bundle.manifest.weights[name].get("fp8")
-        if weight is None or (weight.dtype == FP8 and origin == FROM_WIDER):  # a sum is to be rounded only once
-            return self._from_source(name)
-        return weight.float() * stored[scale_name(name)] if weight.dtype == FP8 else weight
+        if (
+            name not in stored
+            or (self._bundle.manifest.weights[name].get("fp8") == FROM_WIDER
+            and stored[name].dtype == FP8)
+        ):
+            return self._from_source(name)  # a sum is to be rounded only once
+        return matrix.unpacked() if stored[name].itemsize == 1 and (matrix := self.packed(name)) else stored[name]
+
+    def packed(self, name: str) -> Packed | None:
+        """None unless the engine has this weight in one byte."""
+        entry = self._bundle.manifest.weights[name]
+        if "fp8" not in entry and "int8" not in entry:
+            return None
+        values = self.stored.get(name, torch.empty(0, dtype=FP8))
+        return Packed(values, self.stored[scale_name(name)], entry.get("int8", 0))
 
     def prove_source(self) -> None:
         """Refuse another checkpoint early, by a sample of its weights."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.engine import Engine
+from ..runtime.compiled.runner import Runner
 from ..runtime.errors import UnsupportedError
 from ..runtime.legacy_file import MappedWeight
 from ..runtime.progress import OnProgress
@@ -18,7 +18,7 @@ Compute = Callable[[str, Any], torch.Tensor]
 class MappedEngine:
     """After any exception from a refit, close the engine: it is half patched."""
 
-    def __init__(self, engine: Engine, weight_map: Mapping[str, MappedWeight], dtype: torch.dtype) -> None:
+    def __init__(self, engine: Runner, weight_map: Mapping[str, MappedWeight], dtype: torch.dtype) -> None:
         self.engine = engine
         self._map, self._dtype = weight_map, dtype
         self._keys = {weight.plan_name: key for key, weight in weight_map.items()}
@@ -47,7 +47,7 @@ class MappedEngine:
             on_progress(done / len(keys))
             piece[self._map[key].plan_name] = for_plan(key)
             if done == len(keys) or sum(weight.nbytes for weight in piece.values()) >= PIECE_BYTES:
-                while companions := [name for name in self.engine.companions(piece) if name not in piece]:
+                while companions := [name for name in self.engine.engines[0].companions(piece) if name not in piece]:
                     piece.update({name: for_plan(self._key_of(name)) for name in companions})
                 self.engine.refit(piece)
                 piece = {}

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from ..runtime.bundle import Bundle
-from ..runtime.cut_engine import load_plan
-from ..runtime.engine import Backend, Engine
-from ..runtime.placement import free_pinned_memory, place
+from ..runtime.compiled.runner import Runner
+from ..runtime.cuda_graphs import free_pinned_memory
+from ..runtime.engine import Backend
+from ..runtime.placement import place
 from ..runtime.progress import OnProgress
 
 PIECE_BYTES = 256 * 2**20
@@ -26,7 +27,7 @@ class PatchedEngine:
         self._bound = place(bundle.section("bound"), backend.device, room)
         self.streamed_bytes = sum(each.nbytes for each in self._bound.values() if each.device != backend.device)
         self.outside = place(bundle.section("outside"), model_device)  # for the layers that run in PyTorch
-        self.engine: Engine = load_plan(backend, bundle.section("plan"), bundle.manifest.graph["key"])
+        self.engine = Runner.load(backend, bundle.section("plan"), bundle.manifest.graph["key"])
         self.engine.bind(self._bound)
         bundle.container.require_unchanged()
         self._applied: dict[str, Any] = {}

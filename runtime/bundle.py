@@ -11,10 +11,12 @@ from typing import Any
 import torch
 
 from .cache import DiskCache
+from .compiled.format_1 import LISTING
+from .compiled.runner import program_in
+from .compiled.stored import WEIGHT, subgraph_prefix
 from .container import MODEL, Container, Sections, Tensors, bytes_of, damaged, typed, within, write_container
-from .cut_program import CONSTANT, LISTING, PROGRAM, WEIGHT, Program, piece_prefix
-from .dtypes import FP8, named_dtype
-from .engine import BuiltWith, Plan
+from .dtypes import named_dtype
+from .engine import CONSTANT, BuiltWith, Plan
 from .ort_backend import ONNXRUNTIME
 from .profile import Profile
 
@@ -23,6 +25,7 @@ _PLAIN_FIELDS = {
     "error": float, "working_bytes": int, "weights": dict, "model": dict, "source": dict,
 }  # fmt: skip
 _PLACES_OF_WEIGHTS = ("bound/", "outside/", "kept/", f"plan/{CONSTANT}", f"plan/{WEIGHT}")
+_ROTATIONS = (0, *(4**power for power in range(1, 7)))
 _STORED_WEIGHT = {"shape": list, "digest": str, "patched": bool}
 
 
@@ -35,7 +38,7 @@ class Manifest:
     weight_mode: str  # refit or fixed
     profile: Profile
     built_with: BuiltWith
-    graph: dict[str, Any]  # key, exporter, opset
+    graph: dict[str, Any]  # its key, which names its compiled kernels
     error: float  # relative to PyTorch, the worst of the sizes checked
     working_bytes: int  # at the size that the engine is tuned for
     weights: dict[str, Any]  # by name: shape, digest and patched
@@ -44,7 +47,8 @@ class Manifest:
 
     @property
     def precision(self) -> str:
-        return f"fp8 and {self.dtype}" if any(weight.get("fp8") for weight in self.weights.values()) else self.dtype
+        packed = [name for name in ("fp8", "int8") if any(name in weight for weight in self.weights.values())]
+        return " and ".join([*packed, self.dtype])
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "profile": self.profile.to_json(), "built_with": self.built_with._asdict()}
@@ -60,6 +64,8 @@ class Manifest:
         within("working_bytes", manifest.working_bytes, 0, 2**50)
         for weight in manifest.weights.values():
             typed(weight, _STORED_WEIGHT)
+            if weight.get("int8", 0) not in _ROTATIONS:
+                raise ValueError(f"a rotation is {weight['int8']!r:.40}")
         if "dtype" in manifest.source and not named_dtype(manifest.source["dtype"]).is_floating_point:
             raise ValueError(f"no checkpoint is loaded in {manifest.source['dtype']}")
         for name in ("name", "fingerprint", "quantized"):
@@ -85,12 +91,11 @@ def whole_plan(plan: Plan, path: Path, section: str, backend: str) -> Plan:
             raise damaged(path, f"it has no bytes under '{section}/{name}'")
         return plan[name]
 
-    prefixes = [""]
-    if PROGRAM in plan and section == "plan":
-        try:
-            prefixes = list(map(piece_prefix, Program.from_tensor(bytes_under(PROGRAM)).pieces))
-        except ValueError as error:
-            raise damaged(path, f"'{section}/{PROGRAM}' is wrong: {error}") from error
+    try:
+        program = program_in(plan) if section == "plan" else None
+    except ValueError as error:
+        raise damaged(path, str(error)) from error
+    prefixes = list(map(subgraph_prefix, program.subgraphs)) if program else [""]
     built = "graph" if backend == ONNXRUNTIME else "engine"
     for prefix in prefixes:
         bytes_under(prefix + (LISTING if prefix and prefix + LISTING in plan else built))
@@ -118,7 +123,7 @@ class Bundle:
             (name, tensors[place + name], weight["digest"])
             for name, weight in self.manifest.weights.items()
             for place in _PLACES_OF_WEIGHTS
-            if place + name in tensors and tensors[place + name].dtype != FP8
+            if place + name in tensors and tensors[place + name].itemsize > 1
         ]
         with ThreadPoolExecutor() as pool:
             is_intact = list(pool.map(lambda each: weight_digest(each[1]) == each[2], stored))

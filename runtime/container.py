@@ -19,7 +19,7 @@ from .errors import AnvilError, BundleError, DamagedError, ShortageError
 from .files import Stamp, stamp_of, written_whole
 from .tensor_file import Header, map_read_only, read_header
 
-FORMAT = 1
+FORMAT = 2
 MODEL, VAE = "model", "vae"
 _LOADERS = {MODEL: "a model's engine. Load it with AnvilLoad", VAE: "a VAE's engine. Load it with AnvilLoadVAE"}
 _MANIFEST_KEY, _CHECKSUM_KEY = "anvil", "anvil_checksum"

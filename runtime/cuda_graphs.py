@@ -4,30 +4,55 @@ import ctypes
 import gc
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 # Short of VRAM, ComfyUI's dynamic VRAM answers an allocation by waiting for the GPU, which ruins a recording.
-_AMPLE_VRAM = 4 * 2**30
+_SPARE_VRAM = 2**30
 
 
-def captured(
-    work: Callable[[], object], stream: torch.cuda.Stream | None, allocates: bool = False
-) -> torch.cuda.CUDAGraph:
-    """`work` does not run until the graph is replayed. If it `allocates`, this first waits for the GPU."""
+class Replay:
+    """`work(given)` as a CUDA graph, for later arguments of the same shapes."""
+
+    def __init__(self, work: Callable[[Any], torch.Tensor], given: Any, like: torch.Tensor) -> None:
+        """`like` has the result's shape and dtype."""
+        self._device = _tensors_in(given)[0].device
+        with torch.inference_mode(False):  # so that callers in either mode can write to them
+            own = pytree.tree_map_only(torch.Tensor, torch.empty_like, given)
+            self._inputs, self._output = _tensors_in(own), torch.empty_like(like, device=self._device)
+        self._graph = captured(lambda: self._output.copy_(work(own)))
+
+    def __call__(self, given: Any) -> torch.Tensor:
+        for buffer, tensor in zip(self._inputs, _tensors_in(given), strict=True):
+            buffer.copy_(tensor)
+        self._graph.replay()
+        return self._output.clone()
+
+    def close(self) -> None:
+        torch.cuda.synchronize(self._device)
+        del self._graph, self._inputs, self._output
+        free_pinned_memory()
+        # What a graph took through cudaMallocAsync stays in a pool of the driver's, which PyTorch never empties.
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuDeviceGraphMemTrim(self._device.index)
+
+
+def captured(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    """`work` does not run until the graph is replayed."""
     graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
-    gc.disable()  # closing an abandoned engine would wait for the GPU too
+    gc.disable()  # closing an abandoned engine would wait for the GPU
     try:
-        _forget_cublas_workspaces()
-        if allocates:  # a graph has a pool of its own, so what `work` freed when it ran before cannot serve it
-            torch.cuda.empty_cache()
-        with torch.cuda.stream(stream):
+        # The graph gets cuBLAS workspaces of its own, as PyTorch may free the shared ones while it still uses them.
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()  # a graph has its own pool, so what `work` freed when it ran before cannot serve it
+        with torch.cuda.stream(torch.cuda.Stream()):
             # Other threads, such as ComfyUI's server, may use CUDA meanwhile.
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 work()
             finally:
-                _forget_cublas_workspaces()
+                torch._C._cuda_clearCublasWorkspaces()
                 graph.capture_end()
     finally:
         if collects:
@@ -35,17 +60,16 @@ def captured(
     return graph
 
 
-def _forget_cublas_workspaces() -> None:
-    """So that a graph has one of its own. PyTorch may free the shared ones while the graph still uses them."""
-    torch._C._cuda_clearCublasWorkspaces()
+def has_room_to_record(device: torch.device) -> bool:
+    """After the work has run once, when PyTorch still holds the memory that it needs."""
+    return torch.cuda.mem_get_info(device)[0] > _SPARE_VRAM
 
 
-def may_allocate_in_capture(size: int, device: torch.device) -> bool:
-    return torch.cuda.mem_get_info(device)[0] > size + _AMPLE_VRAM
+def free_pinned_memory() -> None:
+    """PyTorch keeps freed pinned blocks, and the records of 50 kB that each CUDA graph leaves beside them."""
+    if torch.cuda.is_initialized() and (empty_cache := getattr(torch._C, "_host_emptyCache", None)):
+        empty_cache()
 
 
-def free_graph_memory(device: torch.device) -> None:
-    """What dead graphs took through cudaMallocAsync stays in a pool of the driver's, which PyTorch never empties."""
-    if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
-        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-        driver.cuDeviceGraphMemTrim(torch.cuda.current_device() if device.index is None else device.index)
+def _tensors_in(given: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(given) if isinstance(leaf, torch.Tensor)]

@@ -7,7 +7,7 @@ import torch
 
 from .backends import open_backend
 from .cache import DiskCache, key_of
-from .engine import Engine
+from .compiled.runner import Runner
 from .errors import BackendError, BundleError
 from .legacy_file import LegacyFile, starts_as_plan
 from .ort_backend import ONNXRUNTIME
@@ -19,14 +19,14 @@ _AGAIN = "Export the checkpoint again: the same export nodes work."
 _CPU = torch.device("cpu")
 
 
-def open_plan(file: LegacyFile, device: torch.device, cache: DiskCache) -> Engine:
+def open_plan(file: LegacyFile, device: torch.device, cache: DiskCache) -> Runner:
     """On the backend that the plan is for. As in Anvil's own bundles, ONNX Runtime's plan is an ONNX graph."""
     plan = file.read(file.plan)
     start = plan[:4].numpy().tobytes()
     try:
         if starts_as_plan(start):
             backend = open_backend(RTX if start == RTX_MAGIC else CLASSIC, device, cache)
-            return backend.load({"engine": plan}, key_of(file.path.name, file.stamp))
+            return Runner.load(backend, {"engine": plan}, key_of(file.path.name, file.stamp))
         if start.startswith(_ONNX_START):
             return _open_graph(plan, {weight.plan_name for weight in file.weight_map.values()}, device, cache)
     except BackendError as error:
@@ -55,7 +55,7 @@ class TextAdapter:
             self._engine = _open_graph(file.read(file.adapter), (), _CPU, cache)
         except (BackendError, KeyError) as error:
             raise BackendError(f"The text adapter in {file.path.name} cannot be loaded. {error}") from error
-        self._taken = self._engine.input_dtypes().keys()
+        self._taken = self._engine.engines[0].input_dtypes.keys()
         needed = {"source_hidden_states", "target_input_ids"}
         if not needed <= self._taken <= {*needed, "target_attention_mask", "source_attention_mask"}:
             raise BundleError(
@@ -77,10 +77,10 @@ class TextAdapter:
         return torch.cat(rows).to(embeddings)
 
 
-def _open_graph(data: torch.Tensor, refittable: Collection[str], device: torch.device, cache: DiskCache) -> Engine:
+def _open_graph(data: torch.Tensor, refittable: Collection[str], device: torch.device, cache: DiskCache) -> Runner:
     backend = open_backend(ONNXRUNTIME, device, cache)
     graph, weights = _with_weights_as_inputs(data.numpy().tobytes(), refittable)
-    return backend.load(backend.build(graph, {}, weights, weights.keys(), ignore_progress), "")
+    return Runner.load(backend, backend.build(graph, {}, weights, weights.keys(), ignore_progress), "")
 
 
 def _with_weights_as_inputs(graph: bytes, names: Collection[str]) -> tuple[bytes, dict[str, torch.Tensor]]:

@@ -4,12 +4,13 @@ import functools
 import os
 import platform
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .cut_program import CONSTANT, part_of_plan
-from .engine import Backend, BuiltWith, Engine, Inputs, Plan, Shape, ShapeRange, Zeros
+from .compiled.stored import part_of_plan
+from .engine import CONSTANT, Backend, BuiltWith, Engine, Launcher, Plan, Shape, ShapeRange
 from .errors import AnvilError, BackendError, ShortageError
 from .progress import OnProgress
 
@@ -34,7 +35,6 @@ _OUT_OF_MEMORY = ("failed to allocate memory", "bad_alloc", "bad allocation", "o
 
 
 class OnnxRuntimeBackend(Backend):
-    max_opset = 23
     takes_fp8 = True  # it computes the same numbers, in wider arithmetic
 
     def __init__(self, device: torch.device) -> None:
@@ -68,7 +68,7 @@ class OnnxRuntimeBackend(Backend):
         plan = {CONSTANT + name: weight for name, weight in constants.items()}
         return {"graph": torch.frombuffer(bytearray(graph), dtype=torch.uint8), **plan}
 
-    def load(self, plan: Plan, graph_key: str, idle: bool = False) -> Engine:
+    def load(self, plan: Plan, graph_key: str) -> Engine:
         providers: list[Any] = ["CPUExecutionProvider"]
         if self.device.type == "cuda":
             providers.insert(0, (_CUDA, {"device_id": self.device.index or 0}))
@@ -129,10 +129,13 @@ class OnnxRuntimeEngine(Engine):
         self._types = types
         # Copies, as the file that they are views of may be overwritten.
         self._constants = {name: weight.to(device, copy=True).contiguous() for name, weight in constants.items()}
-        self._bound: dict[str, torch.Tensor] = {}
+        inputs = [value for value in session.get_inputs() if value.name not in constants]
+        self.input_shapes = {value.name: _ends(value.shape) for value in inputs}
+        self.input_dtypes = {value.name: types[value.name][0] for value in inputs}
+        self.output_names = [value.name for value in session.get_outputs()]
 
-    def bind(self, weights: Mapping[str, torch.Tensor]) -> None:
-        self._bound = dict(weights)
+    def launcher(self, shapes: Mapping[str, Shape], outputs: Sequence[str]) -> Launcher:
+        return _Launcher(self, list(shapes), outputs)
 
     def refit(self, weights: Mapping[str, torch.Tensor]) -> None:
         for name, weight in weights.items():
@@ -140,25 +143,19 @@ class OnnxRuntimeEngine(Engine):
                 raise BackendError(f"The engine has no weight '{name}' of shape {list(weight.shape)}. Export again.")
             self._constants[name] = weight.to(self.device, copy=True).contiguous()
 
-    def run(self, inputs: Inputs) -> torch.Tensor:
-        return next(iter(self.run_all(inputs).values()))
-
-    def run_all(self, inputs: Mapping[str, torch.Tensor | Zeros]) -> dict[str, torch.Tensor]:
+    def run(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         binding = self._session.io_binding()
         alive = []
         try:
-            names = [value.name for value in self._session.get_outputs()]
-            for name, value in {**self._constants, **self._bound, **inputs}.items():
+            for name, value in {**self._constants, **inputs}.items():
                 dtype, element_type = self._types[name]
-                if isinstance(value, Zeros):
-                    value = torch.zeros(value.shape, dtype=dtype)
                 tensor = value.to(self.device, dtype).contiguous()
                 alive.append(tensor)
                 shape = tuple(tensor.shape)
                 binding.bind_input(
                     name, self.device.type, self.device.index or 0, element_type, shape, tensor.data_ptr()
                 )
-            for name in names:
+            for name in self.output_names:
                 binding.bind_output(name)
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)
@@ -167,27 +164,23 @@ class OnnxRuntimeEngine(Engine):
             raise  # ComfyUI's VAEs and AnvilAccelerate have answers to it
         except Exception as error:
             raise _failure("run", error, "Export the model again.") from error
-        outputs = zip(names, binding.copy_outputs_to_cpu(), strict=True)
+        outputs = zip(self.output_names, binding.copy_outputs_to_cpu(), strict=True)
         return {name: torch.from_numpy(values).to(self.device) for name, values in outputs}
 
-    def input_shapes(self) -> dict[str, ShapeRange]:
-        def ends(shape: list[Any]) -> ShapeRange:
-            return ShapeRange(
-                *(tuple(n if isinstance(n, int) else free for n in shape) for free in (1, 1, _ANY_LENGTH))
-            )
-
-        inputs = self._session.get_inputs()
-        return {value.name: ends(value.shape) for value in inputs if value.name not in self._constants}
-
-    def input_dtypes(self) -> dict[str, torch.dtype]:
-        return {name: dtype for name, (dtype, _) in self._types.items() if name not in self._constants}
-
-    def working_bytes(self) -> int:
-        return 0  # ONNX Runtime does not tell
-
-    def rest(self) -> None:
-        pass  # its arena lasts as long as the session
-
     def close(self) -> None:
-        self._session = None
-        self._constants, self._bound = {}, {}
+        self._session, self._constants = None, {}
+
+
+@dataclass(eq=False)
+class _Launcher(Launcher):
+    engine: Engine
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+    def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        results = self.engine.run(dict(zip(self.inputs, inputs, strict=True)))
+        return [results[name] for name in self.outputs]
+
+
+def _ends(shape: list[Any]) -> ShapeRange:
+    return ShapeRange(*(tuple(n if isinstance(n, int) else free for n in shape) for free in (1, 1, _ANY_LENGTH)))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from .cuda_graphs import free_pinned_memory
 from .errors import ShortageError
 from .free_ram import free_ram
 
@@ -28,16 +29,6 @@ def place(weights: Mapping[str, torch.Tensor], device: torch.device, room: float
             name: pinned[name] if name in pinned else weight.to(device, copy=True).contiguous()
             for name, weight in weights.items()
         }
-
-
-def is_readable(weight: torch.Tensor, device: torch.device) -> bool:
-    return weight.device == device or (device.type == "cuda" and weight.is_pinned())
-
-
-def free_pinned_memory() -> None:
-    """PyTorch keeps freed pinned blocks, and the records of 50 kB that each CUDA graph leaves beside them."""
-    if torch.cuda.is_initialized() and (empty_cache := getattr(torch._C, "_host_emptyCache", None)):
-        empty_cache()
 
 
 def _pinned(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

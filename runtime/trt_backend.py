@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from .build_apart import built_apart
 from .cache import DiskCache, key_of
-from .engine import Backend, BuiltWith, PieceJob, Plan, Shape, ShapeRange
+from .engine import Backend, BuiltWith, Plan, Shape, ShapeRange
 from .errors import BackendError
 from .progress import OnProgress
 from .trt_engine import TensorRTEngine
@@ -22,7 +21,7 @@ _BUILD_ADVICE = "Try a smaller size or range, free some VRAM, or choose another 
 
 
 class TensorRTBackend(Backend):
-    max_opset = 24
+    is_capturable = True
 
     def __init__(
         self, library: Library, device: torch.device, cache: DiskCache, capability: tuple[int, int] | None = None
@@ -35,11 +34,9 @@ class TensorRTBackend(Backend):
             library.require_support(self.capability)
         self.takes_fp8 = self.capability is None or self.capability >= ADA
         self.multiplies_in_fp32 = (library.flavour, self.capability) != (RTX, TURING)
-        self.sums_convolutions = self.takes_constant_matrices = library.flavour != RTX
+        self.sums_convolutions = library.flavour != RTX
         self.takes_single_cells = library.flavour != RTX or library.release >= OLDEST_RTX_BUILDER
         self.favours_fixed_shapes = library.favours_fixed_shapes
-        self.favours_short_graphs = library.favours_short_graphs
-        self.tokens_first_in = library.tokens_first_in
         gpu = torch.cuda.get_device_name(device) if on_gpu else "any RTX GPU"
         self.built_with = BuiltWith(library.flavour, library.version, gpu, platform.system())
         self._kernels: weakref.WeakValueDictionary[str, Kernels] = weakref.WeakValueDictionary()
@@ -59,7 +56,6 @@ class TensorRTBackend(Backend):
     ) -> Plan:
         trt, check = self.library.trt, self.library.check
         on_gpu = self.device.type == "cuda"
-        self.library.require_builder()
         with torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext():
             builder = trt.Builder(self.library.logger)
             typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
@@ -91,13 +87,10 @@ class TensorRTBackend(Backend):
                 self.cache.write(self._timings_name, memoryview(check(timings.serialize(), "save its timing cache")))
         return {"engine": torch.frombuffer(plan, dtype=torch.uint8)}
 
-    def build_pieces(self, pieces: Sequence[PieceJob], on_progress: OnProgress) -> list[Plan] | None:
-        return built_apart(pieces, self.library.flavour, self.device, self.cache, on_progress)
-
-    def load(self, plan: Plan, graph_key: str, idle: bool = False) -> TensorRTEngine:
+    def load(self, plan: Plan, graph_key: str) -> TensorRTEngine:
         name = f"{key_of(self.built_with, graph_key)}.kernels"
         kernels = self._kernels.setdefault(name, Kernels(self.library, self.cache, name))
-        return TensorRTEngine(self.library, plan["engine"], self.device, kernels, idle)
+        return TensorRTEngine(self.library, plan["engine"], self.device, kernels)
 
     def _parse(self, parser: Any, graph: bytes, constants: Mapping[str, torch.Tensor]) -> None:
         loaded = parser.load_model_proto(for_tensorrt(graph, constants, self.library.flavour == RTX)) and all(

@@ -1,12 +1,10 @@
 """Changes to an ONNX graph that only TensorRT needs."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import torch
 
 from .group_norms import spell_out_group_norms
-from .onnx_nodes import replace_nodes
 
 
 def for_tensorrt(graph: bytes, constants: Mapping[str, torch.Tensor], is_rtx: bool) -> bytes:
@@ -24,8 +22,6 @@ def for_tensorrt(graph: bytes, constants: Mapping[str, torch.Tensor], is_rtx: bo
             model.graph.input.append(value)
     if is_rtx:
         spell_out_group_norms(model.graph)
-        names = {value.name for value in model.graph.input}
-        replace_nodes(model.graph, _without_transposed_inputs(list(model.graph.node), names))
     for node in model.graph.node:
         if node.op_type == "Attention":
             node.attribute.append(onnx.helper.make_attribute("TRT_decomposable", 1))
@@ -46,22 +42,3 @@ def has_fp8(graph: bytes) -> bool:
 
     constants = onnx.load_from_string(graph).graph.initializer
     return any(each.data_type == onnx.TensorProto.FLOAT8E4M3FN for each in constants)  # a zero point
-
-
-def _without_transposed_inputs(nodes: list[Any], inputs: Collection[str]) -> list[Any]:
-    """For a batch of one, TensorRT-RTX would copy every such matrix at every call. An Einsum reads it in place."""
-    from onnx import helper
-
-    matrices = {
-        node.output[0]: node.input[0]
-        for node in nodes
-        if node.op_type == "Transpose"
-        and node.input[0] in inputs
-        and [each.ints for each in node.attribute] == [[1, 0]]
-    }
-    return [
-        helper.make_node("Einsum", [node.input[0], matrices[node.input[1]]], node.output, equation="...k,nk->...n")
-        if node.op_type == "MatMul" and node.input[1] in matrices
-        else node
-        for node in nodes
-    ]

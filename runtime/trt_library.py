@@ -50,9 +50,6 @@ class Library:
         self.times_kernels = flavour == CLASSIC
         # For a range, RTX runs general kernels even at the tuned size. A profile of one size gets faster ones.
         self.favours_fixed_shapes = flavour == RTX
-        self.favours_short_graphs = flavour == RTX
-        # RTX copies the inputs of its fused attention, which is for 16 bits.
-        self.tokens_first_in = (torch.float16, torch.bfloat16) if flavour == RTX else ()
         self._errors: deque[tuple[int, str]] = deque(maxlen=8)  # with the thread that logged each
         self.logger = self._make_logger()
         trt = self.trt

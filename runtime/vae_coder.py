@@ -62,14 +62,14 @@ class VaeCoder:
 
     def rest(self) -> None:
         for engine in self._engines.values():
-            engine.rest()
+            engine.save_kernels()
 
     def close(self) -> None:
         while self._engines:
             self._engines.popitem()[1].close()
 
     def _run(self, engine: str, inputs: Mapping[str, torch.Tensor], output: str = OUTPUT) -> dict[str, torch.Tensor]:
-        results = self._engines[engine].run_all(inputs)
+        results = self._engines[engine].run(inputs)
         if output not in results:
             raise BackendError(
                 f"The {self.layout} gives {list(results)!r:.200}, not '{output}'. Make it again with AnvilExportVAE."
@@ -113,7 +113,7 @@ class VaeCoder:
         side = layout.tile // layout.pixels_per_input
         channels, count = (3, layout.frames) if layout.direction == ENCODER else (16, latents_for(layout.frames))
         expected = {ONE_PASS_TENSORS[layout.direction][0]: [1, channels, count, side, side]}
-        found = {name: list(shapes.max) for name, shapes in self._engines[WHOLE].input_shapes().items()}
+        found = {name: list(shapes.max) for name, shapes in self._engines[WHOLE].input_shapes.items()}
         if found != expected:
             raise BackendError(
                 f"The plan takes {found!r:.200}, but a SeedVR2 {layout} takes {expected}. "

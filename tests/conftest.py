@@ -107,15 +107,6 @@ def log(caplog):
 
 
 @pytest.fixture
-def in_three_pieces(comfyui, monkeypatch):
-    """A narrow UNet is cut evenly and has its tokens first, as SDXL on TensorRT-RTX."""
-    pack = "comfyui_tensorrt_anvil"
-    monkeypatch.setattr(f"{pack}.export.cutting.ATTENTIONS_A_PIECE", 2)
-    monkeypatch.setattr(f"{pack}.runtime.ort_backend.OnnxRuntimeBackend.favours_short_graphs", True)
-    monkeypatch.setattr(f"{pack}.runtime.ort_backend.OnnxRuntimeBackend.tokens_first_in", (torch.float32,))
-
-
-@pytest.fixture
 def builder_log(target, comfyui, tmp_path, monkeypatch):
     """Builds graphs, each with its shapes, for one series of RTX cards."""
     from comfyui_tensorrt_anvil.runtime.cache import DiskCache

@@ -43,7 +43,6 @@ def lora_on(kind, in_adapter=False):
 @pytest.mark.full_on_gpu
 def test_export_load_and_refit(case, backend):
     model, fast, lora = load(case.kind), engine(case.kind, backend, **case.export), lora_on(case.kind)
-    assert fast.engine.bundle.manifest.graph["exporter"] == "dynamo"
     plain = assert_same_picture(fast, model, **case.inputs(model))
     assert_differs(assert_same_picture(with_lora(fast, lora), with_lora(model, lora), **case.inputs(model)), plain)
 

@@ -13,7 +13,7 @@ from ...runtime.errors import AnvilError, BackendError
 from ..engine_patcher import EnginePatcher
 from ..feedback import Status, announce, current_node
 from ..obstacles import OUR_KEY
-from ..settings import FP8_PRECISION, PRECISIONS, backend_for, engine_dtype
+from ..settings import FP8_PRECISION, INT8_PRECISION, PRECISIONS, backend_for, engine_dtype
 from .attention import fastest_exact_attention
 from .compiler import compiler_for
 from .cuda_graph import GraphedUNet
@@ -39,6 +39,8 @@ def accelerate(
         return patcher
     opened = _backend_beside_weights(patcher, backend)
     dtype = engine_dtype(torch.float16, precision, opened)
+    if precision == INT8_PRECISION:
+        raise AnvilError("An int8 file stays in int8 with `precision` auto, and no other is converted. Choose auto.")
     clone = (in_fp8(patcher) if precision == FP8_PRECISION else patcher).clone()
     if PRECISIONS[precision] and dtype != (clone.get_model_object("manual_cast_dtype") or clone.model_dtype()):
         clone.set_model_compute_dtype(dtype)
@@ -108,7 +110,10 @@ class Accelerator:
             if self._stops:
                 raise stopped(reason)
             self.report.counts[ON_ENGINES] = work_before
-            self.report.in_pytorch("a whole call", reason)
+            self.report.in_pytorch("The rest of this sampler", reason)
+            run.has_overflowed = True
+            if graph is not None:
+                graph.close()
             output = executor(*spare[0], **spare[1])
         self.report.show_progress()
         return output
@@ -121,7 +126,7 @@ class Accelerator:
             self.report.in_pytorch(type(model.diffusion_model).__name__, "It has no repeated blocks.")
         if model.current_patcher is None:  # without a sampler, no cleanup will follow
             return run, units, None
-        is_unet = type(model.diffusion_model) is UNetModel and device.type == "cuda"
+        is_unet = type(model.diffusion_model) is UNetModel and backend.is_capturable
         self._runs[model] = run, units, GraphedUNet(model, run) if is_unet else None
         return self._runs[model]
 

@@ -3,8 +3,9 @@
 import functools
 import logging
 import math
+import re
 import time
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 INSIDE, BETWEEN = "layers inside the engines", "layers between the engines"
 TOO_LITTLE_MEMORY = "There was too little memory for its engines. Use a smaller size or batch, or close other programs."
+_NO_MEMORY = re.compile("out ?of ?memory", re.IGNORECASE)  # in TensorRT's messages
+_KEPT_SIZES, _KEPT_STATIC_SIZES = 16, 4
 _MOST_MIXES = 2  # of weight formats that get engines of their own. A mixed file may have another in each block.
 
 
@@ -59,21 +62,21 @@ class Compiler:
         self.backend, self._static, self._attention, self._products = backend, static, attention, products
         self._times = backend.device.type == "cuda"
         self._insists = insists or not self._times
-        self._kinds: dict[Any, Kind] = {}
+        self._kinds: OrderedDict[Any, dict[type, Kind]] = OrderedDict()  # by the latent's shape, if static
         self._unsaved: set[Subgraph] = set()
 
     def kind(self, module: torch.nn.Module, latent: torch.Size) -> Kind:
         """With static shapes, only what changes at one size of latent becomes symbolic: the prompt's length."""
-        key = type(module), latent if self._static else None
-        return self._kinds.get(key) or self._kinds.setdefault(key, Kind(self.backend.device, self._static))
+        kinds = recent(self._kinds, latent if self._static else None, dict, _KEPT_STATIC_SIZES)
+        return kinds.get(type(module)) or kinds.setdefault(type(module), Kind(self.backend.device, self._static))
 
     def choose(self, match: Match, trial: Callable[[], Trial], conditions: Conditions) -> Choice:
         forms = (*self._layer_forms(match, conditions.mixes[match.traced]), *self._attention_forms(match))
         counts_host = conditions.counts_host
-        key, choices = (match.numbers, forms, counts_host), match.traced.choices
+        key, choices = (match.size, forms, counts_host), match.traced.choices
         if key in choices and choices[key].until < conditions.started:
             del choices[key]
-        return recent(choices, key, lambda: self._try(match, forms, trial(), counts_host))  # type: ignore[no-any-return]
+        return recent(choices, key, lambda: self._try(match, forms, trial(), counts_host), _KEPT_SIZES)  # type: ignore[no-any-return]
 
     def save_kernels(self) -> None:
         while self._unsaved:
@@ -83,7 +86,7 @@ class Compiler:
         """How each layer can run inside an engine in this call, if it can."""
         found = [match.values[node.args[0].index] for node in match.traced.trace.layers]
         # Offloaded layers arrive one by one, each while the one before it computes.
-        if self._products != PYTORCH and holes.are_resident(found, self.backend.device):
+        if self._products != PYTORCH and holes.has_own_functions() and holes.are_resident(found, self.backend.device):
             forms = [holes.form_of(layer, self.backend.takes_fp8) for layer in found]
             if forms not in mixes and (len(mixes) < _MOST_MIXES or self._products == ENGINE):
                 mixes.append(forms)
@@ -100,7 +103,7 @@ class Compiler:
     def _candidates(self, match: Match, forms: tuple[Any, ...]) -> dict[str, list[Node]]:
         trace, inside = match.traced.trace, dict[Node, Any]()
         for node, form in zip([*trace.layers, *trace.attentions], forms, strict=True):
-            if not (form and self._computes_in(dtype := node.outputs[0].dtype)):
+            if not (form and self.backend.multiplies_in(dtype := node.outputs[0].dtype)):
                 continue
             if node.op is holes.call_layer:
                 shape = holes.layer_shape(match.values[node.args[0].index])
@@ -119,13 +122,10 @@ class Compiler:
         steps = {name: partitions[tuple(closed.items())] for name, closed in wanted.items()}
         return {name: each for name, each in steps.items() if _subgraphs(each)}
 
-    def _computes_in(self, dtype: torch.dtype) -> bool:
-        return self.backend.compute_dtype(dtype) == dtype and (dtype.itemsize < 4 or self.backend.multiplies_in_fp32)
-
     def _takes_attention(self, dtype: torch.dtype) -> bool:
         if self._attention != AUTO:
             return self._attention == ENGINE
-        can_measure = cut_choice.may_cut(self.backend) and dtype.itemsize == 2
+        can_measure = self._times and self.backend.is_capturable and dtype.itemsize == 2
         return can_measure and not _pytorch_attends_faster(self.backend, dtype)
 
     def _try(self, match: Match, forms: tuple[Any, ...], trial: Trial, counts_host: bool) -> Choice:
@@ -157,7 +157,8 @@ class Compiler:
         if failure and not programs:
             raise failure
         if not is_known:
-            timings.record({name: trial.timed(each, counts_host) for name, each in {PYTORCH: None, **programs}.items()})
+            samples = {name: trial.timed(each, counts_host) for name, each in {PYTORCH: None, **programs}.items()}
+            timings.record(samples, lacks_some=failure is not None and explained(failure) == TOO_LITTLE_MEMORY)
             log(f"{trial.title} takes {timings}.")
         best = min(programs, key=timings.seconds.__getitem__)
         seconds = timings.seconds[PYTORCH], timings.seconds[best]
@@ -184,7 +185,8 @@ class Compiler:
         trace = match.traced.trace
         found = [match.values[node.args[0].index] for node in trace.layers]
         formats = [
-            (type(each).__module__, vars(each).get("quant_format"), getattr(each.weight, "dtype", 0)) for each in found
+            (type(each).__module__, vars(each).get("quant_format"), getattr(holes.weight_of(each), "dtype", 0))
+            for each in found
         ]
         largest = max(math.prod(evaluated(node.outputs[0].shape, match.sizes)) for node in trace.nodes)
         graphs = {name: [each.key for each in _subgraphs(steps)] for name, steps in candidates.items()}
@@ -196,7 +198,7 @@ def explained(error: Exception) -> str:
     if isinstance(error, comfy.model_management.InterruptProcessingException):
         raise error
     logger.debug("An engine failed.", exc_info=True)
-    if isinstance(error, ShortageError) or comfy.model_management.is_oom(error):
+    if isinstance(error, ShortageError) or comfy.model_management.is_oom(error) or _NO_MEMORY.search(str(error)):
         return TOO_LITTLE_MEMORY
     return str(error) if isinstance(error, AnvilError) else f"Its engines failed: {type(error).__name__} {error!s:.300}"
 

@@ -8,27 +8,31 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import comfy.ldm.modules.attention
 import comfy.model_management
 import torch
 from comfy.cli_args import args
 
 from ...export.compile import holes
+from ...export.compile.shadows import is_hooked
 from ...export.functions import is_native, reached_by
-from ...runtime.compiled.graph import leaves, mapped
-from ...runtime.cuda_graphs import captured, free_graph_memory
+from ...runtime.compiled.graph import mapped
+from ...runtime.cuda_graphs import Replay
 from .compiler import explained
-from .pages import Pages
+from .pages import Pages, is_resident
+from .trial import distance
 from .unit import Run
 
 logger = logging.getLogger(__name__)
 
 _WAITING = 0.85  # the host's share of a call, above which the GPU has waited for it
+_SAME = 2e-3  # a few kernels sum in no fixed order
 _SPARE_BYTES = 2**29
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 
 
 class GraphedUNet:
-    """A sampler's first call prepares the engines, its second is timed, and its third is recorded.
+    """A sampler's first call prepares the engines, and its second is timed and then recorded.
 
     A replay runs no Python, so any call that differs from those, or that has a patch, ends it for that sampler.
     """
@@ -39,10 +43,8 @@ class GraphedUNet:
         self._calls, self._is_over = 0, False
         self._layout: Any = None
         self._state: _State | None = None
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._inputs: list[torch.Tensor] = []
-        self._output: Any = None
-        self._counted: Counter[str] = Counter()
+        self._replay: Replay | None = None
+        self._counted: Counter[str] = Counter()  # by one call
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -55,41 +57,48 @@ class GraphedUNet:
                 del own["_forward"]
 
     def close(self) -> None:
-        self._is_over, state, self._state = True, self._state, None
-        self._conditions.counts_host = True
+        state, replay, self._state, self._replay = self._state, self._replay, None, None
+        self._is_over = self._conditions.counts_host = True
         if state is not None:
             state.pages.close()
-        if self._graph is not None:
-            device = self._inputs[0].device
-            torch.cuda.synchronize(device)
-            self._graph, self._inputs, self._output = None, [], None
-            free_graph_memory(device)
+        if replay is not None:
+            replay.close()
 
-    def __call__(self, x: Any, timesteps: Any, context: Any, y: Any, control: Any, options: Any, **extras: Any) -> Any:
+    def __call__(
+        self,
+        x: Any,
+        timesteps: Any = None,
+        context: Any = None,
+        y: Any = None,
+        control: Any = None,
+        transformer_options: Any = None,
+        **extras: Any,
+    ) -> Any:
         def run(given: Any) -> Any:
-            return type(self._network)._forward(self._network, *given[0], options, **given[1])
+            args, kwargs = mapped(lambda leaf: leaf, given)  # new lists, as a UNet empties those of the residuals
+            return type(self._network)._forward(self._network, *args, options, **kwargs)
 
-        given, self._calls = ((x, timesteps, context, y, control), extras), self._calls + 1
+        given, options = ((x, timesteps, context, y, control), extras), transformer_options or {}
         if self._is_over:
             return run(given)
+        self._calls += 1
         layout = mapped(lambda leaf: (leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf, given)
-        is_patched = holes.OVERRIDE in options or any(options.get(key) for key in ("patches", "patches_replace"))
+        is_patched = any(options.get(key) for key in ("patches", "patches_replace"))
+        # SageAttention's kernels go to the default stream whichever is current, so a CUDA graph would lack them.
+        is_exact = holes.is_exact_attention(comfy.ldm.modules.attention.optimized_attention, options, None)
         is_steady = self._has_room(x) if self._calls == 1 else layout == self._layout
         self._layout, self._conditions.counts_host = layout, False
-        if is_patched or not is_steady:
+        if is_patched or not (is_exact and is_steady):
             self.close()
         if self._is_over or self._calls == 1:
             return run(given)
         if self._calls == 2:
             return self._timed(run, given)
-        try:
-            if self._state is not None and self._state.holds() and self._state.pages.pin():
-                return self._replayed(run, given)
-        except Exception as error:
-            logger.info("TensorRT Anvil: going on without a CUDA graph. %s", explained(error))
-        finally:
-            if self._state is not None:
-                self._state.pages.unpin()
+        if self._state is not None and self._replay is not None and self._state.holds():
+            with self._state.pages.pinned() as is_whole:
+                if is_whole:
+                    self._report.counts.update(self._counted)
+                    return self._replay(given)
         self.close()
         return run(given)
 
@@ -101,8 +110,8 @@ class GraphedUNet:
         torch.cuda.synchronize(x.device)
         if queued < _WAITING * (time.perf_counter() - start):
             self._is_over = True
-        elif self._has_room(x):
-            self._state, self._output = _State.of(self._network, x.device), torch.empty_like(output)
+        elif not (self._has_room(x) and self._records(run, given, output)):
+            self.close()
         return output
 
     def _has_room(self, x: torch.Tensor) -> bool:
@@ -111,22 +120,21 @@ class GraphedUNet:
         needed = self._model.memory_required(x.shape) + reserved + _SPARE_BYTES
         return bool(comfy.model_management.get_free_memory(x.device) > needed)
 
-    def _replayed(self, run: Any, given: Any) -> torch.Tensor:
-        if self._graph is None:
-            own, before = (
-                mapped(lambda leaf: leaf.clone() if torch.is_tensor(leaf) else leaf, given),
-                self._report.counts.copy(),
-            )
-            self._inputs = list(filter(torch.is_tensor, leaves(own)))
-            self._graph = captured(lambda: self._output.copy_(run(own)), torch.cuda.Stream(), allocates=True)
-            self._counted = self._report.counts - before
-        else:
-            self._report.counts.update(self._counted)
-        for buffer, tensor in zip(self._inputs, filter(torch.is_tensor, leaves(given)), strict=True):
-            buffer.copy_(tensor)
-        self._graph.replay()
-        output: torch.Tensor = self._output.clone()
-        return output
+    def _records(self, run: Any, given: Any, expected: torch.Tensor) -> bool:
+        """Whether it has a graph now, which gives what this call gave."""
+        if (state := _State.of(self._network, expected.device)) is None:
+            return False
+        self._state, before = state, self._report.counts.copy()
+        try:
+            with state.pages.pinned() as is_whole:
+                if is_whole:
+                    self._replay = Replay(run, given, expected)
+                return self._replay is not None and distance(self._replay(given), expected) < _SAME
+        except Exception as error:
+            logger.info("TensorRT Anvil: going on without a CUDA graph. %s", explained(error))
+            return False
+        finally:
+            self._counted, self._report.counts = self._report.counts - before, before
 
 
 class _State:
@@ -172,8 +180,8 @@ def _is_plain(module: torch.nn.Module, device: torch.device) -> bool:
         for each in own.values()
         if callable(each) and not isinstance(each, GraphedUNet)
     )
-    if not (is_native(module) and all(map(is_native, methods))) or module._forward_hooks or module._forward_pre_hooks:
+    if not (is_native(module) and all(map(is_native, methods))) or is_hooked(module):
         return False
     if "_v" in own:
-        return own["_v_signature"] is not None
+        return is_resident(module)
     return all(each is None or each.device == device for each in module._parameters.values())

@@ -15,7 +15,7 @@ from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 
-from ...export.fp8 import pack
+from ...export.packing import pack
 from ...export.twin import settings_of
 from ...export.weights import ModelWeight, model_weights
 from ...runtime.dtypes import FP8

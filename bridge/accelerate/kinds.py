@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from ...export.compile.trace import Trace, trace
+from ...export.compile.trace import trace
+from ...export.compile.tracer import Trace
 from ...runtime.compiled.graph import Node, Sizes
 from ...runtime.errors import UnsupportedError
 
 T = TypeVar("T")
 _MOST_TRACES = 96  # a UNet has over a dozen kinds of residual block
-_KEPT_SIZES = 16
+_KEPT_NUMBERS = 256  # each block may have a number of its own
 _tracing = threading.Lock()  # with several GPUs, ComfyUI samples on a thread for each
 
 
@@ -31,14 +32,14 @@ class Traced:
 class Match(NamedTuple):
     traced: Traced
     values: list[Any]  # of the trace's sources
-    numbers: tuple[Any, ...]
     sizes: Sizes
+    size: tuple[int, ...]  # those of them that the graph depends on
 
 
-def recent(table: OrderedDict[Any, T], key: Any, make: Callable[[], T]) -> T:
+def recent(table: OrderedDict[Any, T], key: Any, make: Callable[[], T], most: int) -> T:
     if key not in table:
         table[key] = make()
-        if len(table) > _KEPT_SIZES:
+        if len(table) > most:
             table.popitem(last=False)
     table.move_to_end(key)
     return table[key]
@@ -90,7 +91,7 @@ def _match(traced: Traced, roots: list[Any], changed: set[str]) -> Match | None:
     if (values := traced.trace.guards.passed_by(roots)) is None:
         return None
     numbers = symbols.numbers_in(values)
-    if (sizes := recent(traced.sizes, numbers, lambda: symbols.sizes_for(numbers))) is None:
+    if (sizes := recent(traced.sizes, numbers, lambda: symbols.sizes_for(numbers), _KEPT_NUMBERS)) is None:
         changed.update(symbols.changed(numbers))
         return None
-    return Match(traced, values, numbers, sizes)
+    return Match(traced, values, sizes, tuple(sizes[each].p for each in traced.trace.used_symbols))

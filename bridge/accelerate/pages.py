@@ -1,8 +1,11 @@
 """Weights under dynamic VRAM, whose patched copies live in pages that ComfyUI may evict unless they are pinned."""
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+import comfy_aimdo.model_vbar
 
 Span = tuple[Any, int, int]  # as comfy_aimdo has an allocation: its address space, address and size
 _PAGE_BYTES = 32 * 2**20
@@ -19,6 +22,15 @@ def joined(allocations: Iterable[Span]) -> list[Span]:
     return spans
 
 
+def is_resident(layer: Any) -> bool:
+    """Whether its pages still hold the weights that ComfyUI last put there."""
+    space, *span = layer._v
+    if (signature := space.fault(*span)) is None:
+        return False
+    space.unpin(*span)
+    return bool(comfy_aimdo.model_vbar.vbar_signature_compare(signature, layer._v_signature))
+
+
 class Pages:
     """Pinned only during a call: between calls, ComfyUI would log a warning for every pinned page.
 
@@ -29,30 +41,24 @@ class Pages:
     def __init__(self, allocations: Iterable[Span]) -> None:
         self._spans = joined(allocations)
         self._signatures: dict[int, bytes] = {}
-        self._pinned: list[Span] = []
         for space, address, size in self._spans:  # each space's highest comes last
             space.set_watermark_limit(address + size - space.base_addr)
             space.free_memory = functools.partial(_give_way, space)
 
-    def pin(self) -> bool:
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[bool]:
         """False if a page cannot be had, or has been evicted since the first time."""
-        for index, span in enumerate(self._spans):
-            space, address, size = span
-            if (signature := space.fault(address, size)) is None:
-                return False
-            self._pinned.append(span)
-            if self._signatures.setdefault(index, bytes(signature)) != bytes(signature):
-                return False
-        return True
-
-    def unpin(self) -> None:
-        """Safe while the engine is still running, as an eviction waits for the GPU."""
-        while self._pinned:
-            space, address, size = self._pinned.pop()
-            space.unpin(address, size)
+        with contextlib.ExitStack() as pins:  # safe while the graph is still running, as an eviction waits for the GPU
+            is_whole = True
+            for index, (space, address, size) in enumerate(self._spans):
+                if (signature := space.fault(address, size)) is not None:
+                    pins.callback(space.unpin, address, size)
+                is_whole &= signature is not None and self._signatures.setdefault(index, bytes(signature)) == bytes(
+                    signature
+                )
+            yield is_whole
 
     def close(self) -> None:
-        self.unpin()
         while self._spans:
             space = self._spans.pop()[0]
             space.set_watermark_limit(0)

@@ -17,10 +17,10 @@ class Timings:
         self.until, seconds = json.loads(cache.read(self._name) or "[0, {}]")
         self.seconds: dict[str, float] = seconds if time.time() < self.until else {}
 
-    def record(self, samples: Mapping[str, Sequence[float]]) -> None:
+    def record(self, samples: Mapping[str, Sequence[float]], lacks_some: bool = False) -> None:
         self.seconds = {name: min(each) for name, each in samples.items()}
         is_even = all(sorted(each)[1] < _EVEN * min(each) for each in samples.values())
-        self.until = time.time() + (_TRUSTED_SECONDS if is_even else _DOUBTED_SECONDS)
+        self.until = time.time() + (_TRUSTED_SECONDS if is_even and not lacks_some else _DOUBTED_SECONDS)
         self._cache.write(self._name, json.dumps([self.until, self.seconds]).encode())
 
     def __str__(self) -> str:

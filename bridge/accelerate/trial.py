@@ -11,7 +11,7 @@ import comfy.model_prefetch
 import torch
 
 from ...export.compile import holes
-from ...export.compile.trace import Trace
+from ...export.compile.tracer import Trace
 from ...runtime.compiled.graph import leaves, mapped
 from ...runtime.compiled.program import Program
 from ...runtime.errors import CheckError, UnsupportedError
@@ -59,7 +59,7 @@ class Trial:
         actual = self._run(program, *self._inputs())
         if [(each.shape, each.dtype) for each in actual] != [(each.shape, each.dtype) for each in expected]:
             raise CheckError("Its engines give results of other shapes than PyTorch does.")
-        for error, tolerance in zip(map(_distance, actual, expected), tolerances, strict=True):
+        for error, tolerance in zip(map(distance, actual, expected), tolerances, strict=True):
             if not error <= tolerance:
                 raise CheckError(
                     f"Its engines differ from PyTorch by {error:.2g}, where rounding explains {tolerance:.2g}. "
@@ -96,7 +96,7 @@ class Trial:
         if not all(each.isfinite().all() for each in expected):
             self.overflows = True
             raise UnsupportedError("Its result has NaN or infinite values in PyTorch too. Lower a LoRA's strength.")
-        noise = map(_distance, self._run(None, *self._inputs(nudged=True)), expected)
+        noise = map(distance, self._run(None, *self._inputs(nudged=True)), expected)
         return expected, [max(_LEAST_TOLERANCE[self._device.type], _MARGIN * each) for each in noise]
 
     def _inputs(self, nudged: bool = False) -> tuple[Any, Any, list[torch.Tensor]]:
@@ -145,7 +145,7 @@ def _own_attention(function: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     return function(*args, **kwargs)
 
 
-def _distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
     if not expected.is_floating_point():
         return float(not torch.equal(actual, expected))
     size = functools.partial(torch.linalg.vector_norm, dtype=torch.promote_types(expected.dtype, torch.float32))

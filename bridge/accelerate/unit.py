@@ -26,6 +26,7 @@ class Run:
     report: Report
     stops: bool  # at a failed engine
     latent: torch.Size = field(default_factory=torch.Size)  # the shape of the present call's
+    has_overflowed: bool = False
     conditions: Conditions = field(default_factory=Conditions)
 
 
@@ -43,7 +44,7 @@ class Unit:
         if not self._is_part:
             run.report.counts[WORK] += self._work
             self._uncounted = self._work
-        if run.latent in self._passed_over:
+        if run.has_overflowed or run.latent in self._passed_over:
             return own_forward(*args, **kwargs)
         try:
             kind = compiler.kind(self.module, run.latent)
@@ -67,6 +68,8 @@ class Unit:
             try:
                 result = run_program(choice.program, match.values)
             except Exception as error:
+                if compiler.backend.is_capturable and torch.cuda.is_current_stream_capturing():
+                    raise  # the recording's fault
                 self._give_up(choice, error)
             else:
                 run.report.on_engines(self._uncounted, *choice.seconds)

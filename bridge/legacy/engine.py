@@ -13,7 +13,7 @@ from ...arch.dispatch import has_control, require_finite, run_on_engine
 from ...export.verify import relative_error
 from ...export.weights import PREFIX, WeightPatcher
 from ...refit.mapped_engine import Compute, MappedEngine
-from ...runtime.engine import Engine
+from ...runtime.compiled.runner import Runner
 from ...runtime.errors import AnvilError, UnsupportedError
 from ...runtime.legacy_file import LegacyFile
 from ...runtime.legacy_plan import open_plan
@@ -34,7 +34,7 @@ class ForeignEngine:
     watch: ModuleWatch
     prediction: PredictionCheck | None = None
 
-    def __init__(self, file: LegacyFile, plan: Engine, architecture: Foreign, source: Source | str) -> None:
+    def __init__(self, file: LegacyFile, plan: Runner, architecture: Foreign, source: Source | str) -> None:
         """`plan` is the file's, loaded. Where there is no `source`, that argument says why."""
         self.architecture: Architecture = architecture
         self.size_bytes = file.plan.length
@@ -63,7 +63,7 @@ class ForeignEngine:
     def rest(self) -> None:
         self.watch.reset()
         if self.resident is not None:
-            self.resident.engine.rest()
+            self.resident.engine.release()
 
     def refuse(self, found: Iterable[str]) -> None:
         obstacles.refuse(

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ...runtime.engine import Engine, ShapeRange
+from ...runtime.compiled.runner import Runner
+from ...runtime.engine import ShapeRange
 from ...runtime.errors import BundleError
 from .kinds import Kind
 
@@ -62,8 +63,8 @@ class PlanInputs:
         return ""
 
 
-def inputs_of(engine: Engine, file_name: str) -> PlanInputs:
-    shapes, dtypes = engine.input_shapes(), engine.input_dtypes()
+def inputs_of(engine: Runner, file_name: str) -> PlanInputs:
+    shapes, dtypes = engine.engines[0].input_shapes, engine.engines[0].input_dtypes
     found = {argument: [name for name in spellings if name in shapes] for argument, spellings in _SPELLINGS.items()}
     names = {argument: present[0] for argument, present in found.items() if present}
     if "x" not in names or len(names) != len(shapes):
@@ -74,12 +75,12 @@ def inputs_of(engine: Engine, file_name: str) -> PlanInputs:
     return PlanInputs(names, {argument: shapes[name] for argument, name in names.items()}, dtypes[names["x"]])
 
 
-def frames_per_clip(engine: Engine, inputs: PlanInputs, file_name: str) -> int:
+def frames_per_clip(engine: Runner, inputs: PlanInputs, file_name: str) -> int:
     """An SVD plan has its clip length built in, and does not list it. A NaN in one frame spreads to just that clip."""
     probe = inputs.probe()
     probe[inputs.names["x"]][0] = torch.nan
     reached = (~engine.run(dict(probe)).isfinite()).flatten(1).any(1).tolist()
-    engine.rest()
+    engine.release()
     frames = sum(reached)
     if not frames or len(reached) % frames or not all(reached[:frames]):
         raise BundleError(

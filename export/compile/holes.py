@@ -8,6 +8,7 @@ import comfy.ldm.modules.attention
 import comfy.ops
 import torch
 from comfy.quant_ops import QuantizedTensor
+from torch.nn import functional
 
 from ...runtime.dtypes import FP8
 from ...runtime.errors import UnsupportedError
@@ -29,6 +30,7 @@ class Form(NamedTuple):
     scales: int = 1
     has_input_scale: bool = False
     rotation: int = 0  # the size of ConvRot's groups
+    scales_rows: bool = False  # fp8 rows each by its largest value, as int8 ones always are
 
 
 def layer_shape(module: Any) -> tuple[Any, ...] | None:
@@ -56,12 +58,23 @@ def attend(function: Callable[..., Any], container: Any, q: Any, k: Any, v: Any,
 def is_exact_attention(function: Any, options: Any, preferred: Any) -> bool:
     """Whether nobody has chosen a kernel for it."""
     is_default = any(function is getattr(comfy.ldm.modules.attention, name) for name in _EXACT_ATTENTION)
+    is_default = is_default and is_native(function) and is_native(functional.scaled_dot_product_attention)
     return is_default and OVERRIDE not in (options or ()) and getattr(preferred, "function", None) is None
+
+
+def has_own_functions() -> bool:
+    """Whether those that the layers call are PyTorch's."""
+    return _are_native(functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
+
+
+def weight_of(layer: Any) -> Any:
+    """None for a wrapper around another layer."""
+    return getattr(layer, "weight", None)
 
 
 def form_of(layer: Any, takes_fp8: bool) -> Form | None:
     """None if only the layer itself knows how to use its weights."""
-    own, weight = vars(layer), layer.weight
+    own, weight = vars(layer), weight_of(layer)
     if not _is_stock(layer) or own.get("padding_mode", "zeros") != "zeros" or "pre_quant_scale" in layer._parameters:
         return None
     has_bias = layer.bias is not None
@@ -80,7 +93,7 @@ def form_of(layer: Any, takes_fp8: bool) -> Form | None:
 
 def rounds_rows(layer: Any) -> bool:
     is_fast_fp8 = type(layer).__qualname__.startswith("fp8_ops.")
-    return is_fast_fp8 or (isinstance(layer.weight, QuantizedTensor) and not vars(layer).get("_full_precision_mm"))
+    return is_fast_fp8 or (isinstance(weight_of(layer), QuantizedTensor) and not vars(layer).get("_full_precision_mm"))
 
 
 def are_resident(layers: list[Any], device: torch.device) -> bool:
@@ -89,7 +102,7 @@ def are_resident(layers: list[Any], device: torch.device) -> bool:
         if space.fault(*span) is None:
             return False
         space.unpin(*span)
-    return all("_v" in vars(each) or each.weight is None or each.weight.device == device for each in layers)
+    return all("_v" in vars(each) or getattr(weight_of(each), "device", device) == device for each in layers)
 
 
 def cast_weights(held: Held, layer: Any, dtype: torch.dtype, device: torch.device, **settings: Any) -> list[Any]:

@@ -1,22 +1,25 @@
 """The ONNX forms of layers and attention, for where they run inside an engine."""
 
-import functools
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from ...runtime.compiled.graph import Node, Value
+from ...runtime.compiled.stored import attention
 from ...runtime.dtypes import FP8
+from ...runtime.errors import UnsupportedError
+from ...runtime.packed import LARGEST, rotation_matrix
 from . import holes
 from .guards import HELD
 from .holes import Form
-from .lowering import WIDE
+from .lowering import WIDE, Lowering, aten
 from .onnx_graph import OnnxGraph
 
 # Q/DQ scales must be constants, so the true ones are applied before and after. These keep a sum within fp16's range.
 _UNITS = {FP8: 2.0**-8, torch.int8: 2.0**-7}
-_LARGEST_INT8, _LEAST_ROW = 127, 1e-20
-_HADAMARD = [[1, 1, 1, -1], [1, 1, -1, 1], [1, -1, 1, 1], [-1, 1, 1, 1]]  # ConvRot's is a Kronecker power of it
+_LEAST_ROW = 1e-20
+_SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 _ATTENTION_NAMES = ("heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
 
 
@@ -32,15 +35,31 @@ def weights_node(call: Node, shape: tuple[Any, ...], form: Form) -> Node:
     return node
 
 
+def packed_linear(x: torch.Tensor, weights: list[torch.Tensor], form: Form) -> torch.Tensor:
+    """The op for a whole network's 8-bit layer, which only an engine computes."""
+    raise NotImplementedError
+
+
 def lower_layer(graph: OnnxGraph, result: Value, x: Value, weights: list[Value], shape: Any, form: Form) -> Any:
-    op, given = graph.op, [graph.values[each] for each in weights]
     if shape[0] == holes.CONVOLUTION:
-        kernel, stride, padding, dilation, groups = shape[3:]
-        settings = {"kernel_shape": kernel, "strides": stride, "pads": padding * 2, "dilations": dilation}
-        return op("Conv", graph.values[x], *given, group=groups, **settings)
+        stride, padding, dilation, groups = shape[4:]
+        return _convolution(graph, result, x, *[*weights, None][:2], stride, padding, dilation, False, (), groups)
+    return _linear(graph, result, x, weights, form)
+
+
+def _convolution(graph: OnnxGraph, result: Value, x: Value, *arguments: Any) -> Any:
+    filters, bias, stride, padding, dilation, is_transposed, _, groups = arguments
+    if is_transposed:
+        raise UnsupportedError("It has a transposed convolution.")
+    settings = {"kernel_shape": filters.shape[2:], "strides": stride, "pads": padding * 2, "dilations": dilation}
+    return graph.op("Conv", *(graph.values[each] for each in (x, filters, bias) if each), group=groups, **settings)
+
+
+def _linear(graph: OnnxGraph, result: Value, x: Value, weights: list[Value], form: Form | None = None) -> Any:
+    op, given = graph.op, [graph.values[each] for each in weights if each]
     # With a batch axis, TensorRT-RTX's 8-bit matmuls take three to four times as long.
-    rows = op("Reshape", graph.values[x], graph.constant([-1, shape[1]]))
-    made = _packed_matmul(graph, rows, x, given, form) if form.packed else op("Gemm", rows, *given, transB=1)
+    rows = op("Reshape", graph.values[x], graph.constant([-1, weights[0].shape[1]]))
+    made = _packed_matmul(graph, rows, x, given, form) if form and form.packed else op("Gemm", rows, *given, transB=1)
     return op("Reshape", made, graph.sizes(result.shape))
 
 
@@ -50,15 +69,14 @@ def _packed_matmul(graph: OnnxGraph, rows: Any, x: Value, weights: list[Any], fo
     op, constant, dtype, unit = graph.op, graph.constant, x.dtype, _UNITS[form.packed]
     matrix, scale, *others = weights
     if form.rotation:
-        base = torch.tensor(_HADAMARD) / 2
-        rotation = functools.reduce(torch.kron, [base] * (form.rotation.bit_length() // 2))
+        rotation = rotation_matrix(form.rotation)
         groups = op("Reshape", rows, constant([-1, form.rotation]))
         rows = op("Reshape", op("MatMul", groups, constant(rotation.tolist(), dtype)), constant([-1, x.shape[-1]]))
-    if form.packed == FP8:
+    if form.packed == FP8 and not form.scales_rows:
         step = op("Div", others.pop() if form.has_input_scale else constant([1.0], WIDE), constant(unit, WIDE))
     else:
         largest = graph.cast(op("ReduceMax", op("Abs", rows), constant([1])), WIDE)
-        step = op("Div", op("Max", largest, constant(_LEAST_ROW, WIDE)), constant(_LARGEST_INT8 * unit, WIDE))
+        step = op("Div", op("Max", largest, constant(_LEAST_ROW, WIDE)), constant(LARGEST[form.packed] * unit, WIDE))
     fixed = constant(unit, dtype), constant(0, form.packed)
     rounded = op("QuantizeLinear", graph.cast(op("Div", graph.cast(rows, WIDE), step), dtype), *fixed)
     product = op("Gemm", op("DequantizeLinear", rounded, *fixed), op("DequantizeLinear", matrix, *fixed), transB=1)
@@ -79,7 +97,7 @@ def has_onnx_form(call: Node) -> bool:
 
 
 def lower_attention(graph: OnnxGraph, result: Value, inputs: list[Value], given: dict[str, Any]) -> Any:
-    op, heads, swap = graph.op, given["heads"], [0, 2, 1, 3]
+    op, heads, swap = graph.op, given["heads"], _SWAP_HEADS_AND_TOKENS
     read = [graph.read(each, result.dtype) for each in inputs]
     if not given.get("skip_reshape"):
         shapes = (graph.sizes([*each.shape[:2], heads, each.shape[2] // heads]) for each in inputs)
@@ -88,3 +106,17 @@ def lower_attention(graph: OnnxGraph, result: Value, inputs: list[Value], given:
     if given.get("skip_output_reshape"):
         return made
     return op("Reshape", op("Transpose", made, perm=swap), graph.sizes(result.shape))
+
+
+def _attention(graph: OnnxGraph, result: Value, q: Value, k: Value, v: Value, scale: float | None) -> Any:
+    read = (graph.op("Transpose", graph.read(each, result.dtype), perm=_SWAP_HEADS_AND_TOKENS) for each in (q, k, v))
+    made = graph.op("Attention", *read, **({} if scale is None else {"scale": float(scale)}))
+    return graph.op("Transpose", made, perm=_SWAP_HEADS_AND_TOKENS)
+
+
+OF_A_NETWORK: dict[Any, Lowering] = {
+    functional.linear: lambda graph, result, x, *weights: _linear(graph, result, x, list(weights)),
+    packed_linear: _linear,
+    aten.convolution.default: _convolution,
+    attention: _attention,
+}

@@ -11,6 +11,7 @@ from onnx_ir.tensor_adapters import from_torch_dtype
 
 from ...runtime.compiled.graph import Value
 from ...runtime.compiled.subgraph import stored_shape
+from ...runtime.engine import input_name, output_name
 from ...runtime.errors import UnsupportedError
 
 _OPSET = 23
@@ -59,7 +60,7 @@ class OnnxGraph:
         for index, value in enumerate(outputs):
             stored = self.op("Transpose", self.values[value], perm=value.order) if value.order else self.values[value]
             results.append(result := self._tape.op("Identity", [stored]))
-            result.name, result.dtype = f"out{index}", from_torch_dtype(value.dtype)
+            result.name, result.dtype = output_name(index), from_torch_dtype(value.dtype)
             result.shape = ir.Shape([side if isinstance(side, int) else None for side in stored_shape(value)])
         tape = self._tape
         graph = ir.Graph(
@@ -73,7 +74,7 @@ class OnnxGraph:
         return bytes(ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString())
 
     def _add_input(self, shape: Sequence[Any], dtype: torch.dtype) -> ir.Value:
-        value = ir.Value(name=f"in{len(self._inputs)}", type=ir.TensorType(from_torch_dtype(dtype)))
+        value = ir.Value(name=input_name(len(self._inputs)), type=ir.TensorType(from_torch_dtype(dtype)))
         for axis, side in enumerate(shape):
             if not isinstance(side, int):
                 self._axes.setdefault(side, (value, axis))

@@ -13,7 +13,7 @@ from ...runtime.engine import Backend
 from . import holes, layers
 from .lowering import Lowering, lowering_of
 from .onnx_graph import OnnxGraph
-from .trace import Trace
+from .tracer import Trace
 from .views import VIEWS, aten
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -37,11 +37,13 @@ class _Partition:
         self.steps: list[Node] = []
         self._done: set[Node] = set()
         stages = self._stages(nodes)
+        last_read = {each: index for index, stage in enumerate(stages) for node in stage for each in self._reads(node)}
+        last_read |= dict.fromkeys(map(self._base, results), len(stages))
         for index, stage in enumerate(stages):
             is_fused = index % 2 and (len(stage) > 1 or any(node in inside for node in stage))
             if is_fused:
-                later = [each for rest in stages[index + 1 :] for node in rest for each in self._reads(node)]
-                self._add_subgraph(stage, {*later, *map(self._base, results)})
+                outputs = [node.outputs[0] for node in stage if last_read.get(node.outputs[0], 0) > index]
+                self._add_subgraph(stage, outputs, multiplies=any(node in inside for node in stage))
             for node in () if is_fused else stage:
                 self._add_step(node)
         for value in results:
@@ -53,7 +55,9 @@ class _Partition:
             fetch = layers.weights_node(node, *inside[node])
             self._lowered[node] = layers.lower_layer, Node(node.op, (node.args[1], fetch.outputs, *inside[node]))
             return [fetch, node]
-        if node in inside:
+        if node in inside and node.op in layers.OF_A_NETWORK:
+            self._lowered[node] = layers.OF_A_NETWORK[node.op], node
+        elif node in inside:
             given = (list(node.args[2:5]), {**layers.attention_settings(node), "transformer_options": None})
             self._lowered[node] = layers.lower_attention, Node(node.op, given)
         elif (lowering := lowering_of(node)) and self._suits_an_engine(node):
@@ -100,9 +104,9 @@ class _Partition:
             self._done.add(node)
             self.steps.append(node)
 
-    def _add_subgraph(self, nodes: list[Node], needed_later: set[Value]) -> None:
-        inputs = list(dict.fromkeys(each for node in nodes for each in self._reads(node) if each.node not in nodes))
-        outputs = [node.outputs[0] for node in nodes if node.outputs[0] in needed_later]
+    def _add_subgraph(self, nodes: list[Node], outputs: list[Value], multiplies: bool) -> None:
+        own = set(nodes)
+        inputs = list(dict.fromkeys(each for node in nodes for each in self._reads(node) if each.node not in own))
         graph = OnnxGraph(inputs)
 
         def lower(node: Node) -> None:
@@ -120,5 +124,5 @@ class _Partition:
             self._add_step(ruler)
             inputs += ruler.outputs
         self._done.update(nodes)
-        subgraph: Any = Subgraph(graph.serialized(outputs), inputs, outputs)
+        subgraph: Any = Subgraph(graph.serialized(outputs), inputs, outputs, multiplies)
         self.steps.append(Node(subgraph, tuple(inputs), {}, outputs))

@@ -5,6 +5,7 @@ import functools
 import inspect
 import operator
 import types
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, MutableMapping
 from enum import Enum
@@ -137,7 +138,7 @@ class Watcher(ABC):
     def call(self, shadow: Any, source: Source, args: Any, kwargs: Any) -> Any:
         if not isinstance(self.guards.values[source.index], torch.nn.Module):
             return self.attribute(shadow, source, "__call__")(*args, **kwargs)
-        if self.guards.expect(source, "is hooked", _is_hooked):
+        if self.guards.expect(source, "is hooked", is_hooked):
             raise self.refusal(source, "hook", _first_hook)
         return shadow.forward(*args, **kwargs)
 
@@ -312,7 +313,13 @@ def _own_method(name: str, owner: Any) -> Any:
     return getattr(method, "own_forward", method)
 
 
-_is_native = functools.lru_cache(maxsize=1024)(is_native)
+_natives: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()  # a node's function may hold its model
+
+
+def _is_native(function: Any) -> bool:
+    if not isinstance(function, types.FunctionType):
+        return is_native(function)
+    return _natives.get(function) or _natives.setdefault(function, is_native(function))
 
 
 def _code_of(function: Any) -> Any:
@@ -326,7 +333,7 @@ def _is_looked_into(option: Any) -> bool:
     return option is None or isinstance(option, dict)
 
 
-def _is_hooked(module: torch.nn.Module) -> bool:
+def is_hooked(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or any(_GLOBAL_HOOKS))
 
 

@@ -1,54 +1,28 @@
-"""Runs a module's forward on shadows and fake tensors, which gives its graph and its guards."""
+"""Traces a block on shadows of itself and of its arguments, which gives its graph and its guards."""
 
 import contextlib
 import dataclasses
 import functools
 import operator
-import os
 import threading
-import traceback
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import comfy.ops
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from ...runtime.compiled.graph import Node, Source, Value, leaves, mapped
 from ...runtime.errors import UnsupportedError
 from ..functions import Binding, reached_by
-from ..plain_forms import PlainForms
 from . import holes
 from .guards import ARGS, HELD, KWARGS, MODULE, Guards
-from .recorder import Recorder
 from .shadows import Watcher, patched, source_of
 from .sizes import Symbols
+from .tracer import Trace, Tracer, in_order
 from .views import memory_order
 
-_WHOLE_FUNCTIONS = (functional.scaled_dot_product_attention, functional.interpolate)  # their parts are slower
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.SymInt, Value, Source, Node)
-
-
-@dataclass(eq=False)
-class Trace:
-    guards: Guards
-    symbols: Symbols
-    failure: UnsupportedError | None = None  # which every call that passes the guards would meet
-    nodes: list[Node] = field(default_factory=list)
-    result: Any = None
-    writes: dict[Source, Value] = field(default_factory=dict)  # to the arguments
-
-    @functools.cached_property
-    def layers(self) -> list[Node]:
-        return [node for node in self.nodes if node.op is holes.call_layer]
-
-    @functools.cached_property
-    def attentions(self) -> list[Node]:
-        return [node for node in self.nodes if node.op is holes.attend]
 
 
 def trace(roots: list[Any], device: torch.device, variable: Collection[str], static: bool, guesses: bool) -> Trace:
@@ -57,65 +31,23 @@ def trace(roots: list[Any], device: torch.device, variable: Collection[str], sta
     If it `guesses`, so does any large whole number among the arguments, which is likely to count tokens.
     """
     guards = Guards(roots)
-    tracer = _Tracer(guards, Symbols(guards, variable, static, guesses), device)
-    made = Trace(guards, tracer.symbols)
-    try:
-        made.result, made.writes = tracer.run()
-        made.nodes = _in_order([made.result, made.writes])
-        if packed := [leaf for leaf in leaves(made.nodes) if isinstance(leaf, Source) and leaf in tracer.packed]:
-            raise UnsupportedError(f"It computes with {packed[0].path}, which is quantized.")
-    except UnsupportedError as error:
-        made.failure = type(error)(str(error))  # without the frames, which hold the model
-    except Exception as error:  # a network that we have never seen can fail in any way
-        if type(error).__name__ == "InterruptProcessingException":
-            raise
-        made.failure = UnsupportedError(_explained(error))
-    tracer.symbols.close()
-    made.result = mapped(tracer.symbols.expression, made.result)
-    for node in made.nodes:
-        node.args, node.kwargs = mapped(tracer.symbols.expression, (node.args, node.kwargs))
-    for value in {each for node in made.nodes for each in (*node.inputs, *node.outputs)}:
-        value.shape = mapped(tracer.symbols.expression, value.shape)
-    guards.close()
-    return made
+    return _BlockTracer(guards, Symbols(guards, variable, static, guesses), device).trace()
 
 
-def _in_order(results: Any) -> list[Node]:
-    """Those that the results depend on, each after its inputs."""
-    done: dict[Node, None] = {}
-    pending = [leaf.node for leaf in leaves(results) if isinstance(leaf, Value)][::-1]
-    while pending:
-        if waiting := [each.node for each in pending[-1].inputs if each.node not in done]:
-            pending += reversed(waiting)
-        else:
-            done[pending.pop()] = None
-    return list(done)
-
-
-def _explained(error: Exception) -> str:
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if f"{os.sep}ldm{os.sep}" in frame.filename]
-    where = f" ({os.path.basename(own[-1].filename)}, line {own[-1].lineno})" if own else ""
-    if isinstance(error, DataDependentOutputException | DynamicOutputShapeException):
-        return f"Its steps depend on its inputs' values{where}."
-    return f"It cannot be traced{where}: {type(error).__name__} {str(error).partition(chr(10))[0][:120]}"
-
-
-class _Tracer(Watcher, TorchFunctionMode):
+class _BlockTracer(Watcher, Tracer):
     def __init__(self, guards: Guards, symbols: Symbols, device: torch.device) -> None:
         Watcher.__init__(self, guards)
-        self.symbols, self._device = symbols, device
-        self.packed: set[Source] = set()
-        self._recorder = Recorder()
+        Tracer.__init__(self, guards, symbols, device)
+        self._packed: set[Source] = set()
         self._tensors: dict[int, tuple[Source, torch.Tensor]] = {}
         self._seen: set[Any] = set()
         self._swaps = contextlib.ExitStack()
 
     def run(self) -> tuple[Any, dict[Source, Value]]:
-        fake = FakeTensorMode(shape_env=self.symbols.environment)
-        with torch.inference_mode(False), torch.no_grad(), self._swaps, enable_python_dispatcher():
+        with self._swaps:
             for name in ("cast_bias_weight", "uncast_bias_weight"):
                 self._meet(Binding(vars(comfy.ops), name, getattr(comfy.ops, name)))
-            with fake, self._recorder, self, PlainForms():
+            with self._recording():
                 args, kwargs = self.watch(ARGS), dict(self.watch(KWARGS))
                 result = self.watch(MODULE).forward(*args, **kwargs)
         self.refuse_changed_lists()
@@ -126,17 +58,11 @@ class _Tracer(Watcher, TorchFunctionMode):
             # `contiguous` and `reshape` copy some tensors, and a write then stays in the copy.
             self.guards.expect(source, "is contiguous", torch.Tensor.is_contiguous)
         inputs = {id(tensor): source for source, tensor in self._tensors.values()}
-        return mapped(lambda leaf: inputs.get(id(leaf)) or self._recorded(leaf), result), writes
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        if (out := kwargs.pop("out", None)) is not None:
-            return out.copy_(func(*args, **kwargs))
-        if func not in _WHOLE_FUNCTIONS:
-            return func(*args, **kwargs)
-        with self._recorder.paused():
-            result = func(*args, **kwargs)
-        return self._recorder.add(func, args, kwargs, result)
+        result = mapped(lambda leaf: inputs.get(id(leaf)) or self._recorded(leaf), result)
+        for leaf in leaves(in_order([result, writes])):
+            if isinstance(leaf, Source) and leaf in self._packed:
+                raise UnsupportedError(f"It computes with {leaf.path}, which is quantized.")
+        return result, writes
 
     def tensor(self, source: Source) -> torch.Tensor:
         real, is_weight = self.guards.values[source.index], source.path.startswith(MODULE.path)
@@ -145,7 +71,7 @@ class _Tracer(Watcher, TorchFunctionMode):
             self.guards.expect_same(source, first)
             return fake
         if type(real).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            self.packed.add(source)
+            self._packed.add(source)
         with self._recorder.paused():
             if is_weight:
                 shape, dtype = self.guards.expect(source, "shape", operator.attrgetter("shape", "dtype"))
@@ -237,10 +163,6 @@ class _Tracer(Watcher, TorchFunctionMode):
 
     def _hole(self, op: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Any:
         return self._recorder.add(op, mapped(source_of, args), mapped(source_of, kwargs), result)
-
-    def _empty(self, shape: Any, dtype: torch.dtype) -> torch.Tensor:
-        with self._recorder.paused():
-            return torch.empty(shape, dtype=dtype, device=self._device)
 
     def _recorded(self, result: Any) -> Any:
         result = source_of(result)

@@ -1,6 +1,7 @@
 """Runs the steps of a partitioned graph, at one size."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,12 +18,15 @@ class Program:
         self._slots = {output: index - len(outputs) for index, output in enumerate(outputs)}
         last_use = {value: step for step in steps for value in (*step.outputs, *step.inputs) if value in self._slots}
         kept = [leaf for leaf in leaves(result) if isinstance(leaf, Value)]
+        freed = defaultdict(list)
+        for value in last_use.keys() - set(kept):
+            freed[last_use[value]].append(self._slots[value])
         self._empty = [None] * len(outputs)
         self._steps = [
             (
                 self._getter(Node(launchers.get(step.op, step.op), *evaluated((step.args, step.kwargs), sizes))),
                 [self._slots[output] for output in step.outputs],
-                [self._slots[value] for value, last in last_use.items() if last is step and value not in kept],
+                freed[step],
             )
             for step in steps
         ]

@@ -9,11 +9,12 @@ import safetensors.torch
 import torch
 
 from ..cache import DiskCache, key_of
-from ..engine import Backend, Engine, Launcher, ShapeRange
+from ..engine import Backend, Engine, ShapeRange, input_name, output_name
 from ..progress import OnProgress
 from .graph import Sizes, Value, evaluated
 
 Ranges = dict[str, ShapeRange]
+Launch = Callable[..., Sequence[torch.Tensor]]
 
 
 def stored_shape(value: Value) -> tuple[Any, ...]:
@@ -22,11 +23,11 @@ def stored_shape(value: Value) -> tuple[Any, ...]:
 
 
 class Subgraph:
-    def __init__(self, graph: bytes, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
-        self._graph, self._inputs, self._outputs = graph, inputs, outputs
+    def __init__(self, graph: bytes, inputs: Sequence[Value], outputs: Sequence[Value], multiplies: bool) -> None:
+        self.graph, self.multiplies, self._inputs, self._outputs = graph, multiplies, inputs, outputs
         self.key = hashlib.sha256(graph).hexdigest()
         self._engines: list[tuple[Ranges, Engine]] = []
-        self._launchers: weakref.WeakValueDictionary[Any, Launcher] = weakref.WeakValueDictionary()  # by shapes
+        self._launchers: weakref.WeakValueDictionary[Any, Launch] = weakref.WeakValueDictionary()  # by shapes
 
     def launcher(
         self,
@@ -35,7 +36,7 @@ class Subgraph:
         ends: Callable[[], Sequence[Sizes]],
         sizes: Sizes,
         progress: OnProgress,
-    ) -> Launcher:
+    ) -> Launch:
         """`ends` gives the least and the largest sizes that a new engine should take."""
         shapes = self._shapes(sizes)
         if (launcher := self._launchers.get(key := tuple(shapes.values()))) is not None:
@@ -48,15 +49,15 @@ class Subgraph:
                 ranges = {name: ShapeRange(shape, shape, shape) for name, shape in shapes.items()}
             engine = self._obtain(backend, cache, ranges, progress)
             self._engines.append((ranges, engine))
-        outputs = [f"out{index}" for index in range(len(self._outputs))]
+        outputs = list(map(output_name, range(len(self._outputs))))
         return self._launchers.setdefault(key, self._in_memory_order(engine.launcher(shapes, outputs)))
 
     def save_kernels(self) -> None:
         for _, engine in self._engines:
-            engine.rest()
+            engine.save_kernels()
 
     def _shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
-        return {f"in{index}": evaluated(stored_shape(value), sizes) for index, value in enumerate(self._inputs)}
+        return {input_name(index): evaluated(stored_shape(value), sizes) for index, value in enumerate(self._inputs)}
 
     def _obtain(self, backend: Backend, cache: DiskCache, ranges: Ranges, progress: OnProgress) -> Engine:
         # Without the size of the moment, so that the next prompt's length finds it.
@@ -65,10 +66,10 @@ class Subgraph:
             progress(0.0)
             symbolic = [any(not isinstance(side, int) for side in value.shape) for value in self._inputs]
             dynamic = {name: each for (name, each), is_so in zip(ranges.items(), symbolic, strict=True) if is_so}
-            cache.write(name, stored := safetensors.torch.save(backend.build(self._graph, dynamic, {}, (), progress)))
-        return backend.load(safetensors.torch.load(stored), self.key, idle=True)
+            cache.write(name, stored := safetensors.torch.save(backend.build(self.graph, dynamic, {}, (), progress)))
+        return backend.load(safetensors.torch.load(stored), self.key)
 
-    def _in_memory_order(self, launch: Launcher) -> Launcher:
+    def _in_memory_order(self, launch: Launch) -> Launch:
         before = [value.order for value in self._inputs]
         after = [each.order and sorted(range(len(each.order)), key=each.order.__getitem__) for each in self._outputs]
         if not any((*before, *after)):
