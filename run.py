@@ -41,7 +41,7 @@ def import_pack() -> None:
 
 def set_up() -> Path:
     steps = runpy.run_path(str(SET_UP))
-    comfyui = importlib.import_module(f"{PACKAGE}.benchmarks.comfyui").find_comfyui(steps["unpack_comfyui"])
+    comfyui = importlib.import_module(f"{PACKAGE}.benchmarks.comfyui").find_comfyui(unpack=steps["unpack_comfyui"])
     return Path(steps["install"](comfyui, NEWER))
 
 

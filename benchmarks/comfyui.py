@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from ..runtime.errors import AnvilError
+
 PACK = Path(__file__).resolve().parents[1]
 FOLDER_NAME = "ComfyUI-TensorRT-Anvil"
 UNPACKED = PACK / ".venv" / "ComfyUI"
@@ -33,17 +35,23 @@ def comfyui_version(folder: Path) -> str:
     return found[1] if found else "of unknown version"
 
 
-def find_comfyui(unpack: Callable[[Path], None] | None = None) -> Path:
-    if chosen := os.environ.get("COMFYUI_PATH"):
-        if not is_comfyui(Path(chosen)):
-            raise SystemExit(f"COMFYUI_PATH is {chosen}, which is not ComfyUI. Point it at ComfyUI, or unset it.")
-        return Path(chosen).resolve()
-    if PACK.parent.name == "custom_nodes" and is_comfyui(PACK.parents[1]):
-        return PACK.parents[1]
-    if not UNPACKED.is_dir():
-        if unpack is None:
-            raise SystemExit("No ComfyUI was found. Set COMFYUI_PATH to its folder.")
-        unpack(UNPACKED)
+def find_comfyui(chosen: Path | None = None, unpack: Callable[[Path], None] | None = None) -> Path:
+    """`unpack` makes one, if there is none."""
+    if named := chosen or os.environ.get("COMFYUI_PATH"):
+        if not is_comfyui(Path(named)):
+            setting = "--comfyui" if chosen else "COMFYUI_PATH"
+            raise AnvilError(f"{setting} is {named}, which is not ComfyUI. Give the folder that holds its main.py.")
+        return Path(named).resolve()
+    here, python = Path.cwd(), Path(sys.prefix)
+    # A virtual environment is usually inside ComfyUI's folder, and the portable build's Python is beside it.
+    nearby = (here, *here.parents, here / "ComfyUI", python.parent, python.parent / "ComfyUI")
+    if found := next(filter(is_comfyui, (*PACK.parents, *nearby, UNPACKED)), None):
+        return found.resolve()
+    if unpack is None:
+        raise AnvilError(
+            f"No ComfyUI was found around {here} or {python}. Give its folder with --comfyui or COMFYUI_PATH."
+        )
+    unpack(UNPACKED)
     return UNPACKED
 
 

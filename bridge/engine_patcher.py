@@ -2,45 +2,17 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import comfy.model_patcher
 import torch
 from comfy.patcher_extension import CallbacksMP
 
-from ..arch.base import Architecture, Network
 from ..export.weights import PREFIX, WeightPatcher
 from ..runtime.errors import UnsupportedError
 from . import obstacles
 from .feedback import announce
-from .tampering import ModuleWatch
-
-
-class ManagedEngine(Protocol):
-    """What the patcher asks of the engine behind a MODEL, whichever kind of file it comes from."""
-
-    architecture: Architecture
-    size_bytes: int
-    watch: ModuleWatch
-
-    @property
-    def loaded_bytes(self) -> int: ...
-
-    def load(self, network: Network, device: torch.device, room: float) -> bool:
-        """True if it is loaded anew, and so has no patches. `room` is the VRAM that it may take."""
-
-    def unload(self) -> None: ...
-
-    def rest(self) -> None: ...
-
-    def refuse(self, found: Iterable[str]) -> None: ...
-
-    def require_patchable(self, keys: Sequence[str]) -> None: ...
-
-    def apply(self, patches: Mapping[str, Sequence[Any]]) -> None: ...
-
-    def base_weights(self, names: Iterable[str]) -> dict[str, torch.Tensor]: ...
+from .managed_engine import ManagedEngine
 
 
 class EnginePatcher(comfy.model_patcher.ModelPatcher):
@@ -80,7 +52,7 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
         device = device_to or self.load_device
         if self.engine.load(self.model.diffusion_model, device, lowvram_model_memory or math.inf):
             self.model.current_weight_patches_uuid = None
-        self._apply_patches()
+        self._apply_patches(device)
         self._move_the_rest(device)
         for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
             callback(self, device, 0, False, True)
@@ -99,7 +71,7 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
 
     def cleanup(self) -> None:
         super().cleanup()
-        self.engine.rest()
+        self.engine.release()
 
     def add_patches(
         self, patches: dict[Any, Any], strength_patch: float = 1.0, strength_model: float = 1.0
@@ -163,10 +135,10 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
         """A copy, as `base` may be the bundle's or the source model's own memory."""
         return WeightPatcher(device).patched(key.removeprefix(PREFIX), base.clone(), self.patches.get(key, ()))
 
-    def _apply_patches(self) -> None:
+    def _apply_patches(self, device: torch.device) -> None:
         if self.model.current_weight_patches_uuid != self.patches_uuid:
             self.model.current_weight_patches_uuid = None
-            self.engine.apply(self.patches)
+            self.engine.apply(self.patches, device)
             self.model.current_weight_patches_uuid = self.patches_uuid
 
     def _refuse_what_is_not_contained(self) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import math
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -21,19 +20,22 @@ from ..export.packing import pack
 from ..export.resources import within_memory
 from ..export.traced_names import traced_names
 from ..export.twin import blueprint_of, borrowing, make_twin, weights_of
-from ..export.weights import PREFIX, WeightPatcher
+from ..export.weights import WeightPatcher
 from ..refit.patched_engine import PatchedEngine
 from ..runtime.backends import open_backend
 from ..runtime.bundle import Bundle
-from ..runtime.compiled.runner import staging_bytes
+from ..runtime.compiled.runner import Runner, staging_bytes
+from ..runtime.cuda_graphs import free_pinned_memory
 from ..runtime.dtypes import FROM_WIDER, scale_name
 from ..runtime.engine import Backend
-from ..runtime.errors import AnvilError, BackendError, UnsupportedError
+from ..runtime.errors import BackendError, UnsupportedError
+from ..runtime.placement import place
 from ..runtime.profile import Profile
 from ..runtime.splitter import Call
 from ..runtime.summary import reason_against
 from . import folders, obstacles
 from .feedback import announce, check_cancel
+from .managed_engine import ManagedEngine
 from .patch_identity import PatchStack
 from .placeholders import Placeholder
 from .source import base_weights
@@ -57,30 +59,21 @@ def _traced_names(architecture: Architecture, dtype: torch.dtype, profile: Profi
     return traced_names(GraphSpec(architecture, twin, dtype, profile, weights_of(twin)))
 
 
-class LoadedEngine:
-    def __init__(self, bundle: Bundle, model: Any, source: Any | None, node: str | None) -> None:
-        manifest, network = bundle.manifest, model.diffusion_model
-        self.bundle, self.node = bundle, node
-        self.architecture = architecture_named(manifest.architecture, model, manifest.control)
+class LoadedEngine(ManagedEngine):
+    def __init__(self, bundle: Bundle, model: Any, source: Any | None) -> None:
+        self.bundle, manifest, network = bundle, bundle.manifest, model.diffusion_model
+        size = sum(tensor.nbytes for name in ("plan", "bound", "outside") for tensor in bundle.section(name).values())
+        super().__init__(architecture_named(manifest.architecture, model, manifest.control), size, _ADVICE)
         weights = weights_of(network)
         self.base = base_weights(bundle, {name: weight.dtype for name, weight in weights.items()}, source)
-        self.size_bytes = sum(
-            tensor.nbytes for name in ("plan", "bound", "outside") for tensor in bundle.section(name).values()
-        )
         matrices = (tensor for tensor in bundle.section("bound").values() if tensor.ndim == 2)
         self._least_bytes = self.size_bytes - sum(matrix.nbytes for matrix in matrices)
         self._placeholders = {name: weight for name, weight in weights.items() if isinstance(weight, Placeholder)}
         names = functools.partial(_traced_names, self.architecture, network.dtype, manifest.profile)
         self.watch = ModuleWatch(blueprint_of(network), weights.items(), names)
-        self.resident: PatchedEngine | None = None
         self._rope = RopeTables()
         self._lending = contextlib.ExitStack()
-        self._patching: WeightPatcher | None = None
         self._noticed: set[str] = set()  # in this sampler
-
-    @property
-    def loaded_bytes(self) -> int:
-        return 0 if self.resident is None else self.size_bytes - self.resident.streamed_bytes
 
     def load(self, network: Network, device: torch.device, room: float) -> bool:
         if self.resident is not None and not self._is_worth_placing_again(room):
@@ -90,16 +83,22 @@ class LoadedEngine:
         doing = f"loading {name}, of which {self._least_bytes / 1e9:.1f} GB cannot be streamed from RAM"
         try:
             with within_memory(doing, "use AnvilAccelerate, with which ComfyUI offloads as usual"):
-                self.resident = PatchedEngine(
-                    self.bundle, backend, device, self._bytes_within(room) - self._least_bytes
+                bound = place(
+                    self.bundle.section("bound"), backend.device, self._bytes_within(room) - self._least_bytes
                 )
+                outside = place(self.bundle.section("outside"), device)  # for the layers that run in PyTorch
+                runner = Runner.load(backend, self.bundle.section("plan"), self.bundle.manifest.graph["key"])
         except BackendError as error:
             raise BackendError(f"Could not load {self.bundle.path}. {error}") from error
-        outside = {name: self._placeholders[name].with_values(weight) for name, weight in self.resident.outside.items()}
-        lent = {**weights_of(network), **outside}
+        runner.bind(bound)
+        self.bundle.container.require_unchanged()
+        self.resident, self._backend = PatchedEngine(runner, bound | outside), backend
+        self._streamed_bytes = sum(each.nbytes for each in bound.values() if each.device != backend.device)
+        lent = weights_of(network) | {
+            name: self._placeholders[name].with_values(each) for name, each in outside.items()
+        }
         self._lending.enter_context(borrowing(network, lent.__getitem__))
-        self._patching = WeightPatcher(device)
-        if streamed := self.resident.streamed_bytes:
+        if streamed := self._streamed_bytes:
             text = f"VRAM is short, so {streamed / 1e9:.1f} GB of {name} are streamed from RAM, which is slower."
             announce(text, self.node, logging.WARNING)
         return True
@@ -118,11 +117,11 @@ class LoadedEngine:
         return can_grow or max(room, self._least_bytes) < loaded - _WAVERING_BYTES
 
     def unload(self) -> None:
-        resident, self.resident = self.resident, None
         self._rope.clear()
         self._lending.close()
-        if resident is not None:
-            resident.close()
+        super().unload()
+        if self._streamed_bytes:
+            free_pinned_memory()
 
     def require_patchable(self, keys: Sequence[str]) -> None:
         if self.bundle.manifest.weight_mode == FIXED:
@@ -138,22 +137,12 @@ class LoadedEngine:
         finally:
             self.base.close_source()
 
-    def apply(self, patches: Mapping[str, Sequence[Any]]) -> None:
-        resident, patching = self.resident, self._patching
-        assert resident is not None and patching is not None
-        wanted = {
-            key.removeprefix(PREFIX): PatchStack(stack) for key, stack in patches.items() if key.startswith(PREFIX)
-        }
-        changes = resident.changes_for(wanted)
-        if not changes:
-            return
-        started = time.perf_counter()
-
-        def compute(name: str) -> dict[str, torch.Tensor]:
-            weight = patching.patched(name, self.base.get(name), wanted[name].patches if name in wanted else ())
+    def _refit(self, resident: PatchedEngine, wanted: Mapping[str, PatchStack], patching: WeightPatcher) -> None:
+        def compute(name: str, stack: PatchStack | None) -> dict[str, torch.Tensor]:
+            weight = patching.patched(name, self.base.get(name), stack.patches if stack else ())
             if (stored := self.base.packed(name)) is None:
                 return {name: weight}
-            is_rounded = self.bundle.manifest.weights[name].get("fp8") != FROM_WIDER and name in wanted
+            is_rounded = stack is not None and self.bundle.manifest.weights[name].get("fp8") != FROM_WIDER
             matrix = pack(name, weight, stored, is_rounded)
             return {name: matrix.values, scale_name(name): matrix.scale}
 
@@ -161,17 +150,8 @@ class LoadedEngine:
             with within_memory(f"patching {self.bundle.path.name}", "put the LoRA before AnvilExport"):
                 resident.apply(wanted, compute, check_cancel)
             self.bundle.container.require_unchanged()
-        except BaseException:
-            self.unload()
-            raise
         finally:
             self.base.close_source()
-        outcome = patching.report(len(wanted)) if wanted else "The engine is back to its exported weights."
-        level = logging.WARNING if patching.misfits else logging.INFO
-        announce(f"{outcome} Sent {len(changes)} in {time.perf_counter() - started:.2f} s.", self.node, level)
-
-    def refuse(self, found: Iterable[str]) -> None:
-        obstacles.refuse(found, _ADVICE)
 
     def run(self, network: Network, call: Call) -> torch.Tensor:
         self.refuse(
@@ -181,29 +161,25 @@ class LoadedEngine:
                 *self.watch.changes_before_launch(network),
             ]
         )
-        if self.resident is None:
-            raise AnvilError("The engine was called while unloaded. Pass its MODEL to load_models_gpu() first.")
-        engine, profile = self.resident.engine, self.bundle.manifest.profile
-        of_flag = follow_attention_flag(engine)
+        runner, profile = self.runner, self.bundle.manifest.profile
+        of_flag = follow_attention_flag(runner)
         with self._rope.lent_to(call) as call, self.watch.checked_after(network, self.refuse):
-            output = run_on_engine(self.architecture, network, engine, profile, call)
+            output = run_on_engine(self.architecture, network, runner, profile, call)
         require_finite(output, call, _OVERFLOW_ADVICE)
-        of_size = untuned_notice(self.architecture, self.resident.backend, profile, self.architecture.size(call))
+        of_size = untuned_notice(self.architecture, self._backend, profile, self.architecture.size(call))
         for notice in (of_flag, of_size):
             if notice and notice not in self._noticed:
                 self._noticed.add(notice)
                 announce(notice, self.node, logging.WARNING)
         return output
 
-    def rest(self) -> None:
+    def release(self) -> None:
+        super().release()
         self._noticed.clear()
-        self.watch.reset()
         self._rope.clear()
-        if self.resident is not None:
-            self.resident.engine.release()
-            if not self.bundle.container.is_unchanged():
-                text = f"{self.bundle.path.name} has changed on disk. This sampler ran on the copy that was loaded."
-                announce(text, self.node, logging.WARNING)
+        if self.resident is not None and not self.bundle.container.is_unchanged():
+            text = f"{self.bundle.path.name} has changed on disk. This sampler ran on the copy that was loaded."
+            announce(text, self.node, logging.WARNING)
 
     def working_bytes(self, input_shape: Sequence[int], cond_shapes: Any = None) -> float:
         """Stands in for the model's estimate of PyTorch's needs: what was measured at export, scaled by area."""

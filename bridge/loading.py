@@ -19,9 +19,10 @@ from ..runtime.errors import BundleError, UnsupportedError
 from ..runtime.legacy_file import refuse_legacy_file
 from . import folders
 from .borrowing_controls import lend_embedders, refuse_control_loras
-from .engine_patcher import EnginePatcher, ManagedEngine
-from .feedback import announce, current_node
+from .engine_patcher import EnginePatcher
+from .feedback import announce
 from .loaded_engine import LoadedEngine, backend_for_bundle
+from .managed_engine import ManagedEngine
 from .obstacles import OUR_KEY
 from .placeholders import stand_in_for_pytorch
 from .seam import Seam
@@ -46,7 +47,7 @@ def model_from_bundle(bundle: Bundle, source: Any | None) -> EnginePatcher:
         model = rebuild_model(manifest.model, bundle.section("model"), len(manifest.weights))
         _require_same_weights(bundle, weights_of(model.diffusion_model))
         stand_in_for_pytorch(model.diffusion_model)
-        engine = LoadedEngine(bundle, model, source, current_node())
+        engine = LoadedEngine(bundle, model, source)
     Seam(model.diffusion_model, engine.run).install()
     lend_embedders(model)
     model.memory_required = engine.working_bytes

@@ -23,7 +23,7 @@ from ..benchmarks.contest.entries import (
 from ..benchmarks.machine import describe_machine
 from ..runtime.errors import AnvilError
 from .arguments import positive, require_checkpoint
-from .host import add_comfyui_argument, locate_comfyui, require_gpu
+from .host import add_comfyui_argument, find_comfyui, require_gpu
 from .reply import FAILED, Reply
 
 _NARROW_PIXELS, _NARROW_FRAMES = 128, 9
@@ -85,7 +85,7 @@ def run(options: argparse.Namespace) -> Reply:
         )
     if options.cpu and KERNELS in options.parts:
         raise AnvilError("The part `kernels` times a GPU. Leave it out, or --cpu.")
-    comfyui = locate_comfyui(options.comfyui)
+    comfyui = find_comfyui(options.comfyui)
     if not options.cpu:
         require_gpu("--cpu --narrow tries the benchmark on ONNX Runtime.")
     from ..benchmarks.contest.heat import Venue

@@ -12,16 +12,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..benchmarks.comfyui import PACK, comfyui_version, command_calling
+from ..benchmarks.comfyui import PACK, comfyui_version, command_calling, find_comfyui
 from ..benchmarks.machine import driver_version
 from ..runtime.errors import AnvilError
 from ..runtime.installing import Python
-from .host import add_folder_arguments, locate_comfyui
+from .host import add_folder_arguments
 from .link import copies_in
 from .reply import DONE, FAILED, Reply
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
-_OLDEST = {"onnx": (1, 19), "onnxscript": (0, 7, 2), "safetensors": (0, 4, 3), "numpy": (1, 25)}
+_OLDEST = {"onnx": (1, 19), "onnx-ir": (0, 1, 12), "safetensors": (0, 4, 3), "numpy": (1, 25)}
 _OLDEST_COMFYUI = (0, 30)
 _TRIAL_SECONDS = 600
 
@@ -61,7 +61,7 @@ def _as_text(finding: Finding) -> str:
 
 def _comfyui(options: argparse.Namespace) -> Iterator[Finding]:
     try:
-        comfyui = locate_comfyui(options.comfyui)
+        comfyui = find_comfyui(options.comfyui)
     except AnvilError as error:
         yield Finding("ComfyUI", PROBLEM, str(error))
         return

@@ -6,9 +6,9 @@ import os
 import sys
 from pathlib import Path
 
-from ..benchmarks.comfyui import FOLDER_NAME, PACK
+from ..benchmarks.comfyui import FOLDER_NAME, PACK, find_comfyui
 from ..runtime.errors import AnvilError
-from .host import add_folder_arguments, locate_comfyui
+from .host import add_folder_arguments
 from .reply import Reply
 
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Reply:
-    custom_nodes = (options.base_directory or locate_comfyui(options.comfyui)).absolute() / "custom_nodes"
+    custom_nodes = (options.base_directory or find_comfyui(options.comfyui)).absolute() / "custom_nodes"
     if not custom_nodes.is_dir():
         raise AnvilError(f"There is no folder {custom_nodes}. Check the path, or make that folder.")
     link = custom_nodes / FOLDER_NAME

@@ -12,6 +12,7 @@ from ..runtime.compiled.runner import Runner
 from ..runtime.engine import Backend, ShapeRange
 from ..runtime.errors import BackendError
 from ..runtime.native_libraries import conflict_notice
+from ..runtime.onnx_writer import OnnxWriter
 from ..runtime.ort_backend import ONNXRUNTIME, OnnxRuntimeBackend
 from ..runtime.progress import ignore_progress
 from ..runtime.trt_backend import TensorRTBackend
@@ -75,17 +76,10 @@ def _open(name: str, device: torch.device, cache: DiskCache) -> Backend:
 
 
 def _graph(dtype: torch.dtype) -> bytes:
-    import onnx.parser
-
-    kind = "float16" if dtype == torch.float16 else "float"
-    text = f"""
-        <ir_version: 10, opset_import: ["" : 23]>
-        tiny ({kind}[rows, {_WIDTH}] x, {kind}[{_WIDTH}, {_WIDTH}] weight) => ({kind}[rows, {_WIDTH}] output) {{
-            product = MatMul(x, weight)
-            output = Relu(product)
-        }}
-    """
-    return bytes(onnx.parser.parse_model(text).SerializeToString())
+    writer = OnnxWriter()
+    factors = writer.input("x", ["rows", _WIDTH], dtype), writer.input("weight", [_WIDTH, _WIDTH], dtype)
+    writer.output("output", writer.op("Relu", writer.op("MatMul", *factors)), [None, _WIDTH], dtype)
+    return writer.serialized()
 
 
 def _tell(**facts: Any) -> None:

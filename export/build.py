@@ -70,7 +70,7 @@ def build_checked(
         expected = [replace(case, comfyuis=in_comfyui(case.call)) for case in expected]
     planner = Planner(spec, backend, cache, part_of(on_progress, 0.05, 0.4))
     read = planner.program.inputs.keys()
-    bound = {}
+    bound: dict[str, torch.Tensor] = {}
     for name in (name for name in weights if name in read and name not in planner.constants):
         matrix = packed.get(name)
         bound |= {name: matrix.values, scale_name(name): matrix.scale} if matrix else {name: weights[name]}
@@ -87,7 +87,7 @@ def build_checked(
             free_pinned_memory()
 
     build = functools.partial(planner.build, weights, weight_mode == REFIT, part_of(on_progress, 0.4, 0.85))
-    plan, (error, working_bytes) = tuned_if_right(build, check, tunes)
+    plan, verdict = tuned_if_right(build, check, tunes)
     on_progress(1.0)
     facts = {
         "architecture": spec.architecture.name,
@@ -97,8 +97,8 @@ def build_checked(
         "profile": spec.profile,
         "built_with": backend.built_with,
         "graph": {"key": spec.key},
-        "error": error,
-        "working_bytes": working_bytes,
+        "error": verdict.error,
+        "working_bytes": verdict.working_bytes,
     }
     return Built(plan, bound, {name: weights[name] for name in weights if name not in read}, facts)
 

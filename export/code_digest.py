@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..runtime.cache import key_of
 
-_LIBRARIES = ("torch", "onnxscript", "comfy-kitchen")
+_LIBRARIES = ("torch", "comfy-kitchen")
 
 
 def code_digest(modules: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Whose attention and whose matrix products are faster on this GPU, the backend's or PyTorch's. Measured weekly."""
+"""Whose attention and whose matmuls are faster on this GPU, the backend's or PyTorch's. Measured weekly."""
 
 import itertools
 import json
@@ -13,9 +13,9 @@ import torch
 from ..runtime.cache import DiskCache, key_of
 from ..runtime.compiled.stored import attention
 from ..runtime.cuda_graphs import captured
-from ..runtime.dtypes import ONNX_TYPES
 from ..runtime.engine import Backend, Shape
 from ..runtime.errors import AnvilError
+from ..runtime.onnx_writer import OnnxWriter
 from ..runtime.progress import ignore_progress
 
 logger = logging.getLogger(__name__)
@@ -23,16 +23,15 @@ logger = logging.getLogger(__name__)
 AUTO, ENGINE, PYTORCH = "auto", "engine", "pytorch"
 _TIMED_RUNS = 10
 _WEEK_SECONDS = 7 * 24 * 3600
-_SWAP = {"perm": [0, 2, 1, 3]}
 
 
 class Work(NamedTuple):
     name: str
     variable: str
-    worth_a_cut: float  # times as fast
+    worthwhile: float  # times as fast
     in_pytorch: Callable[..., torch.Tensor]
     shapes: dict[str, Shape]  # of its inputs, and then of its result
-    nodes: list[tuple[str, list[str], str, dict[str, Any]]]
+    in_onnx: Callable[..., Any]
 
     @property
     def setting(self) -> str:
@@ -47,19 +46,15 @@ ATTENTION = Work(
     1.25,
     attention,
     dict.fromkeys("qkvy", (2, 4096, 16, 64)),
-    [
-        *(("Transpose", [name], f"{name}/heads", _SWAP) for name in "qkv"),
-        ("Attention", [f"{name}/heads" for name in "qkv"], "y/heads", {}),
-        ("Transpose", ["y/heads"], "y", _SWAP),
-    ],
+    OnnxWriter.attention,
 )
 PRODUCTS = Work(
-    "a matrix product",
+    "a matmul",
     "ANVIL_PRODUCTS",
     1.1,
     torch.nn.functional.linear,
     {"x": (8192, 8192), "matrix": (2048, 8192), "y": (8192, 2048)},
-    [("Gemm", ["x", "matrix"], "y", {"transB": 1})],
+    lambda writer, *factors: writer.op("Gemm", *factors, transB=1),
 )
 
 
@@ -73,7 +68,7 @@ def pytorch_is_faster(work: Work, backend: Backend, dtype: torch.dtype, cache: D
     times = json.loads(saved)
     ours, theirs = times[ENGINE], times[PYTORCH]
     logger.info("TensorRT Anvil: %s takes %.2f ms in an engine and %.2f ms in PyTorch.", work.name, ours, theirs)
-    return bool(theirs * work.worth_a_cut < ours)
+    return bool(theirs * work.worthwhile < ours)
 
 
 def _milliseconds(work: Work, backend: Backend, dtype: torch.dtype) -> dict[str, float]:
@@ -104,13 +99,6 @@ def _fastest(work: Callable[[], object]) -> float:
 
 
 def _graph(work: Work, dtype: torch.dtype) -> bytes:
-    from onnx import helper
-
-    *inputs, output = (
-        helper.make_tensor_value_info(name, ONNX_TYPES[dtype], shape) for name, shape in work.shapes.items()
-    )
-    nodes = [helper.make_node(kind, given, [name], **settings) for kind, given, name, settings in work.nodes]
-    graph = helper.make_graph(nodes, work.name, inputs, [output])
-    return bytes(
-        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10).SerializeToString()
-    )
+    writer, (*inputs, (name, shape)) = OnnxWriter(), work.shapes.items()
+    writer.output(name, work.in_onnx(writer, *(writer.input(*each, dtype) for each in inputs)), shape, dtype)
+    return writer.serialized()

@@ -77,7 +77,7 @@ class Planner:
             for value in node.outputs:
                 value.device = backend.device
         attends = has_attention_flag() or pytorch_is_faster(ATTENTION, backend, spec.dtype, cache)
-        holes = [attention] * attends
+        holes: list[Any] = [attention] * attends
         holes += [functional.linear] * (attends and pytorch_is_faster(PRODUCTS, backend, spec.dtype, cache))
         may_enter = {attention, functional.linear, packed_linear, aten.convolution.default}.difference(holes)
         inside = [node for node in trace.nodes if node.op in may_enter and backend.multiplies_in(node.outputs[0].dtype)]
@@ -99,8 +99,10 @@ class Planner:
         self._builds: dict[_Build, int] = {}
         steps = [each for node in partition(trace, dict.fromkeys(inside), backend) for each in self._stored(node)]
         steps.append(Step("aten.alias.default", [self._encoded(trace.result)], ["result"]))
-        unread = {name: dtype_name(value.dtype) for name, value in spec.trace_inputs.items()}
-        self.program = StoredProgram(unread | {name: dtype_name(value.dtype) for value, name in names.items()}, steps)
+        # With the inputs that no step reads, as each call brings those too.
+        dtypes = {name: each.dtype for name, each in spec.trace_inputs.items()}
+        dtypes |= {name: value.dtype for value, name in names.items()}
+        self.program = StoredProgram({name: dtype_name(dtype) for name, dtype in dtypes.items()}, steps)
 
     def build(self, weights: Mapping[str, torch.Tensor], refits: bool, on_progress: OnProgress, tunes: bool) -> Plan:
         plan, count = {STEPS: self.program.to_tensor()}, len(self._builds)

@@ -14,7 +14,6 @@ import torch
 
 from ..runtime.errors import ShortageError
 from ..runtime.files import remove_abandoned, try_writing
-from ..runtime.free_ram import free_ram
 
 _GB = 10**9
 # Lower bounds, so that nothing that could fit is refused: the exporter's RAM, and the kernels' and activations' VRAM.
@@ -100,7 +99,7 @@ def _require_writable(path: Path) -> None:
 
 def ram_with_swap() -> int:
     """Swap makes a build slow, but lets it finish."""
-    try:
-        return free_ram() + int(psutil.swap_memory().free)
-    except RuntimeError:  # Windows, with its performance counters turned off
-        return free_ram()
+    free = int(psutil.virtual_memory().available)
+    with contextlib.suppress(RuntimeError):  # Windows, with its performance counters turned off
+        free += psutil.swap_memory().free
+    return free

@@ -45,10 +45,8 @@ class BaseWeights:
         return {name: weight for section in sections for name, weight in section.items()}
 
     def _get(self, name: str, stored: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        if (
-            name not in stored
-            or (self._bundle.manifest.weights[name].get("fp8") == FROM_WIDER
-            and stored[name].dtype == FP8)
+        if name not in stored or (
+            self._bundle.manifest.weights[name].get("fp8") == FROM_WIDER and stored[name].dtype == FP8
         ):
             return self._from_source(name)  # a sum is to be rounded only once
         return matrix.unpacked() if stored[name].itemsize == 1 and (matrix := self.packed(name)) else stored[name]

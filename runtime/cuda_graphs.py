@@ -67,8 +67,8 @@ def has_room_to_record(device: torch.device) -> bool:
 
 def free_pinned_memory() -> None:
     """PyTorch keeps freed pinned blocks, and the records of 50 kB that each CUDA graph leaves beside them."""
-    if torch.cuda.is_initialized() and (empty_cache := getattr(torch._C, "_host_emptyCache", None)):
-        empty_cache()
+    if torch.cuda.is_initialized():
+        torch._C._host_emptyCache()
 
 
 def _tensors_in(given: Any) -> list[torch.Tensor]:

@@ -7,8 +7,6 @@ from .errors import BundleError
 FP8 = torch.float8_e4m3fn
 # In a manifest: whether a matrix's base, which patches are added to, has FP8's values already.
 FROM_FP8, FROM_WIDER = "from_fp8", "from_wider"
-ONNX_TYPES = {torch.float32: 1, torch.int64: 7, torch.float16: 10, torch.bfloat16: 16}
-DTYPES_OF_ONNX = {number: dtype for dtype, number in ONNX_TYPES.items()}
 _BY_NAME = {
     str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)
 }

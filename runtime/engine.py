@@ -105,6 +105,7 @@ class Backend(ABC):
     is_capturable = False  # whether CUDA graphs can record its engines
     multiplies_in_fp32 = True  # whether it has matmuls and 3-D convolutions in fp32
     sums_convolutions = True  # whether an encoder is right with sums of convolutions for its 3-D ones
+    has_exact_group_norm = True  # at any number of pixels
     takes_single_cells = True  # whether a VAE is right on a tile of one latent cell
     stores_scores = False  # whether attention takes memory for every pair of tokens
     favours_fixed_shapes = False  # whether `build` makes use of `tuned`

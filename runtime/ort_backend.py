@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from .compiled.stored import part_of_plan
 from .engine import CONSTANT, Backend, BuiltWith, Engine, Launcher, Plan, Shape, ShapeRange
 from .errors import AnvilError, BackendError, ShortageError
+from .onnx_writer import OnnxWriter
 from .progress import OnProgress
 
 ONNXRUNTIME = "onnxruntime"
@@ -42,7 +44,7 @@ class OnnxRuntimeBackend(Backend):
             import onnxruntime
         except (ImportError, OSError) as error:
             raise BackendError(f"ONNX Runtime cannot be imported ({error}).") from error
-        if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < _OLDEST:
+        if Version(onnxruntime.__version__).release < _OLDEST:
             raise BackendError(f"ONNX Runtime {onnxruntime.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}.")
         self._ort = onnxruntime
         on_gpu = device.type == "cuda" and _cuda_provider_loads(onnxruntime)
@@ -100,12 +102,11 @@ class OnnxRuntimeBackend(Backend):
 @functools.cache
 def _cuda_provider_loads(onnxruntime: Any) -> bool:
     """It is listed even where its CUDA or cuDNN is missing. A session then goes on without it, on the CPU."""
-    import onnx.parser
-
     if _CUDA not in onnxruntime.get_available_providers():
         return False
-    text = '<ir_version: 10, opset_import: ["" : 20]> trial (float[1] x) => (float[1] y) { y = Relu(x) }'
-    session = onnxruntime.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), providers=[_CUDA])
+    writer = OnnxWriter()
+    writer.output("y", writer.input("x", [1], torch.float32), [1], torch.float32)
+    session = onnxruntime.InferenceSession(writer.serialized(), providers=[_CUDA])
     return _CUDA in session.get_providers()
 
 

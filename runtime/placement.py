@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping
 
+import psutil
 import torch
 
 from .cuda_graphs import free_pinned_memory
 from .errors import ShortageError
-from .free_ram import free_ram
 
 _ALIGNMENT = 256
 # PyTorch rounds pinned blocks up to a power of two, so matrices share blocks of such a size.
@@ -35,7 +35,7 @@ def _pinned(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     sizes = {name: -(-weight.nbytes // _ALIGNMENT) * _ALIGNMENT for name, weight in weights.items()}
     free_pinned_memory()  # a load that failed may have left some
     total = left = sum(sizes.values())
-    if total > (free := free_ram()):
+    if total > (free := psutil.virtual_memory().available):
         raise _shortage(total, f"only {free / 1e9:.1f} GB of RAM are free to hold them")
     block, copies = torch.empty(0, dtype=torch.uint8), {}
     for name, weight in weights.items():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from .errors import UnsupportedError
 
@@ -73,23 +74,12 @@ def take_rows(call: Call, rows: Sequence[int]) -> Call:
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {key: map_tensors(change, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_tensors(change, item) for item in value]
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(map_tensors(change, item) for item in value)
-    return value
+    return pytree.tree_map_only(torch.Tensor, change, value)
 
 
 def tensors_in(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield path, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from tensors_in(item, f"{path}[{key!r}]")
+    leaves = pytree.tree_leaves_with_path(value)
+    return ((path + pytree.keystr(keys), leaf) for keys, leaf in leaves if isinstance(leaf, torch.Tensor))
 
 
 def _take_options(options: Mapping[str, Any], rows: Sequence[int], batch: int) -> dict[str, Any]:

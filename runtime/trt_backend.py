@@ -34,7 +34,7 @@ class TensorRTBackend(Backend):
             library.require_support(self.capability)
         self.takes_fp8 = self.capability is None or self.capability >= ADA
         self.multiplies_in_fp32 = (library.flavour, self.capability) != (RTX, TURING)
-        self.sums_convolutions = library.flavour != RTX
+        self.sums_convolutions = self.has_exact_group_norm = library.flavour != RTX
         self.takes_single_cells = library.flavour != RTX or library.release >= OLDEST_RTX_BUILDER
         self.favours_fixed_shapes = library.favours_fixed_shapes
         gpu = torch.cuda.get_device_name(device) if on_gpu else "any RTX GPU"
@@ -93,7 +93,7 @@ class TensorRTBackend(Backend):
         return TensorRTEngine(self.library, plan["engine"], self.device, kernels)
 
     def _parse(self, parser: Any, graph: bytes, constants: Mapping[str, torch.Tensor]) -> None:
-        loaded = parser.load_model_proto(for_tensorrt(graph, constants, self.library.flavour == RTX)) and all(
+        loaded = parser.load_model_proto(for_tensorrt(graph, constants)) and all(
             parser.load_initializer(name, weight.data_ptr(), weight.nbytes) for name, weight in constants.items()
         )
         if not (loaded and parser.parse_model_proto()):

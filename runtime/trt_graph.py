@@ -4,10 +4,8 @@ from collections.abc import Collection, Mapping
 
 import torch
 
-from .group_norms import spell_out_group_norms
 
-
-def for_tensorrt(graph: bytes, constants: Mapping[str, torch.Tensor], is_rtx: bool) -> bytes:
+def for_tensorrt(graph: bytes, constants: Mapping[str, torch.Tensor]) -> bytes:
     """Constants become initializers without data, and attention may run unfused if it must."""
     import onnx
 
@@ -20,8 +18,6 @@ def for_tensorrt(graph: bytes, constants: Mapping[str, torch.Tensor], is_rtx: bo
             model.graph.initializer.add(name=value.name, data_type=value.type.tensor_type.elem_type, dims=dims)
         else:
             model.graph.input.append(value)
-    if is_rtx:
-        spell_out_group_norms(model.graph)
     for node in model.graph.node:
         if node.op_type == "Attention":
             node.attribute.append(onnx.helper.make_attribute("TRT_decomposable", 1))

@@ -1,7 +1,5 @@
 """The kernels that TensorRT-RTX compiles at run time, shared by the engines of one graph and kept on disk."""
 
-import ctypes
-import platform
 from typing import Any
 
 from .cache import DiskCache
@@ -30,10 +28,3 @@ class Kernels:
         if kernels.nbytes != self._saved_bytes:
             self._cache.write(self._name, kernels)
             self._saved_bytes = kernels.nbytes
-            _return_free_ram()
-
-
-def _return_free_ram() -> None:
-    """The compiler leaves gigabytes of freed blocks, which glibc keeps."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

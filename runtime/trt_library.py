@@ -9,6 +9,7 @@ from collections import deque
 from typing import Any, TypeVar
 
 import torch
+from packaging.version import Version
 
 from .engine import TITLES
 from .errors import BackendError
@@ -42,7 +43,7 @@ class Library:
             self.version: str = self.trt.__version__
         except (ImportError, OSError, AttributeError) as error:
             raise BackendError(f"{self.title} cannot be imported ({error}).") from error
-        self.release = tuple(int(part) for part in self.version.split(".")[:2])
+        self.release = Version(self.version).release[:2]
         if self.release < _OLDEST[flavour]:
             oldest = ".".join(map(str, _OLDEST[flavour]))
             raise BackendError(f"{self.title} {self.version} is older than {oldest}.")

@@ -3,16 +3,14 @@
 import builtins
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from ...runtime.dtypes import ONNX_TYPES
 from ...runtime.engine import Backend, Shape, ShapeRange
 from ...runtime.errors import UnsupportedError
-from ...runtime.group_norms import MANY_PIXELS
+from ...runtime.onnx_writer import OnnxValue, OnnxWriter
 
-_OPSET, _IR_VERSION = 23, 10
 _TO_THE_END = 2**31 - 1
 _ALL = slice(None)
 
@@ -31,22 +29,18 @@ SIDES = (Side("height"), Side("width"))
 Dimensions = Sequence[int | Side]
 
 
-class Graph:
-    """Values are known by their names. Weights are inputs, with their values in `constants`, as backends take them."""
+class Graph(OnnxWriter):
+    """Weights are inputs, with their values in `constants`, as backends take them."""
 
     def __init__(self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype, backend: Backend) -> None:
-        from onnx import helper
-
+        super().__init__()
         self.dtype, self.stacks_frames = dtype, not backend.sums_convolutions
         self._scores = torch.float32 if backend.multiplies_in_fp32 else torch.float16
         self.constants: dict[str, torch.Tensor] = {}
         self.inputs: dict[str, Dimensions] = {}
         self.weights_read: set[str] = set()
-        self._helper, self._weights = helper, weights
-        self._nodes: list[Any] = []
-        self._declared: list[Any] = []
-        self._outputs: list[Any] = []
-        self._integers: dict[str, Any] = {}
+        self._weights, self._has_exact_norm = weights, backend.has_exact_group_norm
+        self._declared: dict[str, OnnxValue] = {}
 
     def has(self, layer: str) -> bool:
         return f"{layer}.weight" in self._weights
@@ -57,35 +51,22 @@ class Graph:
         self.weights_read.add(name)
         return self._weights[name]
 
-    def input(self, name: str, shape: Dimensions, dtype: torch.dtype | None = None) -> str:
+    def take(self, name: str, shape: Dimensions, dtype: torch.dtype | None = None) -> OnnxValue:
         self.inputs[name] = tuple(shape)
-        return self._declare(name, shape, dtype or self.dtype)
+        lengths = [f"{each.axis}{each.level:+d}" if isinstance(each, Side) else each for each in shape]
+        return self.input(name, lengths, dtype or self.dtype)
 
-    def output(self, name: str, value: str, dtype: torch.dtype | None = None, rank: int = 4) -> None:
-        self._nodes.append(self._helper.make_node("Identity", [self.cast(value, dtype) if dtype else value], [name]))
-        self._outputs.append(self._helper.make_tensor_value_info(name, ONNX_TYPES[dtype or self.dtype], [None] * rank))
+    def give(self, name: str, value: OnnxValue, dtype: torch.dtype | None = None, rank: int = 4) -> None:
+        self.output(name, self.cast(value, dtype) if dtype else value, [None] * rank, dtype or self.dtype)
 
-    def constant(self, name: str, value: torch.Tensor, dtype: torch.dtype | None = None) -> str:
+    def parameter(self, name: str, value: torch.Tensor, dtype: torch.dtype | None = None) -> OnnxValue:
         if name not in self.constants:
             self.constants[name] = value.detach().to("cpu", dtype or self.dtype).contiguous()
-            self._declare(name, value.shape, dtype or self.dtype)
-        return name
+            self._declared[name] = self.input(name, value.shape, dtype or self.dtype)
+        return self._declared[name]
 
-    def integers(self, *values: int) -> str:
-        name = f"integers{values}"
-        self._integers[name] = self._helper.make_tensor(name, ONNX_TYPES[torch.int64], [len(values)], values)
-        return name
-
-    def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        name = f"{kind}/{len(self._nodes)}"
-        self._nodes.append(self._helper.make_node(kind, inputs, [name], name, **attributes))
-        return name
-
-    def serialize(self) -> bytes:
-        helper = self._helper
-        graph = helper.make_graph(self._nodes, "vae", self._declared, self._outputs, self._integers.values())
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
-        return bytes(model.SerializeToString())
+    def integers(self, *values: int) -> OnnxValue:
+        return self.constant(list(values))
 
     def shape_ranges(self, input_sides: Sequence[int]) -> dict[str, ShapeRange]:
         """For the least, the tuned and the greatest side of the input."""
@@ -101,53 +82,53 @@ class Graph:
             if any(isinstance(each, Side) for each in shape)
         }
 
-    def cast(self, x: str, dtype: torch.dtype) -> str:
-        return self.op("Cast", x, to=ONNX_TYPES[dtype])
-
-    def slice(self, x: str, start: int, stop: int = _TO_THE_END, step: int = 1, axis: int = 0) -> str:
+    def slice(self, x: OnnxValue, start: int, stop: int = _TO_THE_END, step: int = 1, axis: int = 0) -> OnnxValue:
         return self.op("Slice", x, *map(self.integers, (start, stop, axis, step)))
 
-    def silu(self, x: str) -> str:
+    def silu(self, x: OnnxValue) -> OnnxValue:
         return self.op("Mul", x, self.op("Sigmoid", x))
 
-    def doubled(self, x: str) -> str:
+    def doubled(self, x: OnnxValue) -> OnnxValue:
         """Nearest-neighbour upsampling."""
-        scales = self.op("Constant", value_floats=[1.0, 1.0, 2.0, 2.0])
-        return self.op("Resize", x, "", scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+        scales = self.constant([1.0, 1.0, 2.0, 2.0], torch.float32)
+        return self.op("Resize", x, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
-    def group_norm(self, x: str, layer: str) -> str:
-        scale, bias = (self.constant(name, self.weight(name)) for name in (f"{layer}.weight", f"{layer}.bias"))
-        # A VAE is at its widest near the latent's size.
-        half = layer.partition(".")[0]
+    def norm(self, x: OnnxValue, layer: str) -> OnnxValue:
+        scale, bias = (self.parameter(name, self.weight(name)) for name in (f"{layer}.weight", f"{layer}.bias"))
+        # A VAE is at its widest near the latent's size. With more pixels, the faster kernel's error vanishes.
+        half, channels = layer.partition(".")[0], len(self.weight(f"{layer}.weight"))
         widest = max(len(each) for name, each in self._weights.items() if name.startswith(half) and "norm" in name)
-        note = MANY_PIXELS if len(self.constants[scale]) < widest else ""
-        return self.op("GroupNormalization", x, scale, bias, num_groups=32, epsilon=1e-6, doc_string=note)
+        if self._has_exact_norm or channels < widest:
+            return self.op("GroupNormalization", x, scale, bias, num_groups=32, epsilon=1e-6)
+        return self.cast(self.group_norm(x, 4, channels, 32, 1e-6, {"Mul": scale, "Add": bias}), self.dtype)
 
-    def convolve(self, x: str, name: str, kernel: torch.Tensor, bias: torch.Tensor | None, halve: bool = False) -> str:
+    def convolve(
+        self, x: OnnxValue, name: str, kernel: torch.Tensor, bias: torch.Tensor | None, halve: bool = False
+    ) -> OnnxValue:
         """The size stays, or is halved with padding at the right and the bottom only. Time is never padded."""
         margin, time = kernel.shape[-1] // 2, [0] * (kernel.ndim - 4)
-        operands = [x, self.constant(f"{name}/kernel", kernel)]
+        operands = [x, self.parameter(f"{name}/kernel", kernel)]
         if bias is not None:
-            operands.append(self.constant(f"{name}/bias", bias))
+            operands.append(self.parameter(f"{name}/bias", bias))
         before, after, stride = (0, 1, 2) if halve else (margin, margin, 1)
         pads, shape = [*time, before, before, *time, after, after], list(kernel.shape[2:])
         return self.op("Conv", *operands, kernel_shape=shape, pads=pads, strides=[stride] * len(shape))
 
-    def conv(self, x: str, layer: str, halve: bool = False, channels: builtins.slice = _ALL) -> str:
+    def conv(self, x: OnnxValue, layer: str, halve: bool = False, channels: builtins.slice = _ALL) -> OnnxValue:
         """A linear layer, a 2-D convolution, or what a 3-D one does to a frame that has zeros before it."""
         kernel, bias = self.weight(f"{layer}.weight")[channels], self.weight(f"{layer}.bias")[channels]
         kernel = kernel[:, :, -1] if kernel.ndim == 5 else kernel if kernel.ndim == 4 else kernel[:, :, None, None]
         return self.convolve(x, f"{layer}[{channels.start}:{channels.stop}]", kernel, bias, halve)
 
-    def attention(self, query: str, key: str, value: str, width: int, pieces: int) -> str:
+    def frame_attention(self, query: OnnxValue, key: OnnxValue, value: OnnxValue, width: int, pieces: int) -> OnnxValue:
         """One head over each frame. It is too wide to be fused, so scores are stored, a piece at a time."""
 
-        def flat(x: str) -> str:
+        def flat(x: OnnxValue) -> OnnxValue:
             return self.cast(self.op("Reshape", x, self.integers(0, 0, -1)), self._scores)
 
         queries, values = (self.op("Transpose", flat(x), perm=[0, 2, 1]) for x in (query, value))
         keys = self.op(
-            "Mul", flat(key), self.constant(f"scale{width}", torch.full((1, 1, 1), width**-0.5), self._scores)
+            "Mul", flat(key), self.parameter(f"scale{width}", torch.full((1, 1, 1), width**-0.5), self._scores)
         )
         count = self.slice(self.op("Shape", queries), 1, 2)
         bounds = [
@@ -160,8 +141,3 @@ class Graph:
         ]
         joined = self.op("Transpose", self.cast(self.op("Concat", *mixed, axis=1), self.dtype), perm=[0, 2, 1])
         return self.op("Reshape", joined, self.op("Shape", query))
-
-    def _declare(self, name: str, shape: Dimensions, dtype: torch.dtype) -> str:
-        lengths = [f"{each.axis}{each.level:+d}" if isinstance(each, Side) else each for each in shape]
-        self._declared.append(self._helper.make_tensor_value_info(name, ONNX_TYPES[dtype], lengths))
-        return name

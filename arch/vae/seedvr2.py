@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...runtime.onnx_writer import OnnxValue
 from ...runtime.vae_layout import (
     CELL,
     DECODER,
@@ -34,11 +35,11 @@ _ATTENTION_PIECES = 2  # so that the scores of the largest untiled frame stay be
 
 @dataclass(frozen=True)
 class _Frames:
-    parts: Sequence[str]  # values that hold equally many of them
+    parts: Sequence[OnnxValue]  # values that hold equally many of them
     count: int
     level: int = 0  # how often the sides have been doubled, or if negative halved
 
-    def each(self, change: Callable[..., str], *arguments: Any) -> "_Frames":
+    def each(self, change: Callable[..., OnnxValue], *arguments: Any) -> "_Frames":
         return replace(self, parts=[change(part, *arguments) for part in self.parts])
 
 
@@ -48,7 +49,7 @@ class _Network(ABC):
     def __init__(self, graph: Graph, direction: str, resumes: bool = False) -> None:
         self._graph, self._direction = graph, direction
         self._at_start = not resumes
-        self.caches: dict[str, str] = {}
+        self.caches: dict[str, OnnxValue] = {}
 
     def run(self, x: _Frames) -> _Frames:
         side = self._direction
@@ -84,7 +85,7 @@ class _Network(ABC):
         return replace(self._across_time(x, layer, kernel, bias, halve), level=x.level - halve)
 
     def _activated(self, x: _Frames, norm: str) -> _Frames:
-        return x.each(self._graph.group_norm, norm).each(self._graph.silu)
+        return x.each(self._graph.norm, norm).each(self._graph.silu)
 
     def _added(self, x: _Frames, y: _Frames) -> _Frames:
         return replace(x, parts=[self._graph.op("Add", *pair) for pair in zip(x.parts, y.parts, strict=True)])
@@ -102,11 +103,11 @@ class _Network(ABC):
         x = self._residual(x, f"{middle}.resnets.0")
         return self._residual(self._added(x, x.each(self._attention, f"{middle}.attentions.0")), f"{middle}.resnets.1")
 
-    def _attention(self, x: str, layer: str) -> str:
+    def _attention(self, x: OnnxValue, layer: str) -> OnnxValue:
         graph = self._graph
-        normed = graph.group_norm(x, f"{layer}.group_norm")
+        normed = graph.norm(x, f"{layer}.group_norm")
         query, key, value = (graph.conv(normed, f"{layer}.to_{part}") for part in "qkv")
-        mixed = graph.attention(query, key, value, len(graph.weight(f"{layer}.to_q.bias")), _ATTENTION_PIECES)
+        mixed = graph.frame_attention(query, key, value, len(graph.weight(f"{layer}.to_q.bias")), _ATTENTION_PIECES)
         return graph.conv(mixed, f"{layer}.to_out.0")
 
     def _upsample(self, x: _Frames, layer: str) -> _Frames:
@@ -127,7 +128,7 @@ class _FrameByFrame(_Network):
             self.caches |= dict.fromkeys(names, x.parts[0])
             return x.each(graph.convolve, f"{layer}/sum", kernel.float().sum(2), bias, halve)
         shape = (1, kernel.shape[1], Side("height", x.level), Side("width", x.level))
-        frames = [*(graph.input(PAST + name, shape) for name in names), *x.parts]
+        frames = [*(graph.take(PAST + name, shape) for name in names), *x.parts]
         self.caches.update(zip(names, frames[-len(names) :], strict=True))
         if graph.stacks_frames and self._direction == ENCODER and len(frames) == taps:
             # As a sum, at some fixed sizes, TensorRT-RTX is wrong from the attention on.
@@ -183,14 +184,14 @@ def _write(graph: Graph, layout: VaeLayout, engine: str) -> None:
         return
     count = FRAMES_PER_LATENT if engine == STEP and layout.direction == ENCODER else 1
     network = _FrameByFrame(graph, layout.direction, resumes=engine == STEP)
-    frames = graph.input(INPUT, (count, channels, *SIDES))
+    frames = graph.take(INPUT, (count, channels, *SIDES))
     results = network.run(_Frames([graph.slice(frames, index, index + 1) for index in range(count)], count))
     output = graph.op("Concat", *results.parts, axis=0)
     if layout.direction == ENCODER:  # the other half is the variance
         output = graph.slice(output, 0, len(graph.weight("encoder.conv_out.bias")) // 2, axis=1)
-    graph.output(OUTPUT, output)
+    graph.give(OUTPUT, output)
     for name, frame in network.caches.items():
-        graph.output(PRESENT + name, frame)
+        graph.give(PRESENT + name, frame)
 
 
 def _write_one_pass(graph: Graph, layout: VaeLayout, channels: int) -> None:
@@ -201,7 +202,7 @@ def _write_one_pass(graph: Graph, layout: VaeLayout, channels: int) -> None:
         ends = [frames_for(end) for end in ends]
     side = layout.tile if layout.direction == ENCODER else layout.tile // CELL
     input_name, output_name = ONE_PASS_TENSORS[layout.direction]
-    clip = graph.cast(graph.input(input_name, (1, channels, ends[-1], side, side), torch.float16), graph.dtype)
+    clip = graph.cast(graph.take(input_name, (1, channels, ends[-1], side, side), torch.float16), graph.dtype)
     clip = graph.op("Transpose", graph.op("Squeeze", clip, graph.integers(0)), perm=[1, 0, 2, 3])
     network = _AllFramesAtOnce(graph, layout.direction)
     pieces = [
@@ -209,7 +210,7 @@ def _write_one_pass(graph: Graph, layout: VaeLayout, channels: int) -> None:
         for start, end in zip([0, *ends], ends, strict=False)
     ]
     output = graph.op("Transpose", graph.op("Concat", *pieces, axis=0), perm=[1, 0, 2, 3])
-    graph.output(output_name, graph.op("Unsqueeze", output, graph.integers(0)), torch.float16, rank=5)
+    graph.give(output_name, graph.op("Unsqueeze", output, graph.integers(0)), torch.float16, rank=5)
 
 
 def _recognises(weights: Mapping[str, torch.Tensor]) -> bool:

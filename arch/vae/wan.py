@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from ...runtime.onnx_writer import OnnxValue
 from ...runtime.vae_layout import DECODER, ENCODER, INPUT, OUTPUT, VaeLayout
 from .base import STILL_ATTENTION_PIECES, VaeFamily
 from .graph import SIDES, Graph
@@ -17,7 +18,7 @@ def _recognises(weights: Mapping[str, torch.Tensor]) -> bool:
 
 def _write(graph: Graph, layout: VaeLayout, engine: str) -> None:
     first = "encoder.conv1" if layout.direction == ENCODER else "conv2"
-    x = graph.conv(graph.input(INPUT, (1, graph.weight(f"{first}.weight").shape[1], *SIDES)), first)
+    x = graph.conv(graph.take(INPUT, (1, graph.weight(f"{first}.weight").shape[1], *SIDES)), first)
     if layout.direction == ENCODER:
         x = _head(graph, _layers(graph, _layers(graph, x, "encoder.downsamples"), "encoder.middle"), "encoder.head")
         # The other half is the variance.
@@ -25,10 +26,10 @@ def _write(graph: Graph, layout: VaeLayout, engine: str) -> None:
     else:
         x = _layers(graph, graph.conv(x, "decoder.conv1"), "decoder.middle")
         x = _head(graph, _layers(graph, x, "decoder.upsamples"), "decoder.head")
-    graph.output(OUTPUT, x)
+    graph.give(OUTPUT, x)
 
 
-def _layers(graph: Graph, x: str, sequence: str) -> str:
+def _layers(graph: Graph, x: OnnxValue, sequence: str) -> OnnxValue:
     for layer in map((sequence + ".{}").format, itertools.count()):
         if graph.has(f"{layer}.residual.2"):
             y = graph.conv(graph.silu(_norm(graph, x, f"{layer}.residual.0")), f"{layer}.residual.2")
@@ -44,24 +45,24 @@ def _layers(graph: Graph, x: str, sequence: str) -> str:
     return x
 
 
-def _attention(graph: Graph, x: str, layer: str) -> str:
+def _attention(graph: Graph, x: OnnxValue, layer: str) -> OnnxValue:
     width = len(graph.weight(f"{layer}.proj.bias"))
     thirds = (slice(index * width, (index + 1) * width) for index in range(3))
     query, key, value = (graph.conv(x, f"{layer}.to_qkv", channels=third) for third in thirds)
-    return graph.conv(graph.attention(query, key, value, width, STILL_ATTENTION_PIECES), f"{layer}.proj")
+    return graph.conv(graph.frame_attention(query, key, value, width, STILL_ATTENTION_PIECES), f"{layer}.proj")
 
 
-def _head(graph: Graph, x: str, head: str) -> str:
+def _head(graph: Graph, x: OnnxValue, head: str) -> OnnxValue:
     return graph.conv(graph.silu(_norm(graph, x, f"{head}.0")), f"{head}.2")
 
 
-def _norm(graph: Graph, x: str, layer: str) -> str:
+def _norm(graph: Graph, x: OnnxValue, layer: str) -> OnnxValue:
     """Each pixel's channels to a length of √channels, in fp32, as their squares would overflow fp16."""
     gamma = graph.weight(f"{layer}.gamma").float().reshape(1, -1, 1, 1)
     wide = graph.cast(x, torch.float32)
-    least = graph.constant("least_length", torch.full((1, 1, 1, 1), 1e-12), torch.float32)
+    least = graph.parameter("least_length", torch.full((1, 1, 1, 1), 1e-12), torch.float32)
     length = graph.op("Max", graph.op("ReduceL2", wide, graph.integers(1)), least)
-    scale = graph.constant(f"{layer}/scale", gamma * gamma.numel() ** 0.5, torch.float32)
+    scale = graph.parameter(f"{layer}/scale", gamma * gamma.numel() ** 0.5, torch.float32)
     return graph.cast(graph.op("Mul", graph.op("Div", wide, length), scale), graph.dtype)
 
 

@@ -209,7 +209,8 @@ def _slower(timings: Timings, name: str) -> Choice:
 
 
 def _subgraphs(steps: list[Node]) -> list[Subgraph]:
-    return [op for step in steps if isinstance(op := step.op, Subgraph)]
+    ops: list[Any] = [step.op for step in steps]
+    return [op for op in ops if isinstance(op, Subgraph)]
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import comfy.model_management
 
 from ...export.twin import blueprint_of
 from ...runtime.bundle import open_bundle
-from ...runtime.engine import Engine
+from ...runtime.compiled.runner import Runner
 from ...runtime.errors import UnsupportedError
 from ...runtime.legacy_file import SUFFIXES, LegacyFile, open_legacy_file, starts_as_anvil_bundle
 from ...runtime.legacy_plan import TextAdapter, open_plan
@@ -81,7 +81,7 @@ def _unloaded(patcher: EnginePatcher) -> EnginePatcher:
     return patcher
 
 
-def _architecture(plan: Engine, file: LegacyFile, model_type: str) -> Foreign:
+def _architecture(plan: Runner, file: LegacyFile, model_type: str) -> Foreign:
     kind, inputs = kind_named(model_type), inputs_of(plan, file.path.name)
     if kind is ANY_FLUX:
         kind = FLUX_DEV if "guidance" in inputs.names else FLUX_SCHNELL

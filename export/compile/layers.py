@@ -9,17 +9,17 @@ from ...runtime.compiled.graph import Node, Value
 from ...runtime.compiled.stored import attention
 from ...runtime.dtypes import FP8
 from ...runtime.errors import UnsupportedError
+from ...runtime.onnx_writer import SWAP_HEADS_AND_TOKENS, WIDE
 from ...runtime.packed import LARGEST, rotation_matrix
 from . import holes
 from .guards import HELD
 from .holes import Form
-from .lowering import WIDE, Lowering, aten
+from .lowering import Lowering, aten
 from .onnx_graph import OnnxGraph
 
 # Q/DQ scales must be constants, so the true ones are applied before and after. These keep a sum within fp16's range.
 _UNITS = {FP8: 2.0**-8, torch.int8: 2.0**-7}
 _LEAST_ROW = 1e-20
-_SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 _ATTENTION_NAMES = ("heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
 
 
@@ -97,7 +97,7 @@ def has_onnx_form(call: Node) -> bool:
 
 
 def lower_attention(graph: OnnxGraph, result: Value, inputs: list[Value], given: dict[str, Any]) -> Any:
-    op, heads, swap = graph.op, given["heads"], _SWAP_HEADS_AND_TOKENS
+    op, heads, swap = graph.op, given["heads"], SWAP_HEADS_AND_TOKENS
     read = [graph.read(each, result.dtype) for each in inputs]
     if not given.get("skip_reshape"):
         shapes = (graph.sizes([*each.shape[:2], heads, each.shape[2] // heads]) for each in inputs)
@@ -109,9 +109,7 @@ def lower_attention(graph: OnnxGraph, result: Value, inputs: list[Value], given:
 
 
 def _attention(graph: OnnxGraph, result: Value, q: Value, k: Value, v: Value, scale: float | None) -> Any:
-    read = (graph.op("Transpose", graph.read(each, result.dtype), perm=_SWAP_HEADS_AND_TOKENS) for each in (q, k, v))
-    made = graph.op("Attention", *read, **({} if scale is None else {"scale": float(scale)}))
-    return graph.op("Transpose", made, perm=_SWAP_HEADS_AND_TOKENS)
+    return graph.attention(*(graph.read(each, result.dtype) for each in (q, k, v)), scale=scale)  # type: ignore[misc]
 
 
 OF_A_NETWORK: dict[Any, Lowering] = {

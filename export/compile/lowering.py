@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from ...runtime.compiled.graph import Node, Value
+from ...runtime.onnx_writer import WIDE
 from . import views
 from .onnx_graph import OnnxGraph
 
 aten = torch.ops.aten
-WIDE = torch.float32
 Lowering = Callable[..., Any]  # takes the graph, the result's value, and the op's arguments
 
 
@@ -84,23 +84,9 @@ def _layer_norm(graph: OnnxGraph, result: Value, x: Value, shape: Any, weight: A
 
 
 def _group_norm(graph: OnnxGraph, result: Value, x: Value, weight: Any, bias: Any, *sizes: Any) -> Any:
-    """Spelled out, as TensorRT-RTX's own kernel is wrong for some numbers of pixels."""
     *_, groups, eps = sizes
-    op, (rows, channels, *sides) = graph.op, x.shape
-    pixels, by_channel = graph.constant(list(range(2, len(x.shape)))), [channels, *[1] * len(sides)]
-
-    def mean(value: Any) -> Any:
-        """Each channel is reduced first, which reads an image in the layout that the convolutions give it."""
-        grouped = graph.sizes([rows, groups, channels // groups])
-        means = op("ReduceMean", op("Reshape", op("ReduceMean", value, pixels), grouped), graph.constant([2]))
-        return op("Reshape", op("Expand", means, grouped), graph.sizes([rows, *by_channel]))
-
-    centred = op("Sub", graph.read(x, WIDE), mean(graph.read(x, WIDE)))
-    made = op("Div", centred, op("Sqrt", op("Add", mean(op("Mul", centred, centred)), graph.constant(eps, WIDE))))
-    for kind, factor in (("Mul", weight), ("Add", bias)):
-        if factor:
-            made = op(kind, made, op("Reshape", graph.read(factor, WIDE), graph.sizes([1, *by_channel])))
-    return graph.cast(made, result.dtype)
+    factors = {kind: graph.values[each] for kind, each in (("Mul", weight), ("Add", bias)) if each}
+    return graph.cast(graph.group_norm(graph.values[x], len(x.shape), x.shape[1], groups, eps, factors), result.dtype)
 
 
 def _slice(graph: OnnxGraph, result: Value, x: Value, axis: int, start: Any, end: Any, step: int) -> Any:

@@ -91,7 +91,7 @@ class _NetworkTracer(Tracer):
         if name not in self._lent:
             self._on_progress(len(self._lent) / len(self._own))
             layout, form = self._spec.weights[name], self._spec.packed.get(name)
-            weight = self._input(name, layout.shape, form.packed if form else layout.dtype)
+            weight = self._input(name, layout.shape, (form and form.packed) or layout.dtype)
             if form is None:
                 self._lent[name] = weight.to(self._own[name].dtype)
             else:  # If anything but a linear layer reads it, the export stops at this op.

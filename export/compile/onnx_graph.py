@@ -4,96 +4,64 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import onnx_ir as ir
 import sympy
 import torch
-from onnx_ir.tensor_adapters import from_torch_dtype
 
 from ...runtime.compiled.graph import Value
 from ...runtime.compiled.subgraph import stored_shape
 from ...runtime.engine import input_name, output_name
 from ...runtime.errors import UnsupportedError
+from ...runtime.onnx_writer import OnnxValue, OnnxWriter
 
-_OPSET = 23
 _ARITHMETIC = {"Add": "Add", "Mul": "Mul", "FloorDiv": "Div", "CleanDiv": "Div", "Min": "Min", "Max": "Max"}
 
 
-class OnnxGraph:
+class OnnxGraph(OnnxWriter):
     def __init__(self, inputs: Sequence[Value]) -> None:
-        self._tape = ir.tape.Tape()
-        self._made: dict[Any, ir.Value] = {}
-        self._axes: dict[Any, tuple[ir.Value, int]] = {}  # where each symbolic size can be read
-        self._inputs: list[ir.Value] = []
-        self.values: dict[Value, ir.Value] = {}
+        super().__init__()
+        self._axes: dict[Any, tuple[int, int]] = {}  # the input and the axis that have each symbolic size
+        self.values: dict[Value, OnnxValue] = {}
         self.rulers: list[sympy.Expr] = []  # sizes that no input has. Each gets one more input, of that length.
         for value in inputs:
             stored = self._add_input(stored_shape(value), value.dtype)
             back = value.order and [value.order.index(axis) for axis in range(len(value.order))]
             self.values[value] = self.op("Transpose", stored, perm=back) if back else stored
 
-    def op(self, kind: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        """Equal ops are one, so layers that read the same rows share their rounding."""
-        key = (kind, *map(id, inputs), repr(attributes))
-        if key not in self._made:
-            self._made[key] = self._tape.op(kind, inputs, attributes)
-        return self._made[key]
-
-    def constant(self, values: Any, dtype: torch.dtype = torch.int64) -> ir.Value:
-        if (key := (repr(values), dtype)) not in self._made:
-            tensor = ir.tensor(torch.tensor(values, dtype=dtype), name=f"constant{len(self._made)}")
-            self._made[key] = self._tape.initializer(tensor)
-        return self._made[key]
-
-    def cast(self, value: ir.Value, dtype: torch.dtype) -> ir.Value:
-        return self.op("Cast", value, to=from_torch_dtype(dtype))
-
-    def read(self, value: Value, dtype: torch.dtype) -> ir.Value:
+    def read(self, value: Value, dtype: torch.dtype) -> OnnxValue:
         return self.values[value] if value.dtype == dtype else self.cast(self.values[value], dtype)
 
-    def sizes(self, sizes: Sequence[Any]) -> ir.Value:
+    def sizes(self, sizes: Sequence[Any]) -> OnnxValue:
         if all(isinstance(size, int) for size in sizes):
             return self.constant(list(sizes))
         return self.op("Concat", *map(self._size, sizes), axis=0)
 
-    def serialized(self, outputs: Sequence[Value]) -> bytes:
-        results = []
+    def with_outputs(self, outputs: Sequence[Value]) -> bytes:
         for index, value in enumerate(outputs):
             stored = self.op("Transpose", self.values[value], perm=value.order) if value.order else self.values[value]
-            results.append(result := self._tape.op("Identity", [stored]))
-            result.name, result.dtype = output_name(index), from_torch_dtype(value.dtype)
-            result.shape = ir.Shape([side if isinstance(side, int) else None for side in stored_shape(value)])
-        tape = self._tape
-        graph = ir.Graph(
-            self._inputs,
-            results,
-            nodes=tape.nodes,
-            initializers=tape.initializers,
-            opset_imports={"": _OPSET},
-            name="g",
-        )
-        return bytes(ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString())
+            shape = [side if isinstance(side, int) else None for side in stored_shape(value)]
+            self.output(output_name(index), stored, shape, value.dtype)
+        return self.serialized()
 
-    def _add_input(self, shape: Sequence[Any], dtype: torch.dtype) -> ir.Value:
-        value = ir.Value(name=input_name(len(self._inputs)), type=ir.TensorType(from_torch_dtype(dtype)))
+    def _add_input(self, shape: Sequence[Any], dtype: torch.dtype) -> OnnxValue:
         for axis, side in enumerate(shape):
             if not isinstance(side, int):
-                self._axes.setdefault(side, (value, axis))
+                self._axes.setdefault(side, (len(self._inputs), axis))
         # Named by their order, so that equal subgraphs of different traces have one plan.
-        value.shape = ir.Shape([n if isinstance(n, int) else f"size{list(self._axes).index(n)}" for n in shape])
-        self._inputs.append(value)
-        return value
+        sides = [side if isinstance(side, int) else f"size{list(self._axes).index(side)}" for side in shape]
+        return self.input(input_name(len(self._inputs)), sides, dtype)
 
-    def _size(self, size: Any) -> ir.Value:
+    def _size(self, size: Any) -> OnnxValue:
         if isinstance(size, int | sympy.Integer):
             return self.constant([int(size)])
-        if size not in self._axes and isinstance(size, sympy.Symbol):
-            if size + 1 not in self._axes:  # as a length cannot be 0
-                self.rulers.append(size + 1)
-                self._add_input([size + 1], torch.float32)
-            return self.op("Sub", self._size(size + 1), self.constant([1]))
         if size in self._axes:
-            value, axis = self._axes[size]
-            return self.op("Gather", self.op("Shape", value), self.constant([axis]))
+            index, axis = self._axes[size]
+            return self.op("Gather", self.op("Shape", self._inputs[index]), self.constant([axis]))
+        if (near := next((each for each in self._axes if (each - size).is_number), None)) is not None:
+            return self.op("Sub", self._size(near), self._size(near - size))
+        if isinstance(size, sympy.Symbol):
+            self.rulers.append(size + 1)  # as a length cannot be 0
+            self._add_input([size + 1], torch.float32)
+            return self._size(size)
         name = type(size).__name__
         if name in ("Mod", "PythonMod"):
             whole, divisor = map(self._size, size.args)

@@ -124,5 +124,5 @@ class _Partition:
             self._add_step(ruler)
             inputs += ruler.outputs
         self._done.update(nodes)
-        subgraph: Any = Subgraph(graph.serialized(outputs), inputs, outputs, multiplies)
+        subgraph: Any = Subgraph(graph.with_outputs(outputs), inputs, outputs, multiplies)
         self.steps.append(Node(subgraph, tuple(inputs), {}, outputs))

@@ -60,7 +60,7 @@ class VaeBuild:
             progress = part_of(on_progress, index / len(layout.engines), (index + 1) / len(layout.engines))
             sizes = [self.tuned_tile, *(self.edge_tiles if engine == STEP else ())] if tunes else []
             tuned = [graph.shapes_at(*(side // layout.pixels_per_input for side in size)) for size in sizes]
-            plans[engine] = self.backend.build(graph.serialize(), shapes, graph.constants, (), progress, tuned)
+            plans[engine] = self.backend.build(graph.serialized(), shapes, graph.constants, (), progress, tuned)
         return plans
 
     @within_memory("building the VAE's engine", "choose a smaller `tile` or fewer `frames`")

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..dtypes import named_dtype
 from ..engine import CONSTANT, Backend, Plan, ShapeRange
+from ..onnx_writer import OnnxWriter
 from ..progress import ignore_progress
 from .stored import Step, StoredProgram, json_in, part_of_plan
 
@@ -42,41 +43,32 @@ def _linear(
 
 
 def built_listing(plan: Plan, backend: Backend) -> Plan:
-    import onnx_ir as ir
-    from onnx_ir.tensor_adapters import from_torch_dtype
-
-    listing, tape = json_in(plan[LISTING]), ir.tape.Tape()
-    values: dict[str, Any] = {"": None}
-    values |= {
-        name: tape.initializer(ir.tensor(each, name=name)) for name, each in part_of_plan(plan, CONSTANT).items()
-    }
+    listing, writer = json_in(plan[LISTING]), OnnxWriter()
+    values = {name: writer.constant(each.tolist(), each.dtype) for name, each in part_of_plan(plan, CONSTANT).items()}
     ranges = {name: ShapeRange(*map(tuple, each["shapes"])) for name, each in listing["inputs"].items()}
     for name, each in listing["inputs"].items():
-        shape = ir.Shape([low if low == high else None for low, _, high in zip(*ranges[name], strict=True)])
-        values[name] = ir.val(name, from_torch_dtype(named_dtype(each["dtype"])), shape)
+        shape = [low if low == high else None for low, _, high in zip(*ranges[name], strict=True)]
+        values[name] = writer.input(name, shape, named_dtype(each["dtype"]))
     for node in listing["nodes"]:
-        given = [values[name] for name in node["inputs"]]
+        given = [values[name] if name else None for name in node["inputs"]]
         if node["operator"] == "Gemm":
-            made = [_batched_matmul(tape, *given, **node["settings"])]
+            made = [_batched_matmul(writer, *given, **node["settings"])]
         else:
-            made = tape.op_multi_out(node["operator"], given, node["settings"], num_outputs=len(node["outputs"]))
-        for name, value in zip(node["outputs"], made, strict=True):
-            values[name], value.name = value, name
-    inputs, outputs = ([values[name] for name in listing[side]] for side in ("inputs", "outputs"))
-    graph = ir.Graph(
-        inputs, outputs, nodes=tape.nodes, initializers=tape.initializers, opset_imports={"": 23}, name="g"
-    )
-    onnx = ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString()
-    return backend.build(
-        onnx, {name: each for name, each in ranges.items() if each.min != each.max}, {}, (), ignore_progress
-    )
+            made = writer.tape.op_multi_out(node["operator"], given, node["settings"], num_outputs=len(node["outputs"]))  # type: ignore[assignment]
+        values.update(zip(node["outputs"], made, strict=True))
+    for name in listing["outputs"]:
+        writer.output(name, values[name], None, None)
+    ranged = {name: each for name, each in ranges.items() if each.min != each.max}
+    return backend.build(writer.serialized(), ranged, {}, (), ignore_progress)
 
 
-def _batched_matmul(tape: Any, rows: Any, matrix: Any, bias: Any = None, *, transB: int = 0, **settings: Any) -> Any:
+def _batched_matmul(
+    writer: OnnxWriter, rows: Any, matrix: Any, bias: Any = None, *, transB: int = 0, **settings: Any
+) -> Any:
     """After a call with one row, TensorRT-RTX 1.4 computes only the first row of a Gemm."""
     if not settings.items() <= {"transA": 0, "alpha": 1, "beta": 1}.items():
         raise ValueError(f"it has a Gemm with {settings}")
-    axis = tape.op("Constant", [], {"value_ints": [1]})
-    matrix = tape.op("Transpose", [matrix], {"perm": [1, 0]}) if transB else matrix
-    made = tape.op("Squeeze", [tape.op("MatMul", [tape.op("Unsqueeze", [rows, axis]), matrix]), axis])
-    return made if bias is None else tape.op("Add", [made, bias])
+    op, axis = writer.op, writer.constant([1])
+    matrix = op("Transpose", matrix, perm=[1, 0]) if transB else matrix
+    made = op("Squeeze", op("MatMul", op("Unsqueeze", rows, axis), matrix), axis)
+    return made if bias is None else op("Add", made, bias)

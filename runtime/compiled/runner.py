@@ -222,8 +222,9 @@ class Runner:
             raise BackendError(f"The engine's subgraph {step.op} does not fit its step. {REEXPORT}")
 
         def launch(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-            if (key := (step.op, *(each.shape for each in tensors))) not in launchers:
-                launchers[key] = engine.launcher(dict(zip(taken, map(tuple, key[1:]), strict=True)), outputs)
+            shapes = tuple(tuple(each.shape) for each in tensors)
+            if (key := (step.op, shapes)) not in launchers:
+                launchers[key] = engine.launcher(dict(zip(taken, shapes, strict=True)), outputs)
             return launchers[key](*tensors)
 
         return Node(launch, tuple(taken.values()))

@@ -89,8 +89,10 @@ class StoredProgram(NamedTuple):
         for dtype in filter(None, self.inputs.values()):
             named_dtype(dtype)
         for step in self.steps:
-            is_subgraph = type(step.op) is int and len(step.inputs) == len(step.args) and not step.kwargs
-            if not (known.issuperset(step.inputs) and (is_subgraph or op_named(step.op))):  # type: ignore[arg-type]
+            if isinstance(step.op, str):
+                op_named(step.op)
+            is_whole = isinstance(step.op, str) or (type(step.op) is int and len(step.inputs) == len(step.args))
+            if not (is_whole and known.issuperset(step.inputs)):
                 raise ValueError(f"its step {step!r:.200} cannot run")
             known.update(step.outputs)
         if len(self.steps[-1].outputs) != 1:
