@@ -18,7 +18,19 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 PACKAGE = "comfyui_tensorrt_anvil"
 SET_UP, NEWER = ROOT / ".ci" / "set_up.py", ROOT / ".venv" / "newer"
-SOURCE = ("__init__.py", "run.py", "nodes", "bridge", "export", "refit", "arch", "runtime", "benchmarks", "cli")
+SOURCE = (
+    "__init__.py",
+    "run.py",
+    "nodes",
+    "compat",
+    "bridge",
+    "export",
+    "refit",
+    "arch",
+    "runtime",
+    "benchmarks",
+    "cli",
+)
 SCRIPTS = {
     "demo": "demo",
     "bench-refit": "refit",
@@ -41,7 +53,7 @@ def import_pack() -> None:
 
 def set_up() -> Path:
     steps = runpy.run_path(str(SET_UP))
-    comfyui = importlib.import_module(f"{PACKAGE}.benchmarks.comfyui").find_comfyui(unpack=steps["unpack_comfyui"])
+    comfyui = importlib.import_module(f"{PACKAGE}.cli.comfyui").find_comfyui(unpack=steps["unpack_comfyui"])
     return Path(steps["install"](comfyui, NEWER))
 
 

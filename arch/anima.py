@@ -22,14 +22,16 @@ class Anima(Architecture):
     def example(self, network: Network, size: Size, draw: Draw) -> Call:
         return self.basic_example(size, draw, network.in_channels, self.config["crossattn_emb_channels"])
 
-    def around(self, network: Network, call: Call, core: Core) -> torch.Tensor:
+    def process(self, network: Network, call: Call, core: Core) -> torch.Tensor:
         x = in_patches(call["x"], network.patch_spatial)
         rows, channels, frames, height, _, width, _ = x.shape
         embed = once_per_size(call, network.pos_embedder.generate_embeddings)
         rope = embed((rows, frames, height, width, channels), device=x.device)
         return cropped(core({"x": x, "rope": rope, **row_inputs(call, "timestep", "context")}), call["x"])
 
-    def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> torch.Tensor:
+    def traced_forward(
+        self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]
+    ) -> torch.Tensor:
         view = standing_in(network, pos_embedder=lambda tokens, **settings: inputs["rope"])
         return view._forward(
             from_patches(inputs["x"]), inputs["timestep"], inputs["context"], transformer_options=options

@@ -20,7 +20,7 @@ class AuraFlow(Architecture):
     def example(self, network: Network, size: Size, draw: Draw) -> Call:
         return self.basic_example(size, draw, network.out_channels, network.cond_seq_linear.in_features)
 
-    def around(self, network: Network, call: Call, core: Core) -> torch.Tensor:
+    def process(self, network: Network, call: Call, core: Core) -> torch.Tensor:
         x = call["x"]
         positions = network.apply_pos_embeds(x.new_zeros(1), *x.shape[-2:])
         output = core(
@@ -28,6 +28,8 @@ class AuraFlow(Architecture):
         )
         return cropped(output, x)
 
-    def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> torch.Tensor:
+    def traced_forward(
+        self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]
+    ) -> torch.Tensor:
         view = standing_in(network, apply_pos_embeds=lambda tokens, height, width: tokens + inputs["positions"])
         return view._forward(from_patches(inputs["x"]), inputs["timestep"], inputs["context"], options)

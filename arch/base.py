@@ -21,10 +21,10 @@ Core = Callable[[Inputs], torch.Tensor]
 
 @dataclass(frozen=True)
 class Architecture(ABC):
-    """A network is `around(core)`, where the core is `inside`, or an engine built from it.
+    """A network is `process(core)`, where the core is `traced_forward`, or an engine built from it.
 
-    The engine's inputs are whatever `around` hands to the core. Their dtypes, shapes and dynamic axes are found
-    by running `around` on `example` calls, so they are declared once.
+    The engine's inputs are whatever `process` hands to the core. Their dtypes, shapes and dynamic axes are found
+    by running `process` on `example` calls, so they are declared once.
     """
 
     config: Mapping[str, Any]  # ComfyUI's unet_config
@@ -35,7 +35,7 @@ class Architecture(ABC):
     network_class: ClassVar[type]
 
     arguments: ClassVar[frozenset[str]]  # of the network's, those that are handled
-    options: ClassVar[frozenset[str]] = frozenset()  # transformer_options that `around` honours
+    options: ClassVar[frozenset[str]] = frozenset()  # transformer_options that `process` honours
     takes_control: ClassVar[bool] = False
     takes_fp8: ClassVar[bool] = True  # whether it is a transformer, whose size lies in its blocks' matrices
     repeats_prompts: ClassVar[bool] = False  # whether repeating a prompt's tokens leaves the result as it is
@@ -88,11 +88,13 @@ class Architecture(ABC):
         """A call as ComfyUI makes it, using every input of the engine."""
 
     @abstractmethod
-    def around(self, network: Network, call: Call, core: Core) -> torch.Tensor:
+    def process(self, network: Network, call: Call, core: Core) -> torch.Tensor:
         """Everything that stays outside the engine."""
 
     @abstractmethod
-    def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> torch.Tensor:
+    def traced_forward(
+        self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]
+    ) -> torch.Tensor:
         """What is traced into the engine. `options` are the transformer_options to trace with."""
 
 
@@ -122,7 +124,7 @@ def row_inputs(call: Call, *names: str) -> dict[str, torch.Tensor]:
     return {name: for_rows(call[name], len(call["x"])) for name in names if name in call}
 
 
-def seam_method(network_class: type) -> str:
+def forward_method(network_class: type) -> str:
     """The method that an engine replaces. Where there is a `_forward`, `forward` only runs wrappers around it."""
     return "_forward" if hasattr(network_class, "_forward") else "forward"
 

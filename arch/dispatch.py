@@ -2,11 +2,11 @@
 
 import torch
 
-from ..runtime.compiled.runner import Runner
 from ..runtime.errors import NotFiniteError, UnsupportedError
 from ..runtime.profile import Profile, Size
+from ..runtime.program.runner import Runner
 from ..runtime.prompts import own_lengths, run_at_own_lengths
-from ..runtime.splitter import Call, run_in_pieces, tensors_in
+from ..runtime.splitter import Call, run_in_chunks, tensors_in
 from .base import Architecture, Network
 
 
@@ -39,9 +39,9 @@ def _size_needed(architecture: Architecture, call: Call, max_tokens: int) -> Siz
 def run_on_engine(
     architecture: Architecture, network: Network, runner: Runner, profile: Profile, call: Call
 ) -> torch.Tensor:
-    def run_piece(piece: Call) -> torch.Tensor:
-        x = piece["x"]
-        return architecture.around(network, piece, lambda inputs: runner.run(inputs).to(x.device))
+    def run_chunk(chunk: Call) -> torch.Tensor:
+        x = chunk["x"]
+        return architecture.process(network, chunk, lambda inputs: runner.run(inputs).to(x.device))
 
     if has_control(call) and not architecture.control:
         raise UnsupportedError(
@@ -52,7 +52,7 @@ def run_on_engine(
     profile.require(size)
 
     def run_rows(rows: Call) -> torch.Tensor:
-        return run_in_pieces(run_piece, rows, profile.min.rows, profile.max.rows, architecture.rows_per_clip(size))
+        return run_in_chunks(run_chunk, rows, profile.min.rows, profile.max.rows, architecture.rows_per_clip(size))
 
     if size.tokens != call["context"].shape[1]:
         return run_at_own_lengths(run_rows, call)

@@ -48,7 +48,7 @@ class Flux(Architecture):
             }
         return call
 
-    def around(self, network: Network, call: Call, core: Core) -> torch.Tensor:
+    def process(self, network: Network, call: Call, core: Core) -> torch.Tensor:
         def embed(*ids: torch.Tensor) -> Any:
             return network.pe_embedder(torch.cat([each[:1] for each in ids], dim=1))
 
@@ -59,7 +59,9 @@ class Flux(Architecture):
             call["ref_latents"] = [for_rows(reference, len(call["x"])) for reference in call["ref_latents"]]
         return FluxModel._forward(view, **call)
 
-    def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> torch.Tensor:
+    def traced_forward(
+        self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]
+    ) -> torch.Tensor:
         view = standing_in(network, pe_embedder=lambda ids: inputs["rope"])
         if "guidance" in inputs:
             view = standing_in(view, guidance_in=lambda embedding: network.guidance_in(embedding) * inputs["guided"])

@@ -35,7 +35,7 @@ class QwenImage(Architecture):
             call["ref_latents"] = [draw.normal(size.rows, channels, 1, 2, 2 * size.reference_tokens)]
         return call
 
-    def around(self, network: Network, call: Call, core: Core) -> torch.Tensor:
+    def process(self, network: Network, call: Call, core: Core) -> torch.Tensor:
         rows = len(call["x"])
 
         def all_blocks(hidden_states: torch.Tensor, encoder_hidden_states: torch.Tensor, **others: Any) -> Any:
@@ -59,7 +59,9 @@ class QwenImage(Architecture):
         view = standing_in(network, transformer_blocks=[all_blocks], pe_embedder=rope, **skipped)
         return QwenImageTransformer2DModel._forward(view, call["x"], call["timestep"], **arguments)
 
-    def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> torch.Tensor:
+    def traced_forward(
+        self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]
+    ) -> torch.Tensor:
         image, text = network.img_in(inputs["image"]), network.txt_in(network.txt_norm(inputs["text"]))
         now, zero = (network.time_text_embed(time, image) for time in (inputs["timestep"], inputs["timestep"][:1] * 0))
         at_zero = inputs["at_timestep_zero"] > 0.5

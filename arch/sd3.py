@@ -28,7 +28,7 @@ class SD3(Architecture):
             call["control"] = {"output": [draw.normal(*shape, scale=0.1) for _ in network.joint_blocks]}
         return call
 
-    def around(self, network: Network, call: Call, core: Core) -> torch.Tensor:
+    def process(self, network: Network, call: Call, core: Core) -> torch.Tensor:
         x = call["x"]
         inputs: Inputs = {"x": in_patches(x, network.patch_size), **row_inputs(call, "timestep", "context", "y")}
         residuals = iter(call.get("control", {}).get("output", ()))
@@ -37,7 +37,9 @@ class SD3(Architecture):
             inputs[name] = residual_input(name, next(residuals, None), _tokens_shape(network, x))
         return cropped(core(inputs), x)
 
-    def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> torch.Tensor:
+    def traced_forward(
+        self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]
+    ) -> torch.Tensor:
         control = {"output": [value for name, value in inputs.items() if name.startswith("control_")]}
         return network(from_patches(inputs["x"]), inputs["timestep"], inputs["context"], inputs["y"], control, options)
 

@@ -35,12 +35,14 @@ class SVD(Architecture):
         call = self.basic_example(size._replace(rows=rows), draw, network.in_channels, self.config["context_dim"])
         return {**call, "y": draw.normal(rows, self.config["adm_in_channels"]), "num_video_frames": size.frames}
 
-    def around(self, network: Network, call: Call, core: Core) -> torch.Tensor:
+    def process(self, network: Network, call: Call, core: Core) -> torch.Tensor:
         clips = (-1, self.size(call).frames)
         return core(
             {name: rows.unflatten(0, clips) for name, rows in row_inputs(call, "x", "timestep", "context", "y").items()}
         )
 
-    def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> torch.Tensor:
+    def traced_forward(
+        self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]
+    ) -> torch.Tensor:
         x, timestep, context, y = (inputs[name].flatten(0, 1) for name in ("x", "timestep", "context", "y"))
         return network._forward(x, timestep, context, y, None, options, num_video_frames=int(inputs["x"].shape[1]))

@@ -37,7 +37,7 @@ class UNet(Architecture):
             }
         return call
 
-    def around(self, network: Network, call: Call, core: Core) -> torch.Tensor:
+    def process(self, network: Network, call: Call, core: Core) -> torch.Tensor:
         x = call["x"]
         inputs: Inputs = {**row_inputs(call, "x", "timestep", "context", "y")}
         if self.control:
@@ -49,7 +49,9 @@ class UNet(Architecture):
                     inputs[name] = residual_input(name, next(residuals, None), shape)
         return core(inputs)
 
-    def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> torch.Tensor:
+    def traced_forward(
+        self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]
+    ) -> torch.Tensor:
         control = {
             group: [inputs[name] for name in reversed(inputs) if name.startswith(f"control_{group}_")]
             for group in ("input", "middle", "output")

@@ -43,7 +43,7 @@ class Wan(Architecture):
             call["timestep"] = draw.timesteps(size.rows * call["x"].shape[2], 1000).view(size.rows, -1)
         return call
 
-    def around(self, network: Network, call: Call, core: Core) -> torch.Tensor:
+    def process(self, network: Network, call: Call, core: Core) -> torch.Tensor:
         view = standing_in(
             network,
             rope_encode=once_per_size(call, network.rope_encode, network.rope_embedder.axes_dim),
@@ -51,7 +51,9 @@ class Wan(Architecture):
         )
         return WanModel._forward(view, **call)
 
-    def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> torch.Tensor:
+    def traced_forward(
+        self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]
+    ) -> torch.Tensor:
         view = standing_in(network, text_embedding=unchanged, img_emb=unchanged)
         x = from_patches(inputs["x"])
         return view.forward_orig(x, inputs["timestep"], inputs["text"], inputs.get("image"), inputs["rope"], options)

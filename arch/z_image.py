@@ -25,7 +25,7 @@ class ZImage(Architecture):
             "num_tokens": size.tokens,
         }
 
-    def around(self, network: Network, call: Call, core: Core) -> torch.Tensor:
+    def process(self, network: Network, call: Call, core: Core) -> torch.Tensor:
         parts = {}
 
         def noting(name: str) -> Any:
@@ -51,7 +51,9 @@ class ZImage(Architecture):
         arguments = {name: value for name, value in call.items() if name not in ("x", "timestep")}
         return NextDiT._forward(view, call["x"], call["timestep"], **arguments)
 
-    def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> torch.Tensor:
+    def traced_forward(
+        self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]
+    ) -> torch.Tensor:
         text, image, time = inputs["text"], inputs["image"], inputs["time"]
         for layer in network.context_refiner:
             text = layer(text, None, inputs["text_rope"], transformer_options=options)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..runtime.bundle import open_bundle
+from ..runtime.bundle.model import open_bundle
 from . import prompts
 from .server import Server
 from .workbench import Workbench, model_options, sample, workbench
@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> int:
 
 
 def compare(server: Server, bench: Workbench, steps: int) -> int:
-    from ..export.verify import relative_error
+    from ..export.validate import relative_error
 
     pixels = bench.pixels
     print("Exporting...", flush=True)

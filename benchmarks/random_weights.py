@@ -11,7 +11,7 @@ import comfy.supported_models
 import safetensors.torch
 import torch
 
-from ..export.twin import META, PlainOps
+from ..export.meta_model import META, PlainOps
 from ..runtime.files import written_whole
 from .stand_ins.models import MODELS
 

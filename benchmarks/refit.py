@@ -33,8 +33,8 @@ def measure(bench: Workbench, rank: int, with_lora_off: bool) -> None:
     from ..arch.base import Draw
     from ..bridge import folders
     from ..bridge.exporting import ExportSettings, export_model
-    from ..bridge.loading import load_model
-    from ..export.verify import relative_error
+    from ..bridge.load.loading import load_model
+    from ..export.validate import relative_error
     from .random_weights import attention_and_feed_forward, random_lora
 
     model = comfy.sd.load_diffusion_model(str(bench.checkpoint))

@@ -19,7 +19,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--shapes", choices=["any", "exact"], default="any", help="AnvilAccelerate's setting")
     options = parser.parse_args(arguments)
     with workbench(options) as bench:
-        from ..export.verify import relative_error
+        from ..export.validate import relative_error
 
         meter = VramMeter()
         with bench.server() as server:

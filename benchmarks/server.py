@@ -23,7 +23,7 @@ import aiohttp
 import safetensors.torch
 import torch
 
-from .comfyui import FOLDER_NAME, PACK, copy_pack, find_comfyui, this_python
+from ..cli.comfyui import FOLDER_NAME, PACK, copy_pack, find_comfyui, this_python
 
 Prompt = dict[str, dict[str, Any]]
 _TEXT_MESSAGE = 3  # of the websocket's binary messages, the kind that is text for a node

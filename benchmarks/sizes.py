@@ -58,7 +58,7 @@ def main(arguments: list[str]) -> int:
     if needs_control and options.checkpoint:
         parser.error("+control draws a ControlNet for a --random UNet, and cannot for a --checkpoint.")
     with workbench(options) as bench:
-        from ..export.verify import relative_error
+        from ..export.validate import relative_error
         from .random_weights import random_controlnet, save
 
         if needs_control:

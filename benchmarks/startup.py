@@ -13,8 +13,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .comfyui import FOLDER_NAME, command_calling, copy_pack, find_comfyui, import_comfyui
-from .machine import describe_machine
+from ..cli.comfyui import FOLDER_NAME, command_calling, copy_pack, find_comfyui, import_comfyui
+from ..cli.machine import describe_machine
 
 _TARGET_SECONDS = 0.3
 

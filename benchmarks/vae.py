@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from .comfyui import find_comfyui, import_comfyui
-from .machine import describe_machine
+from ..cli.comfyui import find_comfyui, import_comfyui
+from ..cli.machine import describe_machine
 from .vram import VramMeter
 from .workbench import polling, timed
 
@@ -54,7 +54,7 @@ def compare(options: argparse.Namespace) -> None:
     import comfy.utils
 
     from ..bridge.vae.jobs import accelerate_vae
-    from ..export.verify import relative_error
+    from ..export.validate import relative_error
     from .vae_weights import narrow_seedvr2, random_vae
 
     with narrow_seedvr2() if options.narrow else contextlib.nullcontext():

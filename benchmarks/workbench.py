@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..cli.comfyui import import_comfyui
 from . import prompts
-from .comfyui import import_comfyui
 from .server import Prompt, Server, running_server
 
 

@@ -13,22 +13,22 @@ import comfy.utils
 from ..arch import architecture_of
 from ..arch.base import Architecture
 from ..export.build import FIXED, REFIT
-from ..export.bundle_export import export_bundle
-from ..export.graph import GraphSpec
+from ..export.bundle import export_bundle
+from ..export.meta_model import blueprint_of, make_meta_model, weights_of
 from ..export.naming import Naming
-from ..export.packing import packed_forms
-from ..export.traced_names import traced_names
-from ..export.twin import blueprint_of, make_twin, weights_of
-from ..export.weights import model_weights, refuse_packed_weights
-from ..runtime.bundle import Bundle
+from ..export.spec import GraphSpec
+from ..export.trace.traced_names import traced_names
+from ..export.weights.packing import packed_forms
+from ..export.weights.sources import model_weights, refuse_packed_weights
+from ..runtime.bundle.model import Bundle
 from ..runtime.errors import AnvilError, UnsupportedError
 from ..runtime.profile import Profile, Size
-from . import folders, obstacles
-from .engine_patcher import EnginePatcher
+from . import folders, unsupported
 from .feedback import announce, progress_bar
-from .loading import model_from_bundle
+from .guards import ModuleWatch
+from .load.loading import model_from_bundle
+from .load.patcher import EnginePatcher
 from .settings import PACKED_PRECISIONS, backend_for, engine_dtype
-from .tampering import ModuleWatch
 from .written import remember_export
 
 _ADVICE = "Take it out of the MODEL that goes to AnvilExport, or use AnvilAccelerate."
@@ -89,23 +89,23 @@ def export_file(
     refuse_engine(patcher)
     backend = backend_for(patcher, settings.backend)
     network, config = patcher.get_model_object("diffusion_model"), patcher.model.model_config.unet_config
-    obstacles.refuse(obstacles.in_patcher(patcher), _ADVICE)
+    unsupported.refuse(unsupported.in_patcher(patcher), _ADVICE)
     architecture = architecture_of(patcher.model, network, settings.controlnet)
     refuse_packed_weights(network)
     if settings.controlnet and not architecture.takes_control:
         raise UnsupportedError(f"A {architecture.name} network takes no ControlNet residuals. Turn `controlnet` off.")
     profile = settings.profile(architecture)
     dtype = engine_dtype(patcher.get_model_object("manual_cast_dtype") or network.dtype, settings.precision, backend)
-    twin = make_twin(type(network), config, dtype)
-    obstacles.refuse(obstacles.in_model_options(patcher, architecture), _ADVICE)
+    meta_model = make_meta_model(type(network), config, dtype)
+    unsupported.refuse(unsupported.in_model_options(patcher, architecture), _ADVICE)
 
     # Makes room, and takes other branches' object patches and injections off the shared network.
     comfy.model_management.unload_all_models()
     byte = PACKED_PRECISIONS.get(settings.precision)
-    packed = packed_forms(architecture, twin, model_weights(patcher), byte) if byte else {}
-    spec = GraphSpec(architecture, twin, dtype, profile, weights_of(twin), packed)
-    watch = ModuleWatch(blueprint_of(twin), traced_names=functools.partial(traced_names, spec))
-    obstacles.refuse(watch.changes(network), _ADVICE)
+    packed = packed_forms(architecture, meta_model, model_weights(patcher), byte) if byte else {}
+    spec = GraphSpec(architecture, meta_model, dtype, profile, weights_of(meta_model), packed)
+    watch = ModuleWatch(blueprint_of(meta_model), traced_names=functools.partial(traced_names, spec))
+    unsupported.refuse(watch.changes(network), _ADVICE)
     weight_mode = REFIT if settings.lora else FIXED
     bundle = export_bundle(
         patcher, spec, weight_mode, backend, folder, prefix, folders.cache(), progress_bar(), announce, naming
@@ -152,4 +152,4 @@ def _report(source: Any, bundle: Bundle, architecture: Architecture) -> None:
 
 
 def _foreign_wrappers(patcher: Any) -> Iterator[tuple[str, Any, Any]]:
-    return (entry for entry in obstacles.registered(patcher.wrappers) if entry[1] != obstacles.OUR_KEY)
+    return (entry for entry in unsupported.registered(patcher.wrappers) if entry[1] != unsupported.OUR_KEY)

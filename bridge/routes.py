@@ -8,11 +8,11 @@ import comfy.model_management
 import comfy.supported_models
 from aiohttp import web
 
-from ..runtime.bundle import open_bundle
+from ..runtime.bundle.model import open_bundle
+from ..runtime.bundle.summary import Summary, summarize
+from ..runtime.bundle.vae import open_vae_file
 from ..runtime.errors import AnvilError, BundleError
-from ..runtime.summary import Summary, summarize
-from ..runtime.vae_file import open_vae_file
-from ..runtime.vae_layout import DIRECTIONS
+from ..runtime.vae.layout import DIRECTIONS
 from . import folders
 from .feedback import prompt_server
 

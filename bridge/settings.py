@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from ..runtime.backends import AUTO, install_command, open_backend
+from ..runtime.backends.choice import AUTO, install_command, open_backend
+from ..runtime.backends.ort import ONNXRUNTIME
+from ..runtime.backends.trt_library import CLASSIC
 from ..runtime.dtypes import FP8
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError, UnsupportedError
-from ..runtime.ort_backend import ONNXRUNTIME
-from ..runtime.trt_library import CLASSIC
 from . import folders
 from .feedback import announce
 
@@ -41,7 +41,7 @@ def engine_dtype(model_dtype: torch.dtype, precision: str, backend: Backend) -> 
         raise AnvilError(f"{backend.built_with} cannot compute in {precision}. Set `precision` to auto.")
     if dtype == torch.float32 and not backend.multiplies_in_fp32:
         raise UnsupportedError(
-            "On an RTX 20 series card, TensorRT-RTX has no matrix products in fp32, which this model would need. "
+            "On an RTX 20 series card, TensorRT-RTX has no matmuls in fp32, which this model would need. "
             f"Set `precision` to fp16 if it allows that, or install classic TensorRT:\n{install_command(CLASSIC)}"
         )
     return dtype

@@ -5,7 +5,6 @@ import dataclasses
 import tempfile
 from pathlib import Path
 
-from ..benchmarks.comfyui import import_comfyui
 from ..benchmarks.contest.entries import (
     ALL_PARTS,
     COLD,
@@ -20,10 +19,11 @@ from ..benchmarks.contest.entries import (
     Subject,
     parts_of,
 )
-from ..benchmarks.machine import describe_machine
 from ..runtime.errors import AnvilError
 from .arguments import positive, require_checkpoint
+from .comfyui import import_comfyui
 from .host import add_comfyui_argument, find_comfyui, require_gpu
+from .machine import describe_machine
 from .reply import FAILED, Reply
 
 _NARROW_PIXELS, _NARROW_FRAMES = 128, 9
@@ -92,7 +92,7 @@ def run(options: argparse.Namespace) -> Reply:
     from ..benchmarks.contest.results import Results
     from ..benchmarks.contest.schedule import Schedule, run_schedule
     from ..benchmarks.contest.table import report
-    from ..runtime.backends import require_backend_name
+    from ..runtime.backends.choice import require_backend_name
 
     require_backend_name(options.backend)
     settings = Settings(options.steps, options.runs, options.calls, options.backend, options.precision)

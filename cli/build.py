@@ -78,7 +78,7 @@ def _export_model(checkpoint: Path, settings: dict[str, Any]) -> dict[str, Any]:
 
     from ..bridge import folders
     from ..bridge.exporting import ExportSettings, export_model
-    from ..runtime.bundle import open_bundle
+    from ..runtime.bundle.model import open_bundle
 
     with _loading(checkpoint, "a diffusion model"):
         # A whole checkpoint marks v-prediction and EDM outside its network, where only this loader looks.
@@ -97,7 +97,7 @@ def _export_vae(checkpoint: Path, settings: dict[str, Any]) -> dict[str, Any]:
 
     from ..bridge import folders
     from ..bridge.vae.jobs import export_vae
-    from ..runtime.vae_file import open_vae_file
+    from ..runtime.bundle.vae import open_vae_file
 
     with _loading(checkpoint, "a VAE"):
         weights, metadata = comfy.utils.load_torch_file(str(checkpoint), return_metadata=True)

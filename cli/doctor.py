@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..benchmarks.comfyui import PACK, comfyui_version, command_calling, find_comfyui
-from ..benchmarks.machine import driver_version
+from ..runtime.backends.installing import Python
 from ..runtime.errors import AnvilError
-from ..runtime.installing import Python
+from .comfyui import PACK, comfyui_version, command_calling, find_comfyui
 from .host import add_folder_arguments
 from .link import copies_in
+from .machine import driver_version
 from .reply import DONE, FAILED, Reply
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
@@ -84,7 +84,7 @@ def _comfyui(options: argparse.Namespace) -> Iterator[Finding]:
 
 def _other_libraries(folders: list[Path]) -> Iterator[Finding]:
     try:
-        from ..runtime.native_libraries import foreign_libraries_in
+        from ..runtime.backends.native_libraries import foreign_libraries_in
     except ImportError:
         return  # this is not ComfyUI's Python, which the other findings say
     for path in (path for folder in folders for path in foreign_libraries_in(folder)):
@@ -112,9 +112,9 @@ def _machine(cpu: bool) -> Iterator[Finding]:
     try:
         import torch
 
-        from ..runtime.backends import flavours_for, install_command
+        from ..runtime.backends.choice import flavours_for, install_command
+        from ..runtime.backends.ort import ONNXRUNTIME
         from ..runtime.engine import TITLES
-        from ..runtime.ort_backend import ONNXRUNTIME
     except (ImportError, OSError) as error:
         yield Finding("PyTorch", PROBLEM, f"cannot be used ({error})", "Run this with ComfyUI's own Python.")
         return

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from ..benchmarks.comfyui import find_comfyui, import_comfyui
 from ..runtime.errors import AnvilError
+from .comfyui import find_comfyui, import_comfyui
 
 
 def add_comfyui_argument(parser: argparse.ArgumentParser) -> None:

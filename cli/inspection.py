@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Reply:
     import torch
 
+    from ..runtime.bundle.summary import summarize
     from ..runtime.cache import DiskCache
-    from ..runtime.summary import summarize
 
     device = torch.device("cuda", 0) if torch.cuda.is_available() and not options.cpu else torch.device("cpu")
     with tempfile.TemporaryDirectory() as unused:

@@ -6,8 +6,8 @@ import os
 import sys
 from pathlib import Path
 
-from ..benchmarks.comfyui import FOLDER_NAME, PACK, find_comfyui
 from ..runtime.errors import AnvilError
+from .comfyui import FOLDER_NAME, PACK, find_comfyui
 from .host import add_folder_arguments
 from .reply import Reply
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
+from ..runtime.backends.native_libraries import conflict_notice
+from ..runtime.backends.ort import ONNXRUNTIME, OnnxRuntimeBackend
+from ..runtime.backends.trt_backend import TensorRTBackend
+from ..runtime.backends.trt_library import RTX, load_library
 from ..runtime.cache import DiskCache
-from ..runtime.compiled.runner import Runner
 from ..runtime.engine import Backend, ShapeRange
 from ..runtime.errors import BackendError
-from ..runtime.native_libraries import conflict_notice
 from ..runtime.onnx_writer import OnnxWriter
-from ..runtime.ort_backend import ONNXRUNTIME, OnnxRuntimeBackend
+from ..runtime.program.runner import Runner
 from ..runtime.progress import ignore_progress
-from ..runtime.trt_backend import TensorRTBackend
-from ..runtime.trt_library import RTX, load_library
 
 _WIDTH = 256
 _SHAPES = {"x": ShapeRange((1, _WIDTH), (4, _WIDTH), (8, _WIDTH))}

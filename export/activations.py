@@ -8,14 +8,14 @@ import comfy.model_management
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..arch.base import Draw, seam_method, standing_in
+from ..arch.base import Draw, forward_method, standing_in
 from ..runtime.engine import Backend
 from ..runtime.errors import ShortageError
 from ..runtime.splitter import tensors_in
-from .graph import GraphSpec
-from .plain_attention import plain_attention_in, plain_options
+from .meta_model import META, borrowing, make_meta_model, weights_of
 from .resources import ram_with_swap
-from .twin import META, borrowing, make_twin, weights_of
+from .spec import GraphSpec
+from .trace.attention import plain_attention_in, plain_options
 
 
 def require_room_for_check(spec: GraphSpec, backend: Backend, device: torch.device) -> None:
@@ -32,16 +32,21 @@ def require_room_for_check(spec: GraphSpec, backend: Backend, device: torch.devi
 
 def activation_bytes(spec: GraphSpec, stores_scores: bool) -> int:
     """The most at once in the check's fp32 pass at the tuned size, with attention's whole matrix if `stores_scores`."""
-    twin = make_twin(type(spec.twin), spec.architecture.config, torch.float32)
-    call = spec.architecture.example(twin, spec.profile.opt, Draw(META, torch.float32))
-    weights = {name: weight.to(META) for name, weight in weights_of(twin).items()}
+    meta_model = make_meta_model(type(spec.meta_model), spec.architecture.config, torch.float32)
+    call = spec.architecture.example(meta_model, spec.profile.opt, Draw(META, torch.float32))
+    weights = {name: weight.to(META) for name, weight in weights_of(meta_model).items()}
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **settings: Any) -> torch.Tensor:
         q.new_empty(*q.shape[:-1], k.shape[-2] * stores_scores)
         return q.new_empty(*q.shape[:-1], v.shape[-1])
 
-    forward = getattr(standing_in(twin), seam_method(type(twin)))
-    with torch.no_grad(), borrowing(twin, weights.__getitem__), plain_attention_in(twin, attend), _Peak() as peak:
+    forward = getattr(standing_in(meta_model), forward_method(type(meta_model)))
+    with (
+        torch.no_grad(),
+        borrowing(meta_model, weights.__getitem__),
+        plain_attention_in(meta_model, attend),
+        _Peak() as peak,
+    ):
         forward(call.pop("x"), call.pop("timestep"), **call, transformer_options=plain_options(attend))
     return peak.most
 

@@ -6,7 +6,7 @@ import comfy.ldm.modules.attention
 import torch
 from comfy.cli_args import args
 
-from ..runtime.compiled.runner import Runner
+from ..runtime.program.runner import Runner
 
 
 class _Flag(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..runtime.splitter import map_tensors, tensors_in
-from .twin import META
+from .meta_model import META
 
 _LARGEST_INTEGER = 2**20  # SD3.5 has 147,456 positions
 _LONGEST = 256  # of a list or a text

@@ -8,23 +8,23 @@ from typing import Any
 
 import torch
 
-from ..runtime.bundle import Manifest
+from ..runtime.bundle.model import Manifest
 from ..runtime.cache import DiskCache, key_of
-from ..runtime.compiled.runner import Runner
-from ..runtime.cuda_graphs import free_pinned_memory
 from ..runtime.dtypes import dtype_name, scale_name
 from ..runtime.engine import Backend, Plan
 from ..runtime.packed import Packed
 from ..runtime.placement import place
+from ..runtime.program.cuda_graphs import free_pinned_memory
+from ..runtime.program.runner import Runner
 from ..runtime.progress import OnProgress, part_of
 from ..runtime.splitter import Call
 from .attention_flags import has_attention_flag
 from .code_digest import code_digest
-from .cut_choice import ATTENTION, PRODUCTS
-from .graph import GraphSpec
-from .planning import Planner, is_tuned, tuned_if_right
+from .passes.kernel_choice import ATTENTION, MATMULS
+from .passes.planning import Planner, gets_static_kernels, static_if_right
 from .resources import room_for_check
-from .verify import Verdict, expectations, verify
+from .spec import GraphSpec
+from .validate import Verdict, expectations, validate
 
 REFIT, FIXED = "refit", "fixed"
 
@@ -44,7 +44,7 @@ class Built:
 
 def planning_key(backend: Backend) -> str:
     """Changes with whatever turns the same graph into another plan."""
-    settings = ATTENTION.setting, PRODUCTS.setting, has_attention_flag()
+    settings = ATTENTION.setting, MATMULS.setting, has_attention_flag()
     return key_of(backend.built_with, settings, code_digest([__name__, type(backend).__module__]))
 
 
@@ -63,9 +63,9 @@ def build_checked(
 
     With `in_comfyui`, the error that is reported is against that.
     """
-    tunes = is_tuned(spec, backend)
+    static = gets_static_kernels(spec, backend)
     # First, so that PyTorch's memory is free again before the engine needs any.
-    expected = expectations(spec, weights, device, part_of(on_progress, 0, 0.05), packed, tunes)
+    expected = expectations(spec, weights, device, part_of(on_progress, 0, 0.05), packed, static)
     if in_comfyui is not None:
         expected = [replace(case, comfyuis=in_comfyui(case.call)) for case in expected]
     planner = Planner(spec, backend, cache, part_of(on_progress, 0.05, 0.4))
@@ -82,12 +82,12 @@ def build_checked(
             with contextlib.closing(Runner.load(backend, plan, spec.key)) as runner:
                 on_progress(0.9)
                 runner.bind(_within_reach(bound, backend.device))
-                return verify(spec, runner, expected, weights)
+                return validate(spec, runner, expected, weights)
         finally:
             free_pinned_memory()
 
     build = functools.partial(planner.build, weights, weight_mode == REFIT, part_of(on_progress, 0.4, 0.85))
-    plan, verdict = tuned_if_right(build, check, tunes)
+    plan, verdict = static_if_right(build, check, static)
     on_progress(1.0)
     facts = {
         "architecture": spec.architecture.name,

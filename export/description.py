@@ -14,11 +14,11 @@ import comfy.model_sampling
 import comfy.supported_models
 import torch
 
-from ..runtime.container import within
+from ..runtime.bundle.container import within
 from ..runtime.dtypes import dtype_name, named_dtype
 from ..runtime.errors import BundleError, UnsupportedError
 from .bounded import Bounded, modest
-from .twin import META, PlainOps
+from .meta_model import META, PlainOps
 
 Tensors = dict[str, torch.Tensor]
 

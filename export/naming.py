@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from ..runtime.bundle.container import Container
 from ..runtime.cache import DiskCache
-from ..runtime.container import Container
 from ..runtime.errors import BundleError, DamagedError
 
 logger = logging.getLogger(__name__)

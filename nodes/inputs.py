@@ -3,7 +3,7 @@
 from comfy_api.latest import io
 
 from ..bridge.settings import INT8_PRECISION, PRECISIONS
-from ..runtime.backends import AUTO, BACKEND_NAMES
+from ..runtime.backends.choice import AUTO, BACKEND_NAMES
 
 CATEGORY = "TensorRT"
 

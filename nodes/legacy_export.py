@@ -4,8 +4,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..bridge.legacy.exporting import Range, Request, export_as_original, export_as_reforge, model_names
 from ..bridge.written import lost_exports
+from ..compat.exporting import Range, Request, export_as_original, export_as_reforge, model_names
 from .inputs import CATEGORY
 
 # What each is, its default, and its least and greatest value and step in ComfyUI_TensorRT.

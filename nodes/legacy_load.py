@@ -5,8 +5,8 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..bridge import folders
-from ..bridge.legacy.kinds import ORIGINAL_TYPES, REFORGE_TYPES, kind_named
-from ..bridge.legacy.loading import file_names, load_file, type_by_name
+from ..compat.kinds import ORIGINAL_TYPES, REFORGE_TYPES, kind_named
+from ..compat.loading import file_names, load_file, type_by_name
 from ..runtime.errors import AnvilError
 from ..runtime.files import stamp_of
 from .inputs import CATEGORY

@@ -3,7 +3,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..bridge import folders
-from ..bridge.loading import load_model
+from ..bridge.load.loading import load_model
 from ..runtime.errors import AnvilError
 from ..runtime.files import stamp_of
 from .inputs import CATEGORY, link_problem

@@ -6,11 +6,11 @@ from ..bridge import folders
 from ..bridge.vae.choosing import TILE_CHOICES
 from ..bridge.vae.jobs import PYTORCH, TARGETS, accelerate_vae, export_vae, load_vae, vae_engine_names
 from ..bridge.written import lost_exports
-from ..runtime.backends import AUTO
+from ..runtime.backends.choice import AUTO
+from ..runtime.bundle.vae import VAE_SUFFIXES
 from ..runtime.errors import AnvilError
 from ..runtime.files import stamp_of
-from ..runtime.vae_file import VAE_SUFFIXES
-from ..runtime.vae_layout import DIRECTIONS, MOST_FRAMES
+from ..runtime.vae.layout import DIRECTIONS, MOST_FRAMES
 from .inputs import CATEGORY, backend_input, choice, link_problem
 
 

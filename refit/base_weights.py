@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 
 import torch
 
-from ..runtime.bundle import Bundle, weight_digest
+from ..runtime.bundle.model import Bundle, weight_digest
 from ..runtime.dtypes import FP8, FROM_WIDER, scale_name
 from ..runtime.errors import AnvilError
 from ..runtime.packed import Packed

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.compiled.runner import Runner
+from ..runtime.program.runner import Runner
 from ..runtime.progress import OnProgress
 
 _BYTES_AT_ONCE = 256 * 2**20

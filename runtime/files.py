@@ -10,7 +10,7 @@ from pathlib import Path
 import filelock
 
 # Narrow, because browsers give unfinished downloads this suffix too.
-_WORKSHOPS = "[0-9a-f]" * 12 + ".partial"
+_TEMPORARY_FOLDERS = "[0-9a-f]" * 12 + ".partial"
 
 Stamp = tuple[int, ...]
 
@@ -24,8 +24,8 @@ def stamp_of(path: Path) -> Stamp:
 @contextlib.contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
     """Yield a temporary name, which becomes `path` only if the block succeeds."""
-    with workshop_in(path.parent) as workshop:
-        partial = workshop / "file"
+    with temporary_folder_in(path.parent) as temporary_folder:
+        partial = temporary_folder / "file"
         partial.touch()
         mode = partial.stat().st_mode
         yield partial
@@ -40,9 +40,9 @@ def written_whole(path: Path) -> Iterator[Path]:
 
 def try_writing(path: Path) -> None:
     """Raise the OSError that the folder's permissions or the length of the path would cause later."""
-    with workshop_in(path.parent) as workshop:
-        (workshop / "file").touch()
-        as_long = path.with_name(f"{path.name[:-7]}~{workshop.name[:6]}")
+    with temporary_folder_in(path.parent) as temporary_folder:
+        (temporary_folder / "file").touch()
+        as_long = path.with_name(f"{path.name[:-7]}~{temporary_folder.name[:6]}")
         as_long.touch()
         as_long.unlink()
 
@@ -50,32 +50,32 @@ def try_writing(path: Path) -> None:
 def remove_abandoned(folder: Path) -> None:
     """Delete what killed writers have left. A writer that is alive holds its lock."""
     with contextlib.suppress(OSError):
-        for workshop in list(folder.glob(_WORKSHOPS)):
+        for temporary_folder in list(folder.glob(_TEMPORARY_FOLDERS)):
             # filelock's Timeout is an OSError. It raises the other where the file system has no locks.
-            with contextlib.suppress(OSError, NotImplementedError), _locked(workshop):
-                shutil.rmtree(workshop)
+            with contextlib.suppress(OSError, NotImplementedError), _locked(temporary_folder):
+                shutil.rmtree(temporary_folder)
 
 
 @contextlib.contextmanager
-def workshop_in(folder: Path) -> Iterator[Path]:
+def temporary_folder_in(folder: Path) -> Iterator[Path]:
     """A temporary folder, which `remove_abandoned` deletes if this process is killed.
 
     Even one file needs a folder, as safetensors writes under yet another name beside the one that it is given.
     """
     folder.mkdir(parents=True, exist_ok=True)
     remove_abandoned(folder)
-    workshop = folder / f"{uuid.uuid4().hex[:12]}.partial"
+    temporary_folder = folder / f"{uuid.uuid4().hex[:12]}.partial"
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(NotImplementedError):
-            stack.enter_context(_locked(workshop))
-        workshop.mkdir()
-        stack.callback(shutil.rmtree, workshop, ignore_errors=True)
-        yield workshop
+            stack.enter_context(_locked(temporary_folder))
+        temporary_folder.mkdir()
+        stack.callback(shutil.rmtree, temporary_folder, ignore_errors=True)
+        yield temporary_folder
 
 
 @contextlib.contextmanager
-def _locked(workshop: Path) -> Iterator[None]:
-    lock = workshop.with_suffix(".lock")
+def _locked(temporary_folder: Path) -> Iterator[None]:
+    lock = temporary_folder.with_suffix(".lock")
     with filelock.FileLock(lock, timeout=0):
         try:
             yield

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import psutil
 import torch
 
-from .cuda_graphs import free_pinned_memory
 from .errors import ShortageError
+from .program.cuda_graphs import free_pinned_memory
 
 _ALIGNMENT = 256
 # PyTorch rounds pinned blocks up to a power of two, so matrices share blocks of such a size.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .container import within
+from .bundle.container import within
 from .errors import AnvilError, OutOfProfileError
 
 

@@ -12,19 +12,19 @@ Call = dict[str, Any]
 """A network's arguments by name. `x` is the latent, and its leading dimension is the batch."""
 
 
-def plan_pieces(rows: int, min_rows: int, max_rows: int) -> list[int]:
+def plan_chunks(rows: int, min_rows: int, max_rows: int) -> list[int]:
     """How many real rows each engine call gets: the fewest calls, then the least padding."""
     calls = -(-rows // max_rows)
     if rows < calls * min_rows:
         return [min_rows] * (calls - 1) + [rows - (calls - 1) * min_rows]
-    # Equal pieces keep one shape, and so one CUDA graph.
+    # Equal chunks keep one shape, and so one CUDA graph.
     return [rows // calls + (index < rows % calls) for index in range(calls)]
 
 
-def run_in_pieces(
+def run_in_chunks(
     run: Callable[[Call], torch.Tensor], call: Call, min_clips: int, max_clips: int, rows_per_clip: int = 1
 ) -> torch.Tensor:
-    """`run(call)`, with every piece holding `min_clips` to `max_clips` whole clips. A still image is a clip of one."""
+    """`run(call)`, with every chunk holding `min_clips` to `max_clips` whole clips. A still image is a clip of one."""
     if not isinstance(call["x"], torch.Tensor):
         return run(call)
     rows = require_row_counts(call)
@@ -37,7 +37,7 @@ def run_in_pieces(
     if min_clips <= clips <= max_clips:
         return run(call)
     outputs, start = [], 0
-    for count in plan_pieces(clips, min_clips, max_clips):
+    for count in plan_chunks(clips, min_clips, max_clips):
         real = list(range(start, start + count * rows_per_clip))
         padding = real[-rows_per_clip:] * max(0, min_clips - count)
         outputs.append(run(take_rows(call, real + padding))[: len(real)])
@@ -83,7 +83,7 @@ def tensors_in(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _take_options(options: Mapping[str, Any], rows: Sequence[int], batch: int) -> dict[str, Any]:
-    # ComfyUI lists these per chunk of the batch, and sigmas for one chunk. A piece may cut a chunk,
+    # ComfyUI lists these per chunk of the batch, and sigmas for one chunk. A chunk may cut a chunk,
     # so each of its rows gets an entry of its own.
     taken = dict(options)
     for name in ("cond_or_uncond", "uuids"):

@@ -12,7 +12,7 @@ import torch
 
 runpy.run_path(str(Path(__file__).parents[1] / "run.py"))["import_pack"]()
 
-from comfyui_tensorrt_anvil.benchmarks.comfyui import import_comfyui  # noqa: E402
+from comfyui_tensorrt_anvil.cli.comfyui import import_comfyui  # noqa: E402
 
 pytest.register_assert_rewrite("support")
 
@@ -109,10 +109,10 @@ def log(caplog):
 @pytest.fixture
 def builder_log(target, comfyui, tmp_path, monkeypatch):
     """Builds graphs, each with its shapes, for one series of RTX cards."""
+    from comfyui_tensorrt_anvil.runtime.backends.trt_backend import TensorRTBackend
+    from comfyui_tensorrt_anvil.runtime.backends.trt_library import load_library
     from comfyui_tensorrt_anvil.runtime.cache import DiskCache
     from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
-    from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
-    from comfyui_tensorrt_anvil.runtime.trt_library import load_library
 
     pytest.importorskip("tensorrt_rtx_bindings", reason="TensorRT-RTX has no build for this platform")
     library, said = load_library("tensorrt_rtx"), []

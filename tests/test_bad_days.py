@@ -19,13 +19,13 @@ import safetensors.torch
 import torch
 
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.export.verify import relative_error
-from comfyui_tensorrt_anvil.runtime import ort_backend
-from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
+from comfyui_tensorrt_anvil.export.validate import relative_error
+from comfyui_tensorrt_anvil.runtime.backends import ort as ort_backend
+from comfyui_tensorrt_anvil.runtime.backends.ort import OnnxRuntimeBackend
+from comfyui_tensorrt_anvil.runtime.bundle.model import open_bundle
+from comfyui_tensorrt_anvil.runtime.bundle.summary import mismatch
 from comfyui_tensorrt_anvil.runtime.engine import BuiltWith
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, BackendError, BundleError, ShortageError
-from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
-from comfyui_tensorrt_anvil.runtime.summary import mismatch
 
 from support import (
     TOLERANCE,

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.export.verify import relative_error
-from comfyui_tensorrt_anvil.runtime.summary import summarize
+from comfyui_tensorrt_anvil.export.validate import relative_error
+from comfyui_tensorrt_anvil.runtime.bundle.summary import summarize
 
 from support import TOLERANCE, assert_differs, run_node
 from support import format_1 as forms

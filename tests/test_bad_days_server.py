@@ -14,7 +14,7 @@ from comfyui_tensorrt_anvil.benchmarks.prompts import node
 from comfyui_tensorrt_anvil.benchmarks.random_weights import save
 from comfyui_tensorrt_anvil.benchmarks.server import running_server
 from comfyui_tensorrt_anvil.benchmarks.vram import VramMeter, listed_vram
-from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.export.validate import relative_error
 
 from support import RANGED, SIDE, assert_differs, checkpoint
 from support.adapters import convolutions, kohya

@@ -15,7 +15,6 @@ import pytest
 import safetensors.torch
 import torch
 
-from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
 from comfyui_tensorrt_anvil.benchmarks.contest.entries import (
     CONTENDERS,
     ENGINES,
@@ -29,6 +28,7 @@ from comfyui_tensorrt_anvil.benchmarks.contest.results import Results
 from comfyui_tensorrt_anvil.benchmarks.contest.turns import alone
 from comfyui_tensorrt_anvil.benchmarks.random_weights import weight_shapes
 from comfyui_tensorrt_anvil.benchmarks.stand_ins.models import MODELS
+from comfyui_tensorrt_anvil.cli.comfyui import PACK
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError
 
 from support import SIDE, TOLERANCE, accelerate, assert_differs, checkpoint, engine, load, prompt, run_node

@@ -12,9 +12,9 @@ from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.bridge.exporting import ExportSettings
 from comfyui_tensorrt_anvil.export import tracing
 from comfyui_tensorrt_anvil.export.build import REFIT, build_checked
-from comfyui_tensorrt_anvil.export.graph import GraphSpec
-from comfyui_tensorrt_anvil.export.twin import META, PlainOps, make_twin, weights_of
-from comfyui_tensorrt_anvil.runtime.backends import open_backend
+from comfyui_tensorrt_anvil.export.meta_model import META, PlainOps, make_meta_model, weights_of
+from comfyui_tensorrt_anvil.export.spec import GraphSpec
+from comfyui_tensorrt_anvil.runtime.backends.choice import open_backend
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
 from support import RANGED, SIDE
@@ -40,11 +40,11 @@ def test_a_deeper_network_is_traced_by_kind_and_matches_pytorch(kind, backend, m
     opened = open_backend(backend, device, folders.cache())
     dtype = opened.compute_dtype(config.supported_inference_dtypes[0])
     architecture = architecture_of(model, model.diffusion_model)
-    twin = make_twin(type(model.diffusion_model), config.unet_config, dtype)
+    meta_model = make_meta_model(type(model.diffusion_model), config.unet_config, dtype)
     ranges = {name: end for name, end in RANGED.items() if name != "controlnet"}
     ranges |= {"frames": 3, "max_batch_size": 1} if architecture.is_video else {}
     profile = ExportSettings("", SIDE, SIDE, 1, **ranges).profile(architecture)
-    spec = GraphSpec(architecture, twin, dtype, profile, weights_of(twin))
+    spec = GraphSpec(architecture, meta_model, dtype, profile, weights_of(meta_model))
     weights = {name: random_weight(name, each.shape, 0).to(each.dtype) for name, each in spec.weights.items()}
     inlined, with_blocks = [], tracing.with_blocks
     monkeypatch.setattr(
@@ -55,4 +55,4 @@ def test_a_deeper_network_is_traced_by_kind_and_matches_pytorch(kind, backend, m
         built = build_checked(spec, weights, REFIT, opened, device, folders.cache(), ignore_progress)
     assert len(inlined) == kinds and built.facts["graph"]["exporter"] == "dynamo"
     assert built.facts["error"] < (1e-4 if dtype == torch.float32 else 0.03)
-    assert not any("forward" in vars(module) for module in twin.modules())
+    assert not any("forward" in vars(module) for module in meta_model.modules())

@@ -8,15 +8,15 @@ import shutil
 import pytest
 
 from comfyui_tensorrt_anvil.benchmarks import prompts
-from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
 from comfyui_tensorrt_anvil.benchmarks.prompts import node
 from comfyui_tensorrt_anvil.benchmarks.random_weights import save
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.bridge.feedback import without_markup
-from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
+from comfyui_tensorrt_anvil.cli.comfyui import PACK
+from comfyui_tensorrt_anvil.runtime.backends.trt_library import RTX_MAGIC
+from comfyui_tensorrt_anvil.runtime.bundle.model import open_bundle, write_bundle
 from comfyui_tensorrt_anvil.runtime.engine import BuiltWith
-from comfyui_tensorrt_anvil.runtime.trt_library import RTX_MAGIC
 
 from support import SIDE, checkpoint, export, load
 from support.browser import open_comfyui

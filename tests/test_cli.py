@@ -13,14 +13,14 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil import cli
-from comfyui_tensorrt_anvil.benchmarks.comfyui import FOLDER_NAME, PACK
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
+from comfyui_tensorrt_anvil.cli.comfyui import FOLDER_NAME, PACK
+from comfyui_tensorrt_anvil.runtime.bundle.model import open_bundle, write_bundle
+from comfyui_tensorrt_anvil.runtime.bundle.summary import summarize
 from comfyui_tensorrt_anvil.runtime.engine import BuiltWith
 from comfyui_tensorrt_anvil.runtime.errors import BundleError
-from comfyui_tensorrt_anvil.runtime.summary import summarize
 
 from support import SIDE, assert_same_picture, checkpoint, export, files_under, load, run_node, unique
 from support.command import trt_anvil

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
-from comfyui_tensorrt_anvil.runtime.backends import install_command
-from comfyui_tensorrt_anvil.runtime.installing import Python
-from comfyui_tensorrt_anvil.runtime.native_libraries import conflict_notice, foreign_libraries_in
+from comfyui_tensorrt_anvil.cli.comfyui import PACK
+from comfyui_tensorrt_anvil.runtime.backends.choice import install_command
+from comfyui_tensorrt_anvil.runtime.backends.installing import Python
+from comfyui_tensorrt_anvil.runtime.backends.native_libraries import conflict_notice, foreign_libraries_in
 
 from support.command import trt_anvil
 

@@ -6,15 +6,18 @@ import comfy.model_management
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.bridge import folders, loaded_engine
-from comfyui_tensorrt_anvil.export import cut_choice, cutting
-from comfyui_tensorrt_anvil.export.verify import relative_error
-from comfyui_tensorrt_anvil.runtime import cuda_graphs, cut_engine
-from comfyui_tensorrt_anvil.runtime.backends import open_backend
-from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
+from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.bridge.load import bundle_engine
+from comfyui_tensorrt_anvil.export import cutting
+from comfyui_tensorrt_anvil.export.passes import kernel_choice
+from comfyui_tensorrt_anvil.export.validate import relative_error
+from comfyui_tensorrt_anvil.runtime import cut_engine
+from comfyui_tensorrt_anvil.runtime.backends.choice import open_backend
+from comfyui_tensorrt_anvil.runtime.bundle.model import open_bundle, write_bundle
 from comfyui_tensorrt_anvil.runtime.cut_engine import CutEngine
 from comfyui_tensorrt_anvil.runtime.cut_program import Attend, RunPiece
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, BundleError
+from comfyui_tensorrt_anvil.runtime.program import cuda_graphs
 
 from support import (
     RANGED,
@@ -123,19 +126,19 @@ def test_the_halves_of_a_split_batch_take_turns_on_two_cuda_graphs(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("work", [cut_choice.ATTENTION, cut_choice.PRODUCTS], ids=["attention", "products"])
+@pytest.mark.parametrize("work", [kernel_choice.ATTENTION, kernel_choice.MATMULS], ids=["attention", "products"])
 def test_the_choice_is_measured_once(monkeypatch, empty_cache, work):
     monkeypatch.delenv(work.variable)
     opened = open_backend("tensorrt_rtx", comfy.model_management.get_torch_device(), folders.cache())
-    choice = cut_choice.pytorch_is_faster(work, opened, torch.float16, folders.cache())
+    choice = kernel_choice.pytorch_is_faster(work, opened, torch.float16, folders.cache())
     (file,) = empty_cache.glob("*.timings")
     assert all(0 < each < 1000 for each in json.loads(folders.cache().read(file.name)).values())
     folders.cache().write(file.name, json.dumps({"engine": 1 if choice else 3, "pytorch": 2}).encode())
-    assert cut_choice.pytorch_is_faster(work, opened, torch.float16, folders.cache()) != choice
+    assert kernel_choice.pytorch_is_faster(work, opened, torch.float16, folders.cache()) != choice
 
 
 def test_an_engine_that_must_stream_leaves_room_for_its_copies_and_grows_when_it_can(monkeypatch):
-    monkeypatch.setattr(loaded_engine, "_WAVERING_BYTES", 2**10)
+    monkeypatch.setattr(bundle_engine, "_WAVERING_BYTES", 2**10)
     fast = engine("flux", "onnxruntime")
     sample(fast)
     loaded = fast.engine

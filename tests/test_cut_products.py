@@ -1,4 +1,4 @@
-"""Engines that are also cut at their matrix products. Narrow models are too small, so the limit is lowered."""
+"""Engines that are also cut at their matmuls. Narrow models are too small, so the limit is lowered."""
 
 import json
 
@@ -7,9 +7,9 @@ import torch
 
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export import cutting
-from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.export.validate import relative_error
 from comfyui_tensorrt_anvil.runtime import cut_engine
-from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
+from comfyui_tensorrt_anvil.runtime.bundle.model import open_bundle, write_bundle
 from comfyui_tensorrt_anvil.runtime.cut_program import Attend, json_tensor
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError
 from comfyui_tensorrt_anvil.runtime.pytorch_steps import multiply

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.export.verify import relative_error
-from comfyui_tensorrt_anvil.runtime import container
+from comfyui_tensorrt_anvil.export.validate import relative_error
+from comfyui_tensorrt_anvil.runtime.bundle import container
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, BundleError
 
 from support import TOLERANCE, accelerate, engine, export, format_1, restart, sample, share, unique

@@ -8,11 +8,11 @@ import torch
 
 from comfyui_tensorrt_anvil.arch import architecture_of
 from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.export.meta_model import make_meta_model, weights_of
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
-from comfyui_tensorrt_anvil.export.twin import make_twin, weights_of
-from comfyui_tensorrt_anvil.export.verify import expectations, relative_error, sizes_to_check, verify
-from comfyui_tensorrt_anvil.runtime.backends import open_backend
-from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
+from comfyui_tensorrt_anvil.export.validate import expectations, relative_error, sizes_to_check, validate
+from comfyui_tensorrt_anvil.runtime.backends.choice import open_backend
+from comfyui_tensorrt_anvil.runtime.bundle.model import open_bundle
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, BackendError, UnsupportedError
 from comfyui_tensorrt_anvil.runtime.profile import Profile, Size
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
@@ -143,8 +143,8 @@ def test_neither_dynamic_vram_nor_an_attention_flag_reaches_the_trace(comfyui, m
     monkeypatch.setattr(attention, "optimized_attention", attention.attention_split)
     monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", True)
     network = model.model.diffusion_model
-    twin = make_twin(type(network), model.model.model_config.unet_config, torch.float64)
-    assert weights_of(twin).keys() == network.state_dict().keys()
+    meta_model = make_meta_model(type(network), model.model.model_config.unet_config, torch.float64)
+    assert weights_of(meta_model).keys() == network.state_dict().keys()
     graph = obtain_graph(spec_for(model, torch.float32), 23, folders.cache(), ignore_progress)
     operators = [node.op_type for node in onnx.load_from_string(graph.onnx).graph.node]
     assert operators.count("Attention") == 6 and "Softmax" not in operators
@@ -187,12 +187,12 @@ def test_the_check_catches_an_error_of_three_hundredths(kind, backend):
     expected = expectations(spec, weights, model.load_device, ignore_progress)
     loaded = opened.load(bundle.section("plan"), bundle.manifest.graph["key"])
     loaded.bind({name: weight.to(opened.device) for name, weight in bundle.section("bound").items()})
-    assert verify(spec, loaded, expected, weights).error < 0.015
+    assert validate(spec, loaded, expected, weights).error < 0.015
 
     bias = "out.2.bias" if kind == "sd15" else "final_layer.linear.bias"
     loaded.refit({bias: weights[bias] + 0.03 * max(float(case.output.square().mean().sqrt()) for case in expected)})
     with pytest.raises(BackendError, match=r"does not match PyTorch at 128x128.* is 0\.03"):
-        verify(spec, loaded, expected, weights)
+        validate(spec, loaded, expected, weights)
     loaded.close()
 
 
@@ -204,7 +204,7 @@ def test_a_range_is_also_checked_at_an_odd_size_with_its_fewest_rows():
 @pytest.mark.parametrize(("tuned_rows", "expected"), [(1, [1, 2]), (3, [1, 3])])
 def test_beside_tuned_kernels_the_general_ones_are_checked_with_one_row_and_with_more(tuned_rows, expected):
     profile = Profile(Size(1, 512, 1024, 77), Size(tuned_rows, 1024, 1024, 77), Size(4, 1024, 1024, 77))
-    assert sizes_to_check(profile, 8, tunes=True) == [profile.opt, *(Size(rows, 1000, 1024, 77) for rows in expected)]
+    assert sizes_to_check(profile, 8, static=True) == [profile.opt, *(Size(rows, 1000, 1024, 77) for rows in expected)]
 
 
 def test_a_model_that_overflows_leaves_no_file(backend):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.bridge.accelerate.fp8 import in_fp8
+from comfyui_tensorrt_anvil.runtime.backends.ort import OnnxRuntimeBackend, OnnxRuntimeEngine
 from comfyui_tensorrt_anvil.runtime.errors import BackendError, UnsupportedError
-from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend, OnnxRuntimeEngine
 
 from support import RANGED, accelerate, assert_same_picture, engine, format_1, load, reasons, sample, share
 

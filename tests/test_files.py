@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from comfyui_tensorrt_anvil.runtime import files
-from comfyui_tensorrt_anvil.runtime.bundle import Manifest, open_bundle, write_bundle
+from comfyui_tensorrt_anvil.runtime.bundle.model import Manifest, open_bundle, write_bundle
 from comfyui_tensorrt_anvil.runtime.cache import DiskCache
 from comfyui_tensorrt_anvil.runtime.engine import BuiltWith
 from comfyui_tensorrt_anvil.runtime.errors import BundleError

@@ -6,7 +6,7 @@ import torch
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_lora, weight_shapes
 from comfyui_tensorrt_anvil.export import filter_products
 from comfyui_tensorrt_anvil.export.filter_products import usual_share
-from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
+from comfyui_tensorrt_anvil.runtime.backends.ort import OnnxRuntimeBackend
 
 from support import RANGED, assert_differs, assert_same_picture, engine, load, sample, unique
 from support.adapters import lora_file, with_lora

@@ -14,15 +14,15 @@ from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, 
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export.fp8 import pack
 from comfyui_tensorrt_anvil.export.fp8_graph import with_fp8
-from comfyui_tensorrt_anvil.export.verify import relative_error
-from comfyui_tensorrt_anvil.export.weights import model_weights
-from comfyui_tensorrt_anvil.runtime.backends import open_backend
+from comfyui_tensorrt_anvil.export.validate import relative_error
+from comfyui_tensorrt_anvil.export.weights.sources import model_weights
+from comfyui_tensorrt_anvil.runtime.backends.choice import open_backend
+from comfyui_tensorrt_anvil.runtime.backends.trt_backend import TensorRTBackend
+from comfyui_tensorrt_anvil.runtime.backends.trt_library import RTX, load_library
+from comfyui_tensorrt_anvil.runtime.bundle.summary import summarize
 from comfyui_tensorrt_anvil.runtime.dtypes import FP8
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, UnsupportedError
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
-from comfyui_tensorrt_anvil.runtime.summary import summarize
-from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
-from comfyui_tensorrt_anvil.runtime.trt_library import RTX, load_library
 
 from support import (
     SIDE,

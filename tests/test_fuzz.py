@@ -19,9 +19,9 @@ import torch
 from comfyui_tensorrt_anvil.benchmarks.stand_ins.models import MODELS
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export.description import describe_model, rebuild_model
-from comfyui_tensorrt_anvil.export.twin import META, PlainOps, weights_of
+from comfyui_tensorrt_anvil.export.meta_model import META, PlainOps, weights_of
+from comfyui_tensorrt_anvil.runtime.bundle.summary import summarize
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, BackendError, BundleError
-from comfyui_tensorrt_anvil.runtime.summary import summarize
 
 from support.limits import ram_left
 from support.raw_bundles import ABSENT, changed, content_of, parts_of, places_in, with_changes

@@ -10,13 +10,13 @@ from comfyui_tensorrt_anvil.arch.vae import family_of, write_graph
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
-from comfyui_tensorrt_anvil.export.verify import relative_error
-from comfyui_tensorrt_anvil.runtime.backends import open_backend
+from comfyui_tensorrt_anvil.export.validate import relative_error
+from comfyui_tensorrt_anvil.runtime.backends.choice import open_backend
+from comfyui_tensorrt_anvil.runtime.backends.ort import OnnxRuntimeBackend
+from comfyui_tensorrt_anvil.runtime.backends.trt_graph import for_tensorrt
 from comfyui_tensorrt_anvil.runtime.engine import ShapeRange
-from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
-from comfyui_tensorrt_anvil.runtime.trt_graph import for_tensorrt
-from comfyui_tensorrt_anvil.runtime.vae_layout import STILL, VaeLayout
+from comfyui_tensorrt_anvil.runtime.vae.layout import STILL, VaeLayout
 
 from support import load
 from support.graphs import spec_for

@@ -14,11 +14,11 @@ from pathlib import Path
 import pytest
 
 from comfyui_tensorrt_anvil.benchmarks import prompts
-from comfyui_tensorrt_anvil.benchmarks.comfyui import FOLDER_NAME, PACK, find_comfyui
 from comfyui_tensorrt_anvil.benchmarks.random_weights import save
 from comfyui_tensorrt_anvil.benchmarks.server import running_server
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
-from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.cli.comfyui import FOLDER_NAME, PACK, find_comfyui
+from comfyui_tensorrt_anvil.export.validate import relative_error
 
 from support import SIDE, TOLERANCE, checkpoint, load
 

@@ -7,8 +7,9 @@ import comfy.ldm.flux.math
 import comfy.ops
 import pytest
 
-from comfyui_tensorrt_anvil.export import code_digest, filter_products, planning
-from comfyui_tensorrt_anvil.runtime import trt_graph
+from comfyui_tensorrt_anvil.export import code_digest, filter_products
+from comfyui_tensorrt_anvil.export.passes import planning
+from comfyui_tensorrt_anvil.runtime.backends import trt_graph
 
 from support import export, format_1, unique
 from support.tiny import SIDE
@@ -51,7 +52,7 @@ def test_an_update_of_a_helper_module_or_of_the_planning_builds_again(comfyui, u
         ("comfy.ldm.wan.model", comfy.ops, True),
         ("comfy.ldm.aura.mmdit", comfy.ldm.flux.math, False),
         (planning.__name__, filter_products, True),
-        ("comfyui_tensorrt_anvil.runtime.trt_backend", trt_graph, True),
+        ("comfyui_tensorrt_anvil.runtime.backends.trt_backend", trt_graph, True),
     ],
 )
 def test_the_digest_follows_imports_and_nothing_else(updating, importer, module, counts):

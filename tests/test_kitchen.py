@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.export.plain_forms import PlainForms, onnx_forms
+from comfyui_tensorrt_anvil.export.trace.decompositions import Decompositions, onnx_forms
 
 ROWS, HEADS, WIDTH = 2, 3, 16
 OPS = sorted(name for name in torch.ops.comfy_kitchen if "rope" in name or "adaln" in name)
@@ -27,7 +27,7 @@ class Calling(torch.nn.Module):
         return torch.cat((q, k) if result is None else result if isinstance(result, tuple) else (result,))
 
     def forward(self, *inputs):
-        with PlainForms():
+        with Decompositions():
             return self.call(*inputs)
 
 

@@ -11,9 +11,9 @@ from comfy_extras.nodes_attention_multiply import attention_multiply
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import save
 from comfyui_tensorrt_anvil.refit.mapped_engine import MappedEngine
+from comfyui_tensorrt_anvil.runtime.backends.ort import OnnxRuntimeEngine
+from comfyui_tensorrt_anvil.runtime.bundle.legacy import MappedWeight
 from comfyui_tensorrt_anvil.runtime.errors import BundleError, OutOfProfileError, UnsupportedError
-from comfyui_tensorrt_anvil.runtime.legacy_file import MappedWeight
-from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeEngine
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
 from support import (

@@ -11,9 +11,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
 from comfyui_tensorrt_anvil.benchmarks.random_weights import save
-from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
+from comfyui_tensorrt_anvil.cli.comfyui import PACK
+from comfyui_tensorrt_anvil.runtime.bundle.model import open_bundle
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, UnsupportedError
 from comfyui_tensorrt_anvil.runtime.profile import Size
 

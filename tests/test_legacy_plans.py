@@ -8,9 +8,9 @@ import onnx
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.bridge.legacy.architecture import Foreign
-from comfyui_tensorrt_anvil.bridge.legacy.kinds import kind_named
-from comfyui_tensorrt_anvil.bridge.legacy.plan_inputs import PlanInputs
+from comfyui_tensorrt_anvil.compat.architecture import LegacyArchitecture
+from comfyui_tensorrt_anvil.compat.kinds import kind_named
+from comfyui_tensorrt_anvil.compat.plan_inputs import PlanInputs
 from comfyui_tensorrt_anvil.runtime.engine import ShapeRange
 from comfyui_tensorrt_anvil.runtime.errors import (
     AnvilError,
@@ -164,7 +164,9 @@ def test_a_plans_ranges_become_pixels_clips_and_tokens():
         "x": ShapeRange((14, 8, 64, 72), (28, 8, 96, 104), (56, 8, 128, 136)),
         "context": ShapeRange((14, 1, 1024), (28, 2, 1024), (56, 3, 1024)),
     }
-    foreign = Foreign({}, 8, kind=kind_named("svd"), inputs=PlanInputs({}, shapes, torch.float16), clip_frames=14)
+    foreign = LegacyArchitecture(
+        {}, 8, kind=kind_named("svd"), inputs=PlanInputs({}, shapes, torch.float16), clip_frames=14
+    )
     assert foreign.profile() == Profile(Size(1, 576, 512, 1, 14), Size(2, 832, 768, 2, 14), Size(4, 1088, 1024, 3, 14))
 
 

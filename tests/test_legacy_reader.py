@@ -10,8 +10,8 @@ import tracemalloc
 
 import pytest
 
+from comfyui_tensorrt_anvil.runtime.bundle.legacy import is_legacy_file, open_legacy_file, starts_as_anvil_bundle
 from comfyui_tensorrt_anvil.runtime.errors import BundleError
-from comfyui_tensorrt_anvil.runtime.legacy_file import is_legacy_file, open_legacy_file, starts_as_anvil_bundle
 
 from support.legacy_files import ONNX, PLAN, WEIGHT_MAP, ending, entry, reforge_bundle
 

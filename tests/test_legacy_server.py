@@ -8,8 +8,8 @@ import pytest
 from comfyui_tensorrt_anvil.benchmarks import prompts
 from comfyui_tensorrt_anvil.benchmarks.prompts import node
 from comfyui_tensorrt_anvil.benchmarks.server import running_server
-from comfyui_tensorrt_anvil.export.verify import relative_error
-from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
+from comfyui_tensorrt_anvil.export.validate import relative_error
+from comfyui_tensorrt_anvil.runtime.bundle.model import open_bundle
 from comfyui_tensorrt_anvil.runtime.profile import Profile, Size
 
 from support import TOLERANCE, checkpoint, load

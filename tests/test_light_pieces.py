@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.runtime.arena import Arena
-from comfyui_tensorrt_anvil.runtime.bundle import open_bundle, write_bundle
+from comfyui_tensorrt_anvil.runtime.bundle.model import open_bundle, write_bundle
 from comfyui_tensorrt_anvil.runtime.cut_program import json_tensor
 from comfyui_tensorrt_anvil.runtime.dtypes import ONNX_TYPES
 from comfyui_tensorrt_anvil.runtime.errors import BackendError

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from comfyui_tensorrt_anvil.runtime.backends.ort import OnnxRuntimeEngine
 from comfyui_tensorrt_anvil.runtime.errors import NotFiniteError, UnsupportedError
-from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeEngine
 
 from support import accelerate, assert_same_picture, engine, load, prompt, reasons, run_node, sample, share
 from support.adapters import kohya, lora_file

@@ -9,8 +9,8 @@ import comfy.utils
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.bridge.placeholders import Placeholder
-from comfyui_tensorrt_anvil.bridge.tampering import ModuleWatch
+from comfyui_tensorrt_anvil.bridge.guards import ModuleWatch
+from comfyui_tensorrt_anvil.bridge.load.placeholders import Placeholder
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
 from support import assert_differs, assert_same_picture, engine, load, sample

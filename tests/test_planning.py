@@ -7,17 +7,15 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import narrow_seedvr2
-from comfyui_tensorrt_anvil.bridge import folders, untuned
-from comfyui_tensorrt_anvil.export import cutting, planning
-from comfyui_tensorrt_anvil.export.planning import (
-    Recipe,
-    is_tuned,
-    pieces_to_tune,
-)
+from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.bridge.load import dynamic_kernels as untuned
+from comfyui_tensorrt_anvil.export import cutting
+from comfyui_tensorrt_anvil.export.meta_model import block_matrices
+from comfyui_tensorrt_anvil.export.passes import planning
+from comfyui_tensorrt_anvil.export.passes.planning import Recipe, gets_static_kernels, pieces_to_tune
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
-from comfyui_tensorrt_anvil.export.twin import block_matrices
+from comfyui_tensorrt_anvil.runtime.backends.ort import OnnxRuntimeBackend
 from comfyui_tensorrt_anvil.runtime.cut_program import Program
-from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
 from comfyui_tensorrt_anvil.runtime.profile import Profile, Size
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
@@ -53,7 +51,7 @@ def wrong_when_tuned(comfyui, monkeypatch):
 def test_every_piece_is_tuned_after_a_cut_at_attention_and_none_after_one_at_products(comfyui, monkeypatch):
     monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
     recipe = recipe_for("flux")
-    shapes, matrices = recipe.spec.shape_ranges(), block_matrices(recipe.spec.twin)
+    shapes, matrices = recipe.spec.shape_ranges(), block_matrices(recipe.spec.meta_model)
     cut = cutting.cut_at_attention(recipe.graph, shapes)
     assert pieces_to_tune(cut) == list(range(len(cut.pieces)))
     cut = cutting.cut_at_attention(recipe.graph, shapes, matrices)
@@ -95,7 +93,7 @@ def test_a_unet_in_pieces_is_tuned_only_for_a_range_of_more_than_prompts(wrong_w
     spec, backend = spec_for(load("sdxl"), torch.float32), OnnxRuntimeBackend(torch.device("cpu"))
     tuned = spec.profile.opt
     for low, wanted in ((tuned._replace(tokens=1), False), (tuned._replace(width=64), True), (tuned, False)):
-        assert is_tuned(dataclasses.replace(spec, profile=Profile(low, tuned, tuned)), backend) == wanted
+        assert gets_static_kernels(dataclasses.replace(spec, profile=Profile(low, tuned, tuned)), backend) == wanted
 
 
 @pytest.mark.full_on_gpu
@@ -107,7 +105,7 @@ def test_a_whole_unet_of_one_size_is_tuned(backend, empty_cache, monkeypatch):
     model, lora = load("sd15"), lora_file(convolutions("sd15"))
     fast = engine("sd15", backend, filename_prefix=unique("one-size"))
     base = assert_same_picture(fast, model)
-    for tokens in (154, 77):  # a refit must reach the general kernels and the tuned ones
+    for tokens in (154, 77):  # a refit must reach the dynamic-shape kernels and the tuned ones
         changed = assert_same_picture(with_lora(fast, lora), with_lora(model, lora), positive=prompt(model, 1, tokens))
         assert_differs(changed, base)
     assert tuned == [True]
@@ -149,7 +147,7 @@ def test_a_large_call_on_general_kernels_says_so_once(comfyui, log, monkeypatch)
     monkeypatch.setattr(OnnxRuntimeBackend, "favours_fixed_shapes", True)
     sample(fast)
     sample(fast, width=96, height=96)
-    assert "general kernels" not in log.text
+    assert "dynamic-shape kernels" not in log.text
     sample(fast, width=136)
     assert log.text.count("at 128x128 with a batch of 2, so a call at 136x128 with a batch of 2 runs on general") == 1
 
@@ -160,5 +158,5 @@ def test_a_large_call_on_general_kernels_says_so_once(comfyui, log, monkeypatch)
 def test_a_split_batch_is_tuned_if_all_its_pieces_are(comfyui, least, tuned, rows, says):
     size, architecture = Size(rows, 1024, 1024, 77), spec_for(load("sd15"), torch.float32).architecture
     profile = Profile(*(size._replace(rows=end) for end in (least, tuned, 8)))
-    backend = types.SimpleNamespace(favours_fixed_shapes=True)
-    assert bool(untuned.untuned_notice(architecture, backend, profile, size)) == says
+    backend = types.SimpleNamespace(has_static_kernels=True)
+    assert bool(untuned.dynamic_kernels_notice(architecture, backend, profile, size)) == says

@@ -8,7 +8,7 @@ import pytest
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["nodes", "bridge", "export", "refit", "arch", "runtime"]
+LAYERS = ["nodes", "compat", "bridge", "export", "refit", "arch", "runtime"]
 # Saved workflows store widget values by position, so new inputs may only be added at the end.
 RELEASED = {
     "AnvilAccelerate": {

@@ -36,7 +36,7 @@ def tables(model, size, kept=None, **more):
     architecture = architecture_of(model.model, network)
     call = {**architecture.example(network, size, Draw(torch.device("cpu"), torch.float32)), **more}
     with kept.lent_to(call) if kept else contextlib.nullcontext(call) as call, pytest.raises(Reached) as reached:
-        architecture.around(network, call, stop)
+        architecture.process(network, call, stop)
     return reached.value.args[0]
 
 

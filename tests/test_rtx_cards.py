@@ -11,11 +11,11 @@ from comfyui_tensorrt_anvil.export.build import REFIT, input_weights
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
 from comfyui_tensorrt_anvil.export.vae.build import VaeBuild
 from comfyui_tensorrt_anvil.export.vae.source import VaeSource
+from comfyui_tensorrt_anvil.runtime.backends.trt_backend import TensorRTBackend
+from comfyui_tensorrt_anvil.runtime.backends.trt_library import RTX, TURING, load_library
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
-from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
-from comfyui_tensorrt_anvil.runtime.trt_library import RTX, TURING, load_library
-from comfyui_tensorrt_anvil.runtime.vae_layout import STILL, STREAMED, VaeLayout
+from comfyui_tensorrt_anvil.runtime.vae.layout import STILL, STREAMED, VaeLayout
 
 from support import load
 from support.graphs import spec_for, true_weights

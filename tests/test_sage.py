@@ -6,7 +6,7 @@ from comfy.cli_args import args
 from comfy.ldm.modules.attention import attention_sage
 
 from comfyui_tensorrt_anvil.export import cutting
-from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.export.validate import relative_error
 from comfyui_tensorrt_anvil.runtime.cut_program import Attend
 
 from support import (

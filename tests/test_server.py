@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.benchmarks import prompts
-from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
 from comfyui_tensorrt_anvil.benchmarks.prompts import node
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.benchmarks.server import running_server
-from comfyui_tensorrt_anvil.export.verify import relative_error
-from comfyui_tensorrt_anvil.runtime.bundle import open_bundle
+from comfyui_tensorrt_anvil.cli.comfyui import PACK
+from comfyui_tensorrt_anvil.export.validate import relative_error
+from comfyui_tensorrt_anvil.runtime.bundle.model import open_bundle
 
 from support import SIDE, TOLERANCE, assert_differs, checkpoint, evicting_node, load, meddling_node
 from support.adapters import convolutions, kohya, norm_diffs

@@ -11,12 +11,12 @@ import torch
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.export import plain_attention
-from comfyui_tensorrt_anvil.export.bundle_export import export_bundle
+from comfyui_tensorrt_anvil.export.bundle import export_bundle
 from comfyui_tensorrt_anvil.export.resources import Needs, require_room
+from comfyui_tensorrt_anvil.export.trace import attention as plain_attention
 from comfyui_tensorrt_anvil.export.vae.source import VaeSource
-from comfyui_tensorrt_anvil.export.verify import relative_error
-from comfyui_tensorrt_anvil.runtime.backends import open_backend
+from comfyui_tensorrt_anvil.export.validate import relative_error
+from comfyui_tensorrt_anvil.runtime.backends.choice import open_backend
 from comfyui_tensorrt_anvil.runtime.cut_program import json_tensor
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, ShortageError, UnsupportedError
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 from comfyui_tensorrt_anvil.runtime.prompts import own_lengths, run_at_own_lengths
-from comfyui_tensorrt_anvil.runtime.splitter import run_in_pieces, take_rows
+from comfyui_tensorrt_anvil.runtime.splitter import run_in_chunks, take_rows
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 Pair = namedtuple("Pair", "first second")
@@ -75,7 +75,7 @@ def test_split_equals_unsplit_in_the_fewest_calls(chunks, clips_per_chunk, frame
     def call():
         return make_call(chunks, clips_per_chunk * frames, shared, seed)
 
-    assert torch.equal(run_in_pieces(engine, call(), low, low + extra, frames), network(call(), frames))
+    assert torch.equal(run_in_chunks(engine, call(), low, low + extra, frames), network(call(), frames))
     clips = chunks * clips_per_chunk
     assert len(sizes) == math.ceil(clips / (low + extra))
     assert all(size in range(low, low + extra + 1) for size in sizes)
@@ -84,7 +84,7 @@ def test_split_equals_unsplit_in_the_fewest_calls(chunks, clips_per_chunk, frame
 
 def test_seven_rows_on_a_fixed_two_take_four_calls():
     seen = []
-    output = run_in_pieces(lambda piece: seen.append(piece["x"].tolist()) or piece["x"], {"x": torch.arange(7)}, 2, 2)
+    output = run_in_chunks(lambda piece: seen.append(piece["x"].tolist()) or piece["x"], {"x": torch.arange(7)}, 2, 2)
     assert seen == [[0, 1], [2, 3], [4, 5], [6, 6]]
     assert output.tolist() == list(range(7))
 
@@ -93,7 +93,7 @@ def test_seven_rows_on_a_fixed_two_take_four_calls():
 def test_a_leading_dimension_that_is_neither_one_nor_the_batch_is_refused_by_name(max_rows):
     call = {"x": torch.zeros(4, 1), "control": {"output": [torch.zeros(4, 1), torch.zeros(3, 1)]}}
     with pytest.raises(UnsupportedError, match=r"control\['output'\]\[1\].*\[3, 1\].*4 rows"):
-        run_in_pieces(lambda piece: piece["x"], call, 1, max_rows)
+        run_in_chunks(lambda piece: piece["x"], call, 1, max_rows)
 
 
 def test_options_are_shared_except_those_that_follow_rows():
@@ -107,13 +107,13 @@ def test_options_are_shared_except_those_that_follow_rows():
 
 def test_a_list_shaped_latent_is_not_split():
     call, seen = {"x": [torch.zeros(5, 2), torch.zeros(5, 3)]}, []
-    run_in_pieces(seen.append, call, 1, 2)
+    run_in_chunks(seen.append, call, 1, 2)
     assert len(seen) == 1 and seen[0] is call
 
 
 def test_a_batch_that_would_cut_a_clip_is_refused():
     with pytest.raises(UnsupportedError, match=r"21 rows.*14-frame"):
-        run_in_pieces(lambda piece: piece["x"], {"x": torch.zeros(21)}, 1, 1, rows_per_clip=14)
+        run_in_chunks(lambda piece: piece["x"], {"x": torch.zeros(21)}, 1, 1, rows_per_clip=14)
 
 
 @seeded

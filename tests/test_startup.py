@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from comfyui_tensorrt_anvil.benchmarks import prompts
-from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
 from comfyui_tensorrt_anvil.benchmarks.server import running_server
 from comfyui_tensorrt_anvil.benchmarks.startup import start
+from comfyui_tensorrt_anvil.cli.comfyui import PACK
 
 from support import SIDE, checkpoint
 

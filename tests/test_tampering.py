@@ -6,8 +6,8 @@ import comfy.model_management
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.bridge.tampering import ModuleWatch
-from comfyui_tensorrt_anvil.export.twin import blueprint_of, borrowing, weights_of
+from comfyui_tensorrt_anvil.bridge.guards import ModuleWatch
+from comfyui_tensorrt_anvil.export.meta_model import blueprint_of, borrowing, weights_of
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
 from support import (

@@ -18,15 +18,15 @@ from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export.build import FIXED, REFIT, input_weights
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
 from comfyui_tensorrt_anvil.runtime import build_apart
-from comfyui_tensorrt_anvil.runtime.backends import flavours_for, install_command, open_backend
+from comfyui_tensorrt_anvil.runtime.backends.choice import flavours_for, install_command, open_backend
+from comfyui_tensorrt_anvil.runtime.backends.trt_backend import TensorRTBackend
+from comfyui_tensorrt_anvil.runtime.backends.trt_graph import for_tensorrt
+from comfyui_tensorrt_anvil.runtime.backends.trt_library import load_library
+from comfyui_tensorrt_anvil.runtime.bundle.summary import summarize
 from comfyui_tensorrt_anvil.runtime.cache import DiskCache
 from comfyui_tensorrt_anvil.runtime.engine import PieceJob, ShapeRange, Zeros
 from comfyui_tensorrt_anvil.runtime.errors import BackendError
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
-from comfyui_tensorrt_anvil.runtime.summary import summarize
-from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
-from comfyui_tensorrt_anvil.runtime.trt_graph import for_tensorrt
-from comfyui_tensorrt_anvil.runtime.trt_library import load_library
 
 from support import assert_same_picture, engine, export, load, run_node, sample
 from support.graphs import spec_for, true_weights

@@ -12,8 +12,8 @@ from comfy_extras import nodes_model_advanced
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.export import cutting
-from comfyui_tensorrt_anvil.export.plain_attention import plain_attention_in
-from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.export.trace.attention import plain_attention_in
+from comfyui_tensorrt_anvil.export.validate import relative_error
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
 from support import (

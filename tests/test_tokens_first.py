@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.export import cutting, planning
+from comfyui_tensorrt_anvil.export import cutting
+from comfyui_tensorrt_anvil.export.passes import planning
 from comfyui_tensorrt_anvil.export.tokens_first import with_tokens_first
 from comfyui_tensorrt_anvil.export.tracing import obtain_graph
-from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
+from comfyui_tensorrt_anvil.runtime.backends.ort import OnnxRuntimeBackend
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
 from support import RANGED, assert_same_picture, engine, load, unique

@@ -12,13 +12,13 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.bridge.vae.choosing import largest_tile
-from comfyui_tensorrt_anvil.bridge.vae.resident import CoderPatcher
+from comfyui_tensorrt_anvil.bridge.vae.resident import VaeRunnerPatcher
 from comfyui_tensorrt_anvil.bridge.vae.tiling import Job, edge_tiles
 from comfyui_tensorrt_anvil.export.vae.source import VaeSource, in_pytorch
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, ShortageError
-from comfyui_tensorrt_anvil.runtime.vae_coder import VaeCoder
-from comfyui_tensorrt_anvil.runtime.vae_layout import ENCODER, STREAMED, VaeLayout
-from comfyui_tensorrt_anvil.runtime.vae_tiles import spans
+from comfyui_tensorrt_anvil.runtime.vae.layout import ENCODER, STREAMED, VaeLayout
+from comfyui_tensorrt_anvil.runtime.vae.runner import VaeRunner
+from comfyui_tensorrt_anvil.runtime.vae.tiles import spans
 
 from support import TOLERANCE, VISIBLE
 from support.vaes import (
@@ -46,7 +46,7 @@ def fast(vae, backend):
 
 
 def loaded_engines():
-    return [model for model in comfy.model_management.loaded_models() if isinstance(model, CoderPatcher)]
+    return [model for model in comfy.model_management.loaded_models() if isinstance(model, VaeRunnerPatcher)]
 
 
 @pytest.mark.longest
@@ -187,15 +187,15 @@ def test_auto_leaves_to_pytorch_what_no_engine_can_take_whole(vae, monkeypatch, 
 
 @pytest.mark.parametrize("kind", ["seedvr2", "sd"])
 def test_when_vram_runs_out_on_the_engine_pytorch_takes_over_and_nothing_is_tiled(kind, monkeypatch, log):
-    vae, run = load_vae(kind), VaeCoder.__call__
+    vae, run = load_vae(kind), VaeRunner.__call__
     fast, samples = accelerate_vae(vae, "onnxruntime", target="decoder"), latents(vae, 1, 32, 40)
     assert_on_engine_and_same(decode, fast, vae, samples)
 
-    def short_of_memory(coder, *arguments):
-        monkeypatch.setattr(VaeCoder, "__call__", run)
+    def short_of_memory(runner, *arguments):
+        monkeypatch.setattr(VaeRunner, "__call__", run)
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(VaeCoder, "__call__", short_of_memory)
+    monkeypatch.setattr(VaeRunner, "__call__", short_of_memory)
     assert torch.equal(decode(fast, samples), decode(vae, samples)) and vae_calls(fast, "decoder") == (1, 1)
     assert "runs in PyTorch. VRAM ran out while running the decoder" in log.text
 
@@ -262,9 +262,9 @@ def test_comfyui_sees_the_engines_unloads_them_and_loads_them_again(vae, backend
     first = decode(fast, samples)
     (patcher,) = loaded_engines()
     assert patcher.loaded_size() == patcher.model_size() == patcher.file.path.stat().st_size
-    coder = weakref.ref(patcher.coder)
+    runner = weakref.ref(patcher.runner)
     comfy.model_management.unload_all_models()
-    assert patcher.loaded_size() == 0 and coder() is None
+    assert patcher.loaded_size() == 0 and runner() is None
     assert torch.equal(decode(fast, samples), first) and vae_calls(fast, "decoder") == (2, 0)
     del fast, patcher
     gc.collect()

@@ -17,14 +17,14 @@ from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.bridge.vae.choosing import rank
 from comfyui_tensorrt_anvil.export.vae.build import VaeBuild
 from comfyui_tensorrt_anvil.export.vae.source import VaeSource
-from comfyui_tensorrt_anvil.runtime.backends import open_backend
+from comfyui_tensorrt_anvil.runtime.backends.choice import open_backend
+from comfyui_tensorrt_anvil.runtime.backends.trt_backend import TensorRTBackend
+from comfyui_tensorrt_anvil.runtime.backends.trt_library import RTX, load_library
+from comfyui_tensorrt_anvil.runtime.bundle.summary import summarize
+from comfyui_tensorrt_anvil.runtime.bundle.vae import open_vae_file
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, BackendError, BundleError
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
-from comfyui_tensorrt_anvil.runtime.summary import summarize
-from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
-from comfyui_tensorrt_anvil.runtime.trt_library import RTX, load_library
-from comfyui_tensorrt_anvil.runtime.vae_file import open_vae_file
-from comfyui_tensorrt_anvil.runtime.vae_layout import ONE_PASS, STILL, STREAMED, VaeLayout, layout_of_plan
+from comfyui_tensorrt_anvil.runtime.vae.layout import ONE_PASS, STILL, STREAMED, VaeLayout, layout_of_plan
 
 from support import TOLERANCE, VISIBLE, files_under, run_node
 from support.vaes import (

@@ -8,12 +8,12 @@ import pytest
 import torch
 from PIL import Image
 
-from comfyui_tensorrt_anvil.benchmarks.comfyui import PACK
 from comfyui_tensorrt_anvil.benchmarks.prompts import node
 from comfyui_tensorrt_anvil.benchmarks.random_weights import save
 from comfyui_tensorrt_anvil.benchmarks.server import running_server
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
-from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.cli.comfyui import PACK
+from comfyui_tensorrt_anvil.export.validate import relative_error
 
 from support import TOLERANCE
 from support.vaes import pictures

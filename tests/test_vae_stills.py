@@ -9,8 +9,8 @@ import torch
 
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.runtime.bundle.vae import open_vae_file
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, UnsupportedError
-from comfyui_tensorrt_anvil.runtime.vae_file import open_vae_file
 
 from support import TOLERANCE, VISIBLE, run_node, unique
 from support.vaes import (

@@ -7,7 +7,7 @@ import torch
 
 from ...runtime.engine import Backend
 from ...runtime.errors import UnsupportedError
-from ...runtime.vae_layout import VaeLayout
+from ...runtime.vae.layout import VaeLayout
 from .base import VaeFamily
 from .graph import Graph
 from .image import IMAGE

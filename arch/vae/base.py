@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ...runtime.vae_layout import VaeLayout
+from ...runtime.vae.layout import VaeLayout
 from .graph import Graph
 
 # At 2048 x 2048, a piece's scores then take 1 GB.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...runtime.onnx_writer import OnnxValue
-from ...runtime.vae_layout import (
+from ...runtime.vae.layout import (
     CELL,
     DECODER,
     ENCODER,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from ...runtime.onnx_writer import OnnxValue
-from ...runtime.vae_layout import DECODER, ENCODER, INPUT, OUTPUT, VaeLayout
+from ...runtime.vae.layout import DECODER, ENCODER, INPUT, OUTPUT, VaeLayout
 from .base import STILL_ATTENTION_PIECES, VaeFamily
 from .graph import SIDES, Graph
 

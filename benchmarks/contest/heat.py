@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 import torch
 
-from ...runtime.bundle import open_bundle
+from ...runtime.bundle.model import open_bundle
 from ..server import Outcome, Prompt, Server, running_server
 from ..vram import VramMeter, listed_vram
 from ..workbench import polling

@@ -61,7 +61,7 @@ class Results:
 
     def _compare_outputs(self, name: str) -> None:
         """Anew each time, as PyTorch may be measured after the others, or again."""
-        from ...export.verify import relative_error
+        from ...export.validate import relative_error
 
         outputs = {
             contender: safetensors.torch.load(file.read_bytes())

@@ -10,10 +10,10 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 from ...arch.units import blocks_of
 from ...runtime.engine import Backend
 from ...runtime.errors import AnvilError, BackendError
-from ..engine_patcher import EnginePatcher
 from ..feedback import Status, announce, current_node
-from ..obstacles import OUR_KEY
+from ..load.patcher import EnginePatcher
 from ..settings import FP8_PRECISION, INT8_PRECISION, PRECISIONS, backend_for, engine_dtype
+from ..unsupported import OUR_KEY
 from .attention import fastest_exact_attention
 from .compiler import compiler_for
 from .cuda_graph import GraphedUNet

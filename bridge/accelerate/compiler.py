@@ -13,16 +13,16 @@ from typing import Any
 import comfy.model_management
 import torch
 
-from ...export import cut_choice
-from ...export.compile import holes, layers
-from ...export.compile.partition import partition
-from ...export.cut_choice import ATTENTION, AUTO, ENGINE, PRODUCTS, PYTORCH
+from ...export.passes import kernel_choice, layers
+from ...export.passes.kernel_choice import ATTENTION, AUTO, ENGINE, MATMULS, PYTORCH
+from ...export.passes.partition import partition
+from ...export.trace import holes
 from ...runtime.cache import key_of
-from ...runtime.compiled.graph import Node, Source, evaluated
-from ...runtime.compiled.program import Program
-from ...runtime.compiled.subgraph import Subgraph
 from ...runtime.engine import Backend
 from ...runtime.errors import AnvilError, ShortageError
+from ...runtime.program.graph import Node, Source, evaluated
+from ...runtime.program.program import Program
+from ...runtime.program.subgraph import Subgraph
 from .. import folders
 from ..feedback import check_cancel, log
 from .kinds import Kind, Match, Traced, recent
@@ -59,7 +59,7 @@ class Choice:
 class Compiler:
     def __init__(self, backend: Backend, static: bool, insists: bool, attention: str, products: str) -> None:
         """If it `insists`, an engine that matches is used even where it is slower."""
-        self.backend, self._static, self._attention, self._products = backend, static, attention, products
+        self.backend, self._static, self._attention, self._matmuls = backend, static, attention, products
         self._times = backend.device.type == "cuda"
         self._insists = insists or not self._times
         self._kinds: OrderedDict[Any, dict[type, Kind]] = OrderedDict()  # by the latent's shape, if static
@@ -86,9 +86,9 @@ class Compiler:
         """How each layer can run inside an engine in this call, if it can."""
         found = [match.values[node.args[0].index] for node in match.traced.trace.layers]
         # Offloaded layers arrive one by one, each while the one before it computes.
-        if self._products != PYTORCH and holes.has_own_functions() and holes.are_resident(found, self.backend.device):
+        if self._matmuls != PYTORCH and holes.has_own_functions() and holes.are_resident(found, self.backend.device):
             forms = [holes.form_of(layer, self.backend.takes_fp8) for layer in found]
-            if forms not in mixes and (len(mixes) < _MOST_MIXES or self._products == ENGINE):
+            if forms not in mixes and (len(mixes) < _MOST_MIXES or self._matmuls == ENGINE):
                 mixes.append(forms)
             if forms in mixes:
                 return forms
@@ -113,7 +113,7 @@ class Compiler:
                 inside[node] = None
         attention = {node: None for node in inside if node.op is holes.attend and self._attention == ENGINE}
         wanted = {INSIDE: inside} if inside else {}
-        if not inside or ENGINE not in (self._products, self._attention):
+        if not inside or ENGINE not in (self._matmuls, self._attention):
             wanted[BETWEEN] = attention
         partitions = match.traced.partitions
         for closed in wanted.values():
@@ -215,7 +215,7 @@ def _subgraphs(steps: list[Node]) -> list[Subgraph]:
 
 @functools.cache
 def _pytorch_attends_faster(backend: Backend, dtype: torch.dtype) -> bool:
-    return cut_choice.pytorch_is_faster(ATTENTION, backend, dtype, folders.cache())
+    return kernel_choice.pytorch_is_faster(ATTENTION, backend, dtype, folders.cache())
 
 
 _compilers: dict[Any, Compiler] = {}
@@ -223,6 +223,6 @@ _compilers: dict[Any, Compiler] = {}
 
 def compiler_for(backend: Backend, static: bool, insists: bool) -> Compiler:
     """One for all nodes with these settings, so that what it has found lasts as long as the process."""
-    settings = static, insists, ATTENTION.setting, PRODUCTS.setting
+    settings = static, insists, ATTENTION.setting, MATMULS.setting
     key = backend.built_with, backend.device, folders.cache().folder, *settings
     return _compilers.get(key) or _compilers.setdefault(key, Compiler(backend, *settings))

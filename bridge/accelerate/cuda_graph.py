@@ -13,11 +13,11 @@ import comfy.model_management
 import torch
 from comfy.cli_args import args
 
-from ...export.compile import holes
-from ...export.compile.shadows import is_hooked
-from ...export.functions import is_native, reached_by
-from ...runtime.compiled.graph import mapped
-from ...runtime.cuda_graphs import Replay
+from ...export.trace import holes
+from ...export.trace.functions import is_native, reached_by
+from ...export.trace.shadows import is_hooked
+from ...runtime.program.cuda_graphs import Replay
+from ...runtime.program.graph import mapped
 from .compiler import explained
 from .pages import Pages, is_resident
 from .trial import distance

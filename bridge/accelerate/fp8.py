@@ -15,12 +15,12 @@ from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 
-from ...export.packing import pack
-from ...export.twin import settings_of
-from ...export.weights import ModelWeight, model_weights
+from ...export.meta_model import settings_of
+from ...export.weights.packing import pack
+from ...export.weights.sources import ModelWeight, model_weights
 from ...runtime.dtypes import FP8
 from ...runtime.errors import UnsupportedError
-from ..tampering import replaced_methods
+from ..guards import replaced_methods
 
 _ALIGNMENT = 16  # of both sides, for the tensor cores
 _FORMAT = json.dumps({"format": "float8_e4m3fn"}).encode()

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from ...export.compile.trace import trace
-from ...export.compile.tracer import Trace
-from ...runtime.compiled.graph import Node, Sizes
+from ...export.trace.block import trace
+from ...export.trace.tracer import Trace
 from ...runtime.errors import UnsupportedError
+from ...runtime.program.graph import Node, Sizes
 
 T = TypeVar("T")
 _MOST_TRACES = 96  # a UNet has over a dozen kinds of residual block

@@ -10,11 +10,11 @@ from typing import Any
 import comfy.model_prefetch
 import torch
 
-from ...export.compile import holes
-from ...export.compile.tracer import Trace
-from ...runtime.compiled.graph import leaves, mapped
-from ...runtime.compiled.program import Program
+from ...export.trace import holes
+from ...export.trace.tracer import Trace
 from ...runtime.errors import CheckError, UnsupportedError
+from ...runtime.program.graph import leaves, mapped
+from ...runtime.program.program import Program
 
 # An engine may differ from PyTorch by this many times what a change in its inputs' last bit does to PyTorch.
 _MARGIN = 3

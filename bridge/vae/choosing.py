@@ -13,19 +13,19 @@ import torch
 
 from ...export.vae.build import VaeBuild, working_bytes
 from ...export.vae.source import VaeSource
-from ...export.vae.verify import case_without_checksum, verify
-from ...runtime.backends import AUTO, open_backend
+from ...export.vae.validate import case_without_checksum, validate
+from ...runtime.backends.choice import AUTO, open_backend
+from ...runtime.bundle.summary import reason_against
+from ...runtime.bundle.vae import VAE_SUFFIXES, VaeFile, open_vae_file
 from ...runtime.cache import LIVE_SUFFIX
 from ...runtime.dtypes import dtype_name, named_dtype
 from ...runtime.engine import Backend
 from ...runtime.errors import AnvilError, BackendError, BundleError, DamagedError, ShortageError, UnsupportedError
 from ...runtime.files import Stamp, stamp_of
-from ...runtime.summary import reason_against
-from ...runtime.vae_file import VAE_SUFFIXES, VaeFile, open_vae_file
-from ...runtime.vae_layout import ONE_PASS, STILL, STREAMED, TILES, VaeLayout
+from ...runtime.vae.layout import ONE_PASS, STILL, STREAMED, TILES, VaeLayout
 from .. import folders
 from ..feedback import Status, check_cancel, current_prompt, log, progress_bar
-from .resident import CoderPatcher, patcher_for
+from .resident import VaeRunnerPatcher, patcher_for
 from .tiling import Job, edge_tiles, has_whole_tiles_only, takes_own_tiles
 
 TILE_CHOICES = (AUTO, *map(str, TILES))
@@ -35,7 +35,7 @@ _UNTILED_SIDES = range(256, 1792 + 1, 256)
 
 class Choice(NamedTuple):
     layout: VaeLayout
-    patcher: CoderPatcher
+    patcher: VaeRunnerPatcher
 
 
 def tile_for(source: VaeSource, direction: str, setting: str) -> int:
@@ -77,14 +77,14 @@ class Chooser(ABC):
 
     def __init__(self, source: VaeSource, direction: str, status: Status) -> None:
         self.source, self.direction, self.status = source, direction, status
-        self._kept: dict[str, CoderPatcher] = {}  # ComfyUI refers to them only weakly
+        self._kept: dict[str, VaeRunnerPatcher] = {}  # ComfyUI refers to them only weakly
         self._compared: set[tuple[Path, Stamp]] = set()
 
     @abstractmethod
     def choose(self, job: Job) -> Choice:
         """Raises UnsupportedError if the call is PyTorch's."""
 
-    def _patcher(self, file: VaeFile, backend: Backend) -> CoderPatcher:
+    def _patcher(self, file: VaeFile, backend: Backend) -> VaeRunnerPatcher:
         patcher = patcher_for(file, backend, self.source.family.latent_scale)
         if file.container is not None:
             file.container.check()
@@ -94,7 +94,7 @@ class Chooser(ABC):
         self._kept[file.key] = patcher
         return patcher
 
-    def _compare_with_pytorch(self, file: VaeFile, patcher: CoderPatcher) -> None:
+    def _compare_with_pytorch(self, file: VaeFile, patcher: VaeRunnerPatcher) -> None:
         cache, record = folders.cache(), (file.path, stamp_of(file.path), "result")
         if file.manifest is not None and cache.was_checked(*record):  # only a manifest ties it to this VAE
             return
@@ -105,7 +105,7 @@ class Chooser(ABC):
         cause = "It was made from another VAE" if file.manifest is None else "It is damaged"
         try:
             advice = f"{cause}, or computes wrongly here. Move it away, and use AnvilExportVAE."
-            verify(patcher.coder, [case], str(file.path), advice)
+            validate(patcher.runner, [case], str(file.path), advice)
         except BackendError:
             patcher.unpatch_model()  # or a sound copy of the file would share this engine
             raise
@@ -155,7 +155,7 @@ class BuiltOnUse(Chooser):
             return layout
         raise UnsupportedError(f"{reason} Set `tile` for an engine in tiles, which changes the picture a little.")
 
-    def _obtain(self, build: VaeBuild) -> CoderPatcher:
+    def _obtain(self, build: VaeBuild) -> VaeRunnerPatcher:
         """A build takes minutes, so one that failed is not tried again at every call."""
         for_good, for_now = (build.identity, ""), (build.identity, current_prompt())
         if not (reason := self._failures.get(for_good) or self._failures.get(for_now)):
@@ -169,7 +169,7 @@ class BuiltOnUse(Chooser):
                     self._failures[for_now] = reason
         raise UnsupportedError(f"No engine could be built. {reason}")
 
-    def _find_or_build(self, build: VaeBuild) -> CoderPatcher:
+    def _find_or_build(self, build: VaeBuild) -> VaeRunnerPatcher:
         cache = folders.cache()
         path = cache.folder / f"vae-{build.identity}{LIVE_SUFFIX}"
         cache.mark_used(path)
@@ -189,7 +189,7 @@ class BuiltOnUse(Chooser):
         cache.trim(keep=path)
         return patcher
 
-    def _cached(self, path: Path) -> CoderPatcher | None:
+    def _cached(self, path: Path) -> VaeRunnerPatcher | None:
         try:
             patcher = self._patcher(open_vae_file(path, folders.cache()), self._backend)
             try:

@@ -10,8 +10,8 @@ import torch
 from ...export.resources import within_memory
 from ...export.vae.build import working_bytes
 from ...runtime.errors import OutOfProfileError
-from ...runtime.vae_layout import CELL, ENCODER, ONE_PASS, VaeLayout, frames_for, latents_for
-from ...runtime.vae_tiles import Tiling, run_in_tiles, spans
+from ...runtime.vae.layout import CELL, ENCODER, ONE_PASS, VaeLayout, frames_for, latents_for
+from ...runtime.vae.tiles import Tiling, run_in_tiles, spans
 from ..feedback import progress_bar
 from .choosing import Chooser
 from .tiling import Job, takes_own_tiles, tiling_for
@@ -40,12 +40,12 @@ def run_clip(
         notice(text)
     working = working_bytes(chooser.source, layout, math.prod(job.first_tile(tiling)))
     comfy.model_management.load_models_gpu([patcher], memory_required=working)
-    coder, prepare = patcher.coder, vae.process_input if encodes else torch.Tensor.float
+    runner, prepare = patcher.runner, vae.process_input if encodes else torch.Tensor.float
     try:
         with within_memory(f"running the {layout}", "use smaller tiles"):
-            result = run_in_tiles(coder, clips, tiling, prepare, progress_bar())
+            result = run_in_tiles(runner, clips, tiling, prepare, progress_bar())
     finally:
-        coder.rest()
+        runner.release()
     result = result.movedim(2, 1).contiguous() if encodes else vae.process_output(result).movedim(2, -1)
     return result.to(vae.output_device, vae.vae_output_dtype()), layout
 

@@ -8,15 +8,15 @@ import comfy.sd
 import torch
 
 from ...runtime.errors import UnsupportedError
-from ...runtime.vae_layout import DECODER, ENCODER
-from ...runtime.vae_tiles import require_finite
+from ...runtime.vae.layout import DECODER, ENCODER
+from ...runtime.vae.tiles import require_finite
 from ..feedback import log
-from ..obstacles import refuse
+from ..unsupported import refuse
 from .choosing import Chooser
 from .clips import run_clip
-from .obstacles import in_vae
 from .resident import one_at_a_time
 from .stills import run_stills
+from .unsupported import in_vae
 
 _METHODS = {ENCODER: "encode", DECODER: "decode"}
 _TILE_SETTINGS = ("tile_x", "tile_y", "overlap", "tile_t", "overlap_t")

@@ -6,12 +6,12 @@ from typing import Any
 from ...export.naming import FREE, by_identity, free_or_same, state_of
 from ...export.vae.build import VaeBuild
 from ...export.vae.source import VaeSource
-from ...runtime.backends import AUTO
+from ...runtime.backends.choice import AUTO
+from ...runtime.backends.trt_library import RTX
+from ...runtime.bundle.vae import VAE_SUFFIX, VAE_SUFFIXES
 from ...runtime.errors import AnvilError, BundleError
 from ...runtime.progress import OnProgress, part_of
-from ...runtime.trt_library import RTX
-from ...runtime.vae_file import VAE_SUFFIX, VAE_SUFFIXES
-from ...runtime.vae_layout import (
+from ...runtime.vae.layout import (
     DECODER,
     DIRECTIONS,
     ENCODER,
@@ -27,14 +27,14 @@ from ...runtime.vae_layout import (
 )
 from .. import folders
 from ..feedback import Status, announce, current_node, progress_bar
-from ..obstacles import refuse
 from ..settings import backend_for
+from ..unsupported import refuse
 from ..written import remember_export
 from .choosing import BestInFolders, BuiltOnUse, Named, tile_for
 from .engine_vae import EngineVae, Route, plain
-from .obstacles import in_vae, replaced_methods
 from .resident import one_at_a_time
 from .tiling import Job
+from .unsupported import in_vae, replaced_methods
 
 BOTH, PYTORCH = "both", "pytorch"
 TARGETS = (BOTH, *DIRECTIONS)

@@ -8,10 +8,10 @@ import comfy.model_patcher
 import torch
 
 from ...export.resources import within_memory
+from ...runtime.bundle.vae import VaeFile
 from ...runtime.engine import Backend
 from ...runtime.errors import BackendError
-from ...runtime.vae_coder import VaeCoder
-from ...runtime.vae_file import VaeFile
+from ...runtime.vae.runner import VaeRunner
 
 # An engine runs one call at a time, and ComfyUI's memory manager and its own VAEs are not thread-safe either.
 one_at_a_time = threading.RLock()
@@ -21,15 +21,15 @@ class VaeEngine(torch.nn.Module):
     """ComfyUI's log names what it loads by this class."""
 
 
-class CoderPatcher(comfy.model_patcher.ModelPatcher):
+class VaeRunnerPatcher(comfy.model_patcher.ModelPatcher):
     def __init__(self, file: VaeFile, backend: Backend, latent_scale: float) -> None:
         super().__init__(VaeEngine(), backend.device, torch.device("cpu"), file.size_bytes)
         self.file, self.backend, self._latent_scale = file, backend, latent_scale
-        self._loaded: list[VaeCoder] = []
+        self._loaded: list[VaeRunner] = []
         weakref.finalize(self, _close, self._loaded).atexit = False
 
     @property
-    def coder(self) -> VaeCoder:
+    def runner(self) -> VaeRunner:
         return self._loaded[0]
 
     def loaded_size(self) -> int:
@@ -42,7 +42,7 @@ class CoderPatcher(comfy.model_patcher.ModelPatcher):
             if self._loaded:
                 return 0
             try:
-                self._loaded.append(VaeCoder(file.layout, file.plans(), self.backend, file.key, self._latent_scale))
+                self._loaded.append(VaeRunner(file.layout, file.plans(), self.backend, file.key, self._latent_scale))
             except BackendError as error:
                 origin = "" if file.manifest is None else f", which was built with {file.manifest.built_with}"
                 raise BackendError(f"Could not load {file.path}{origin}. {error}") from error
@@ -59,16 +59,16 @@ class CoderPatcher(comfy.model_patcher.ModelPatcher):
             self.model.device = self.offload_device
 
 
-_shared: weakref.WeakValueDictionary[tuple[str, torch.device], CoderPatcher] = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[tuple[str, torch.device], VaeRunnerPatcher] = weakref.WeakValueDictionary()
 
 
-def patcher_for(file: VaeFile, backend: Backend, latent_scale: float) -> CoderPatcher:
+def patcher_for(file: VaeFile, backend: Backend, latent_scale: float) -> VaeRunnerPatcher:
     """Nodes that use one file share its engines."""
-    patcher = _shared.setdefault((file.key, backend.device), CoderPatcher(file, backend, latent_scale))
+    patcher = _shared.setdefault((file.key, backend.device), VaeRunnerPatcher(file, backend, latent_scale))
     patcher.file = file  # the same content may have moved
     return patcher
 
 
-def _close(loaded: list[VaeCoder]) -> None:
+def _close(loaded: list[VaeRunner]) -> None:
     while loaded:
         loaded.pop().close()

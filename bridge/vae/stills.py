@@ -7,32 +7,32 @@ import torch
 
 from ...export.resources import within_memory
 from ...runtime.errors import OutOfProfileError
-from ...runtime.vae_layout import CELL, ENCODER, STILL, VaeLayout
-from ...runtime.vae_tiles import require_finite
+from ...runtime.vae.layout import CELL, ENCODER, STILL, VaeLayout
+from ...runtime.vae.tiles import require_finite
 from ..feedback import check_cancel
 from .choosing import Chooser
-from .resident import CoderPatcher
+from .resident import VaeRunnerPatcher
 from .tiling import Job
 
 
 class _Network:
     """What ComfyUI asks of a VAE's `first_stage_model`."""
 
-    def __init__(self, patcher: CoderPatcher, channels: int) -> None:
+    def __init__(self, patcher: VaeRunnerPatcher, channels: int) -> None:
         self._patcher, self._channels = patcher, channels
 
     def encode(self, batch: torch.Tensor) -> torch.Tensor:
-        coder = self._patcher.coder
-        _require_size(coder.layout, *batch.shape[-2:])
+        runner = self._patcher.runner
+        _require_size(runner.layout, *batch.shape[-2:])
         if batch.shape[1] != self._channels:
             raise OutOfProfileError(f"The engine takes {self._channels} channels, not {batch.shape[1]}.")
         outputs = []
         for picture in (batch[:, :, 0] if batch.ndim == 5 else batch).split(1):
             check_cancel()
             # As an error of the pack's own, since ComfyUI would answer PyTorch's by starting again in tiles.
-            with within_memory(f"running the {coder.layout}", "set `tile`"):
-                (output,) = coder(picture)
-            require_finite(output, picture, f"in the {coder.layout.direction}")
+            with within_memory(f"running the {runner.layout}", "set `tile`"):
+                (output,) = runner(picture)
+            require_finite(output, picture, f"in the {runner.layout.direction}")
             outputs.append(output)
         return torch.cat(outputs)[:, :, None] if batch.ndim == 5 else torch.cat(outputs)
 
@@ -64,7 +64,7 @@ def run_stills(
         result = getattr(view, method)(samples) if tiles is None else getattr(view, f"{method}_tiled")(samples, **tiles)
     finally:
         if patcher.loaded_size():
-            patcher.coder.rest()
+            patcher.runner.release()
     return result, layout
 
 

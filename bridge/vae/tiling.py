@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
-from ...runtime.vae_layout import CELL, ONE_PASS, VaeLayout
-from ...runtime.vae_tiles import Tiling, spans
+from ...runtime.vae.layout import CELL, ONE_PASS, VaeLayout
+from ...runtime.vae.tiles import Tiling, spans
 
 # Each tuned size costs a longer build and some VRAM. A picture has at most three besides the whole tile.
 _MOST_EDGE_TILES = 2

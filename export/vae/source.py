@@ -9,12 +9,12 @@ import comfy.sd
 import torch
 
 from ...arch.vae import FAMILIES, family_of, weights_for
-from ...runtime.bundle import weight_digest
+from ...runtime.bundle.model import weight_digest
 from ...runtime.cache import key_of
 from ...runtime.errors import UnsupportedError
-from ...runtime.vae_layout import ENCODER
+from ...runtime.vae.layout import ENCODER
 from ..resources import within_memory
-from ..weights import plain_data
+from ..weights.sources import plain_data
 
 
 class VaeSource:

@@ -12,9 +12,9 @@ from comfy.patcher_extension import WrappersMP
 
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.bridge.accelerate.timings import Timings
+from comfyui_tensorrt_anvil.runtime.backends.ort import OnnxRuntimeBackend
+from comfyui_tensorrt_anvil.runtime.backends.trt_backend import TensorRTBackend
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, UnsupportedError
-from comfyui_tensorrt_anvil.runtime.ort_backend import OnnxRuntimeBackend
-from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
 
 from support import (
     accelerate,

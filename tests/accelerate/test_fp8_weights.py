@@ -12,7 +12,7 @@ from comfy.quant_ops import QuantizedTensor
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint
 from comfyui_tensorrt_anvil.bridge.accelerate.fp8 import in_fp8 as convert
-from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.export.validate import relative_error
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
 from support import load, prompt, run_node, sample

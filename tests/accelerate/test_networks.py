@@ -8,9 +8,9 @@ import torch
 from comfyui_tensorrt_anvil.benchmarks.quantized_weights import FORMS
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.bridge.accelerate import accelerator
+from comfyui_tensorrt_anvil.runtime.backends.trt_backend import TensorRTBackend
+from comfyui_tensorrt_anvil.runtime.backends.trt_library import RTX, TURING, load_library
 from comfyui_tensorrt_anvil.runtime.errors import BackendError
-from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
-from comfyui_tensorrt_anvil.runtime.trt_library import RTX, TURING, load_library
 
 from support import accelerate, load, reasons, sample
 from support.networks import NETWORKS, load_quantized, on_engines, slow, small

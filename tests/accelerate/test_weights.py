@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from comfyui_tensorrt_anvil.benchmarks.quantized_weights import FORMS
-from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.export.validate import relative_error
 
 from support import (
     SIDE,

@@ -14,7 +14,7 @@ from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, 
 from comfyui_tensorrt_anvil.benchmarks.stand_ins import random_conditioning
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.bridge.accelerate import compiler
-from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.export.validate import relative_error
 
 SIDE = 128
 # Relative error of a sampled latent, by the dtype that PyTorch computed it in.

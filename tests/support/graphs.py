@@ -2,8 +2,8 @@
 
 from comfyui_tensorrt_anvil.arch import architecture_of
 from comfyui_tensorrt_anvil.bridge.exporting import ExportSettings
-from comfyui_tensorrt_anvil.export.graph import GraphSpec
-from comfyui_tensorrt_anvil.export.twin import make_twin, weights_of
+from comfyui_tensorrt_anvil.export.meta_model import make_meta_model, weights_of
+from comfyui_tensorrt_anvil.export.spec import GraphSpec
 from comfyui_tensorrt_anvil.runtime.cut_program import Multiply, Program
 
 from . import SIDE
@@ -13,8 +13,8 @@ def spec_for(model, dtype, **settings):
     network, config = model.model.diffusion_model, model.model.model_config.unet_config
     export = ExportSettings(**{"filename_prefix": "", "width": SIDE, "height": SIDE, "batch_size": 2, **settings})
     architecture = architecture_of(model.model, network, export.controlnet)
-    twin = make_twin(type(network), config, dtype)
-    return GraphSpec(architecture, twin, dtype, export.profile(architecture), weights_of(twin))
+    meta_model = make_meta_model(type(network), config, dtype)
+    return GraphSpec(architecture, meta_model, dtype, export.profile(architecture), weights_of(meta_model))
 
 
 def true_weights(model, spec):

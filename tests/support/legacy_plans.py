@@ -14,10 +14,10 @@ import torch
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.export.plain_attention import plain_attention_in, plain_options
-from comfyui_tensorrt_anvil.export.plain_forms import PlainForms
-from comfyui_tensorrt_anvil.export.twin import PlainOps
-from comfyui_tensorrt_anvil.runtime.trt_library import load_library
+from comfyui_tensorrt_anvil.export.meta_model import PlainOps
+from comfyui_tensorrt_anvil.export.trace.attention import plain_attention_in, plain_options
+from comfyui_tensorrt_anvil.export.trace.decompositions import Decompositions
+from comfyui_tensorrt_anvil.runtime.backends.trt_library import load_library
 
 from . import checkpoint as random_file
 from . import load_file, model_folder, run_node, unique
@@ -73,7 +73,7 @@ class _Whole(torch.nn.Module):
         self.network, self.arguments, self.constants = network, arguments, constants
 
     def forward(self, first, second, *others):
-        with PlainForms():
+        with Decompositions():
             return self.network(first, second, **dict(zip(self.arguments[2:], others, strict=True)), **self.constants)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import save
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import narrow_seedvr2, random_vae
-from comfyui_tensorrt_anvil.export.verify import relative_error
+from comfyui_tensorrt_anvil.export.validate import relative_error
 
 from . import TOLERANCE, model_folder, run_node
 

@@ -55,7 +55,7 @@ def _shares(model: Any, denoise: Denoise, meter: Meter) -> tuple[float, float]:
         ("seam", seam, "__call__"),
         ("seam", unit, "__call__"),
         ("graphed", graphed, "__call__"),
-        ("engine", _of_pack("runtime.compiled.program").Program, "__call__"),
+        ("engine", _of_pack("runtime.program.program").Program, "__call__"),
         ("engine", torch.cuda.CUDAGraph, "replay"),
         *(("engine", engine, "run") for engine in _of_pack("runtime.engine").Engine.__subclasses__()),
     ]
@@ -113,7 +113,7 @@ def _waits(denoise: Denoise) -> float:
 def _stand_ins() -> tuple[Any, Any, Any]:
     """For Load's network, for one of Accelerate's blocks, and for a UNet that it may replay as a CUDA graph."""
     graphed = _of_pack("bridge.accelerate.cuda_graph").GraphedUNet
-    return _of_pack("bridge.seam").Seam, _of_pack("bridge.accelerate.unit").Unit, graphed
+    return _of_pack("bridge.load.forward_override").ForwardOverride, _of_pack("bridge.accelerate.unit").Unit, graphed
 
 
 def _of_pack(module: str) -> Any:

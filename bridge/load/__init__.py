@@ -1,0 +1,1 @@
+"""An engine file as an ordinary MODEL."""

@@ -1,0 +1,43 @@
+"""ControlNets that borrow weights from the model they steer, where an engine's layers hold none."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import comfy.controlnet
+
+from ...export.weights.sources import PREFIX
+from ...runtime.errors import UnsupportedError
+
+_EMBEDDERS = ("x_embedder", "y_embedder")
+
+
+def lend_embedders(model: Any) -> None:
+    """SD3.5's ControlNets copy the state dict of one of these layers when sampling starts."""
+    for path, layer in model.diffusion_model.named_children():
+        if path in _EMBEDDERS:
+            layer.register_state_dict_post_hook(functools.partial(_fill_in_values, weakref.ref(model), path))
+
+
+def _fill_in_values(
+    model: Callable[[], Any], path: str, layer: Any, state: dict[str, Any], prefix: str, metadata: Any
+) -> None:
+    patcher = getattr(model(), "current_patcher", None)
+    # With a prefix, the whole model is being listed, which must not open its checkpoint.
+    if patcher is not None and not prefix:
+        state.update(
+            {key: patcher.patch_weight_to_device(f"{PREFIX}{path}.{key}", return_weight=True) for key in state}
+        )
+
+
+def refuse_control_loras(conds: Any) -> None:
+    for cond in (cond for group in conds.values() for cond in group):
+        control = cond.get("control")
+        while control is not None:
+            if isinstance(control, comfy.controlnet.ControlLora):
+                raise UnsupportedError(
+                    "A Control-LoRA runs on the model's own PyTorch weights, which an engine does not have. "
+                    "Use a full ControlNet, or AnvilAccelerate."
+                )
+            control = control.previous_controlnet

@@ -1,1 +1,0 @@
-"""Turns one call of a module into subgraphs for engines, holes for PyTorch, and guards."""

@@ -1,0 +1,1 @@
+"""From a graph of ops to subgraphs in ONNX, and to their plans."""

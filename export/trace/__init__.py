@@ -1,0 +1,1 @@
+"""From a forward to a graph of ops."""

@@ -1,0 +1,1 @@
+"""A MODEL's weights, as an engine takes them."""

@@ -1,0 +1,1 @@
+"""Engine files, and what they say about themselves."""

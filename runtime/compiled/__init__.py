@@ -1,1 +1,0 @@
-"""Runs a compiled module: engines, with PyTorch between them."""

@@ -1,0 +1,1 @@
+"""Runs a partitioned graph: engines, with PyTorch between them."""

@@ -1,0 +1,1 @@
+"""Runs a VAE's engines over tiles and frames."""
