@@ -43,17 +43,12 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    reason = (
-        "run with `-m gpu`, which starts ComfyUI on the GPU" if torch.cuda.is_available() else "needs an NVIDIA GPU"
-    )
-    slow = ("full", "full_on_gpu") if on_gpu(config) else ("full",)
-    for item in items:
-        if item.get_closest_marker("gpu") and not on_gpu(config):
-            item.add_marker(pytest.mark.skip(reason=reason))
-        elif item.get_closest_marker("cards") and not config.option.cards:
-            item.add_marker(pytest.mark.skip(reason="runs with --cards"))
-        elif any(map(item.get_closest_marker, slow)) and not config.option.full:
-            item.add_marker(pytest.mark.skip(reason="runs with --full"))
+    """What this run is not for is deselected, so that a skip always means something."""
+    unwanted = {"gpu": not on_gpu(config), "cards": not config.option.cards, "full": not config.option.full}
+    unwanted["full_on_gpu"] = on_gpu(config) and not config.option.full
+    others = {item for item in items if any(unwanted.get(mark.name) for mark in item.iter_markers())}
+    config.hook.pytest_deselected(items=list(others))
+    items[:] = [item for item in items if item not in others]
     if on_gpu(config):
         start_longest_first(items, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
 

@@ -58,7 +58,7 @@ def test_the_requirements_leave_torch_alone_and_comfyui_reads_the_registry_field
         return [each.name for each in wanted if not each.marker or each.marker.evaluate(platform)]
 
     wheels = ["tensorrt-rtx-cu12-libs", "tensorrt-rtx-cu12-bindings"]
-    others = ["onnx", "onnxscript", "onnxruntime-gpu", "safetensors", "numpy", "blake3"]
+    others = ["onnx", "onnx-ir", "onnxruntime-gpu", "safetensors", "numpy", "blake3"]
     assert installed_on({"sys_platform": "win32", "platform_machine": "AMD64"}) == [*wheels, *others]
     assert installed_on({"sys_platform": "linux", "platform_machine": "x86_64"}) == [*wheels, "tensorrt-cu12", *others]
     assert {limit.operator for each in wanted for limit in each.specifier} == {">="}  # so nothing is downgraded

@@ -59,7 +59,7 @@ def test_accelerate(case, backend):
 def test_the_table_covers_the_registry_and_is_the_one_in_the_docs(comfyui):
     models = [load(case.kind).model for case in CASES if case.quick]
     assert {type(architecture_of(model, model.diffusion_model)) for model in models} == set(ARCHITECTURES)
-    page = (Path(__file__).parents[1] / "docs" / "models.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
     assert re.findall(r"^\| (.+?) \| `(\w+)` \|", page, re.MULTILINE) == [(case.title, case.id) for case in CASES]
 
 
