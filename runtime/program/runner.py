@@ -171,6 +171,8 @@ class Runner:
         self._stop_replaying()
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # a context must outlive its work
+        for _, launchers in self._programs.values():
+            launchers.clear()  # a program refers to itself, so it would keep their contexts until the next collection
         self._programs.clear()
 
     def _record(self, work: Any, tensors: Mapping[str, torch.Tensor], launchers: Mapping[Any, Launcher]) -> None:
