@@ -99,30 +99,3 @@ def empty_cache(tmp_path, monkeypatch):
 def log(caplog):
     caplog.set_level("INFO")
     return caplog
-
-
-@pytest.fixture
-def builder_log(target, comfyui, tmp_path, monkeypatch):
-    """Builds graphs, each with its shapes, for one series of RTX cards."""
-    from comfyui_tensorrt_anvil.runtime.backends.trt_backend import TensorRTBackend
-    from comfyui_tensorrt_anvil.runtime.backends.trt_library import load_library
-    from comfyui_tensorrt_anvil.runtime.cache import DiskCache
-    from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
-
-    pytest.importorskip("tensorrt_rtx_bindings", reason="TensorRT-RTX has no build for this platform")
-    library, said = load_library("tensorrt_rtx"), []
-
-    def aim_and_list_kernels(config, *unused):
-        config.num_compute_capabilities, config.profiling_verbosity = 1, library.trt.ProfilingVerbosity.DETAILED
-        config.set_compute_capability(getattr(library.trt.ComputeCapability, target), 0)
-
-    def build(*graphs):
-        said.clear()
-        for graph, shapes in graphs:
-            rtx.build(graph, shapes, {}, (), ignore_progress)
-        return "".join(said)
-
-    monkeypatch.setattr(library, "configure", aim_and_list_kernels)
-    monkeypatch.setattr(type(library.logger), "log", lambda own, severity, message: said.append(message))
-    rtx = TensorRTBackend(library, torch.device("cpu"), DiskCache(tmp_path, 10**9))
-    return build

@@ -5,7 +5,6 @@ import comfy.model_management
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.arch import dispatch
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
 from support import (
@@ -87,16 +86,6 @@ def test_a_controlnet_needs_no_other_engines(backend, empty_cache, log):
     log.clear()
     assert_same_picture(fast, model, **controlled(model, controlnet_for(model), start=0.5))
     assert share(fast) == 1 and "Tracing" not in log.text and "Building" not in log.text
-
-
-def test_only_a_call_beside_a_controlnet_waits_for_freed_memory(backend, monkeypatch):
-    model, waits = load("sd15"), []
-    fast = engine("sd15", backend, **RANGED)
-    monkeypatch.setattr(dispatch, "wait_for_freed_memory", waits.append)
-    sample(fast, width=64, height=64, **controlled(model, controlnet_for(model)))
-    assert len(waits) == 3
-    sample(fast)
-    assert len(waits) == 3
 
 
 def test_an_engine_without_control_inputs_names_the_setting(backend):

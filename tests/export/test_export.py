@@ -2,19 +2,18 @@ import comfy.ldm.modules.attention
 import comfy.memory_management
 import comfy.model_management
 import comfy.utils
-import onnx
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.arch import architecture_of
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export.meta_model import make_meta_model, weights_of
-from comfyui_tensorrt_anvil.export.tracing import obtain_graph
+from comfyui_tensorrt_anvil.export.passes.planning import Planner
 from comfyui_tensorrt_anvil.export.validate import expectations, relative_error, sizes_to_check, validate
 from comfyui_tensorrt_anvil.runtime.backends.choice import open_backend
 from comfyui_tensorrt_anvil.runtime.bundle.model import open_bundle
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, BackendError, UnsupportedError
 from comfyui_tensorrt_anvil.runtime.profile import Profile, Size
+from comfyui_tensorrt_anvil.runtime.program.runner import Runner
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
 from support import (
@@ -34,9 +33,9 @@ from support import (
     unique,
 )
 from support.adapters import kohya, lora_file, with_lora
-from support.graphs import spec_for, true_weights
+from support.graphs import choose_partition, spec_for, true_weights
 
-KINDS = ["sd15", "sdxl", "flux"]
+KINDS = ["sd15", pytest.param("sdxl", marks=pytest.mark.full_on_gpu), "flux"]
 
 
 def manifest_of(name):
@@ -48,8 +47,7 @@ def test_a_fixed_engine_samples_the_same_picture(kind, backend):
     model = load(kind)
     name = export(model, backend)
     assert_same_picture(run_node("AnvilLoad", engine_name=name), model)
-    manifest = manifest_of(name)
-    assert (manifest.built_with.backend, manifest.graph["exporter"], manifest.graph["opset"]) == (backend, "dynamo", 23)
+    assert manifest_of(name).built_with.backend == backend
 
 
 @pytest.mark.parametrize("kind", ["sd15", pytest.param("flux", marks=pytest.mark.full_on_gpu)])
@@ -109,17 +107,6 @@ def test_two_rows_with_the_same_text_keep_their_own_reference(backend):
     assert_differs(picture[1:], sample(model, **conditioned(references[:1]))[1:])
 
 
-@pytest.mark.parametrize("kind", ["sd15", "flux"])
-@pytest.mark.full_on_gpu
-def test_the_tracing_exporter_is_a_second_route(kind, backend, monkeypatch):
-    model = load(kind)
-    declared = type(architecture_of(model.model, model.model.diffusion_model))
-    monkeypatch.setattr(declared, "exporter", "tracing")
-    name = export(model, backend, filename_prefix="traced", **RANGED)
-    assert (manifest_of(name).graph["exporter"], manifest_of(name).graph["opset"]) == ("tracing", 20)
-    assert_same_picture(run_node("AnvilLoad", engine_name=name), model, width=104, height=136)
-
-
 @pytest.mark.gpu
 @pytest.mark.full
 def test_fp32_for_a_model_that_comfyui_runs_in_16_bits(comfyui):
@@ -128,13 +115,11 @@ def test_fp32_for_a_model_that_comfyui_runs_in_16_bits(comfyui):
     assert_same_picture(fast, load("sd15"))
 
 
-def test_the_graph_has_the_backends_opset_fp32_timesteps_and_every_weight_by_name(comfyui):
+def test_timesteps_stay_in_fp32_in_a_16_bit_engine(comfyui):
     spec = spec_for(load("flux"), torch.bfloat16)
-    graph = onnx.load_from_string(obtain_graph(spec, 21, folders.cache(), ignore_progress).onnx)
-    types = {value.name: value.type.tensor_type.elem_type for value in graph.graph.input}
-    assert {entry.domain: entry.version for entry in graph.opset_import}[""] == 21
-    assert (types["timestep"], types["image"]) == (onnx.TensorProto.FLOAT, onnx.TensorProto.BFLOAT16)
-    assert types.keys() >= spec.weights.keys()
+    backend = open_backend("onnxruntime", torch.device("cpu"), folders.cache())
+    dtypes = Planner(spec, backend, folders.cache(), ignore_progress).program.inputs
+    assert (dtypes["timestep"], dtypes["image"]) == ("float32", "bfloat16") and dtypes.keys() >= spec.weights.keys()
 
 
 def test_neither_dynamic_vram_nor_an_attention_flag_reaches_the_trace(comfyui, monkeypatch, empty_cache):
@@ -145,11 +130,13 @@ def test_neither_dynamic_vram_nor_an_attention_flag_reaches_the_trace(comfyui, m
     network = model.model.diffusion_model
     meta_model = make_meta_model(type(network), model.model.model_config.unet_config, torch.float64)
     assert weights_of(meta_model).keys() == network.state_dict().keys()
-    graph = obtain_graph(spec_for(model, torch.float32), 23, folders.cache(), ignore_progress)
-    operators = [node.op_type for node in onnx.load_from_string(graph.onnx).graph.node]
-    assert operators.count("Attention") == 6 and "Softmax" not in operators
+    choose_partition(monkeypatch, "attention")
+    backend = open_backend("onnxruntime", torch.device("cpu"), folders.cache())
+    planner = Planner(spec_for(model, torch.float32), backend, folders.cache(), ignore_progress)
+    assert [step.op for step in planner.program.steps].count("attention") == 6
 
 
+@pytest.mark.full_on_gpu
 def test_a_lora_before_the_node_is_included_and_one_from_another_branch_is_not(backend):
     model = load("sd15")
     base = sample(model)
@@ -185,12 +172,17 @@ def test_the_check_catches_an_error_of_three_hundredths(kind, backend):
     spec = spec_for(model, opened.compute_dtype(model.model_dtype()))
     weights = true_weights(model, spec)
     expected = expectations(spec, weights, model.load_device, ignore_progress)
-    loaded = opened.load(bundle.section("plan"), bundle.manifest.graph["key"])
-    loaded.bind({name: weight.to(opened.device) for name, weight in bundle.section("bound").items()})
+    loaded = Runner.load(opened, bundle.section("plan"), bundle.manifest.graph["key"])
+    bound = {name: weight.to(opened.device, copy=True) for name, weight in bundle.section("bound").items()}
+    loaded.bind(bound)
     assert validate(spec, loaded, expected, weights).error < 0.015
 
     bias = "out.2.bias" if kind == "sd15" else "final_layer.linear.bias"
-    loaded.refit({bias: weights[bias] + 0.03 * max(float(case.output.square().mean().sqrt()) for case in expected)})
+    wrong = weights[bias] + 0.03 * max(float(case.output.square().mean().sqrt()) for case in expected)
+    if bias in bound:
+        bound[bias].copy_(wrong)
+    else:
+        loaded.refit({bias: wrong})
     with pytest.raises(BackendError, match=r"does not match PyTorch at 128x128.* is 0\.03"):
         validate(spec, loaded, expected, weights)
     loaded.close()
@@ -202,7 +194,7 @@ def test_a_range_is_also_checked_at_an_odd_size_with_its_fewest_rows():
 
 
 @pytest.mark.parametrize(("tuned_rows", "expected"), [(1, [1, 2]), (3, [1, 3])])
-def test_beside_tuned_kernels_the_general_ones_are_checked_with_one_row_and_with_more(tuned_rows, expected):
+def test_beside_static_kernels_the_dynamic_ones_are_checked_with_one_row_and_with_more(tuned_rows, expected):
     profile = Profile(Size(1, 512, 1024, 77), Size(tuned_rows, 1024, 1024, 77), Size(4, 1024, 1024, 77))
     assert sizes_to_check(profile, 8, static=True) == [profile.opt, *(Size(rows, 1000, 1024, 77) for rows in expected)]
 
@@ -215,9 +207,9 @@ def test_a_model_that_overflows_leaves_no_file(backend):
     assert files_under(prefix) == []
 
 
-@pytest.mark.parametrize("at", [0.1, pytest.param(0.5, marks=pytest.mark.full)])
+@pytest.mark.parametrize("at", [0.1, 0.5])
 def test_cancel_stops_an_export_and_leaves_no_file(at, backend, empty_cache, monkeypatch):
-    model, prefix, seen = load("sdxl"), unique("cancelled"), []
+    model, prefix, seen = load("flux"), unique("cancelled"), []
 
     def on_progress(value, total, preview, node_id=None):
         seen.append(value / total)
@@ -230,7 +222,7 @@ def test_cancel_stops_an_export_and_leaves_no_file(at, backend, empty_cache, mon
     assert seen == sorted(seen) and len(seen) > 3 and at <= seen[-1] < 0.9
     assert files_under(prefix) == []
     monkeypatch.undo()
-    assert_same_picture(engine("sdxl", backend), model)
+    assert_same_picture(engine("flux", backend), model)
 
 
 def test_a_patch_before_export_is_refused_by_name(comfyui):

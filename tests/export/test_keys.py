@@ -7,8 +7,8 @@ import comfy.ldm.flux.math
 import comfy.ops
 import pytest
 
-from comfyui_tensorrt_anvil.export import code_digest, filter_products
-from comfyui_tensorrt_anvil.export.passes import planning
+from comfyui_tensorrt_anvil.export import code_digest
+from comfyui_tensorrt_anvil.export.passes import lowering, planning
 from comfyui_tensorrt_anvil.runtime.backends import trt_graph
 
 from support import export, format_1, unique
@@ -51,7 +51,7 @@ def test_an_update_of_a_helper_module_or_of_the_planning_builds_again(comfyui, u
         ("comfy.ldm.wan.model", comfy.ldm.flux.math, True),
         ("comfy.ldm.wan.model", comfy.ops, True),
         ("comfy.ldm.aura.mmdit", comfy.ldm.flux.math, False),
-        (planning.__name__, filter_products, True),
+        (planning.__name__, lowering, True),
         ("comfyui_tensorrt_anvil.runtime.backends.trt_backend", trt_graph, True),
     ],
 )

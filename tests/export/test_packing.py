@@ -1,4 +1,4 @@
-"""`precision` fp8, on both routes. FP8 rounds coarsely, so each result is held to what PyTorch's own FP8 gives."""
+"""`precision` fp8 and int8. They round coarsely, so each result is held to what that rounding gives in PyTorch."""
 
 import gc
 import weakref
@@ -6,27 +6,25 @@ import weakref
 import comfy.memory_management
 import comfy.model_management
 import comfy.sd
-import onnx
 import pytest
+import safetensors.torch
 import torch
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.export.fp8 import pack
-from comfyui_tensorrt_anvil.export.fp8_graph import with_fp8
+from comfyui_tensorrt_anvil.export.trace.holes import Form
 from comfyui_tensorrt_anvil.export.validate import relative_error
+from comfyui_tensorrt_anvil.export.weights.packing import pack
 from comfyui_tensorrt_anvil.export.weights.sources import model_weights
-from comfyui_tensorrt_anvil.runtime.backends.choice import open_backend
-from comfyui_tensorrt_anvil.runtime.backends.trt_backend import TensorRTBackend
-from comfyui_tensorrt_anvil.runtime.backends.trt_library import RTX, load_library
 from comfyui_tensorrt_anvil.runtime.bundle.summary import summarize
 from comfyui_tensorrt_anvil.runtime.dtypes import FP8
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, UnsupportedError
-from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
+from comfyui_tensorrt_anvil.runtime.packed import LARGEST, Packed
 
 from support import (
     SIDE,
     accelerate,
+    assert_differs,
     engine,
     export,
     load,
@@ -39,9 +37,11 @@ from support import (
     unique,
 )
 from support.adapters import kohya, lora_file, with_lora
+from support.graphs import runner_for
+from support.networks import load_quantized, quantized_checkpoint
 from support.table import CASES
 
-# Of a sampled latent. Each factor of a product keeps three bits after its first, and so is off by about 2.7%.
+# Of a sampled latent. Each factor of a matmul keeps three bits after its first, and so is off by about 2.7%.
 FP8_TOLERANCE = 0.1
 
 
@@ -61,59 +61,58 @@ def test_a_matrix_that_came_from_fp8_keeps_its_values(dtype, scale):
         .clamp(-448, 448)
         .to(FP8)
     )
-    scale = torch.tensor(scale)
-    packed = pack("w", (values.float() * scale).to(dtype), scale, patches_fp8=False)
+    scale = torch.tensor([scale])
+    packed = pack("w", (values.float() * scale).to(dtype), Packed(values, scale), is_rounded=False)
     assert torch.equal(packed.unpacked(), values.float() * scale)
     assert packed.values.float().abs().max() >= 224
 
 
 def test_a_patch_smaller_than_fp8s_steps_survives_on_average():
     weight = torch.full((256, 256), 1.01)
-    assert pack("w", weight, None, patches_fp8=False).unpacked().mean() == 1
-    assert pack("w", weight, None, patches_fp8=True).unpacked().mean() == pytest.approx(1.01, abs=0.001)
+    assert pack("w", weight, None, is_rounded=False).unpacked().mean() == 1
+    assert pack("w", weight, None, is_rounded=True).unpacked().mean() == pytest.approx(1.01, abs=0.001)
 
 
-def one_layer(use, side, element_type=onnx.TensorProto.FLOAT):
-    helper = onnx.helper
-    steps = [helper.make_node("Transpose", ["w"], ["t"]), helper.make_node(use, ["x", "t"], ["y"])]
-    if use == "Gemm":
-        steps = [helper.make_node("Gemm", ["x", "w"], ["y"], transB=1)]
-    x, w, y = (helper.make_tensor_value_info(name, element_type, [side, side]) for name in "xwy")
-    graph = helper.make_model(
-        helper.make_graph(steps, "g", [x, w], [y]), opset_imports=[helper.make_opsetid("", 23)], ir_version=10
-    )
-    return graph.SerializeToString()
+def test_a_patch_smaller_than_int8s_steps_survives_on_average_and_a_large_one_widens_only_its_row():
+    like = Packed(torch.ones(256, 256, dtype=torch.int8), torch.ones(256))
+    weight = torch.full((256, 256), 1.1)
+    assert pack("w", weight, like, is_rounded=True).unpacked().mean() == pytest.approx(1.1, abs=0.005)
+    weight[0] = -300
+    packed = pack("w", weight, like, is_rounded=False)
+    torch.testing.assert_close(packed.unpacked()[0], weight[0])
+    assert torch.equal(packed.unpacked()[1:], like.unpacked()[1:])
 
 
-@pytest.mark.parametrize("use", ["MatMul", "Gemm", "Add"])
-@pytest.mark.parametrize("as_input", [False, True])
-def test_rows_of_any_magnitude_come_through_an_fp8_product(backend, use, as_input):
+def through_one_layer(backend, packed, rows):
+    dtype, side = packed.values.dtype, packed.values.shape[1]
+    form = Form(False, dtype, len(packed.scale), scales_rows=True, rotation=packed.rotation)
+    layer = torch.nn.Sequential(torch.nn.Linear(side, side, bias=False))
+    with runner_for(layer, lambda count: {"input": torch.empty(count, side)}, backend, {"0.weight": form}) as runner:
+        on_device = packed.to(runner.device)
+        runner.bind({"0.weight": on_device.values, "0.weight/scale": on_device.scale})
+        return runner.run({"input": rows}).cpu()
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.int8], ids=str)
+def test_rows_of_any_magnitude_come_through_an_8_bit_matmul(backend, dtype):
     side = 64
     rows, matrix = torch.randn(2, side, side, generator=torch.Generator().manual_seed(0))
     rows *= torch.logspace(-6, 6, side)[:, None]
     rows[0] = 0
-    packed = pack("w", matrix, None, patches_fp8=False)
-    opened = open_backend(backend, comfy.model_management.get_torch_device(), folders.cache())
-    constants, bound = ({}, {"w": packed.values}) if as_input else ({"w": packed.values}, {})
-    plan = opened.build(with_fp8(one_layer(use, side), ["w"]), {}, constants, (), ignore_progress)
-    loaded = opened.load(plan, f"{use} {as_input}")
-    output = loaded.run_all({"x": rows, "w/scale": packed.scale, **bound})["y"].cpu()
-    loaded.close()
-    if use == "Add":  # not a product, so only the matrix is rounded
-        torch.testing.assert_close(output, rows + packed.unpacked().T)
-        return
-    step = rows.abs().amax(1, keepdim=True).clamp(min=1e-20) / 448
-    expected = ((rows / step).to(FP8).float() * step) @ packed.unpacked().T
-    assert max(map(relative_error, output, expected)) < 1e-3 < relative_error(output, rows @ packed.unpacked().T)
+    like = None if dtype == FP8 else Packed(matrix.to(dtype), torch.full((side,), 0.01))
+    packed = pack("w", matrix, like, is_rounded=False)
+    output, exact = through_one_layer(backend, packed, rows), rows @ packed.unpacked().T
+    step = rows.abs().amax(1, keepdim=True).clamp(min=1e-20) / LARGEST[dtype]
+    rounded = (rows / step).to(FP8).float() if dtype == FP8 else (rows / step).round()
+    expected = (rounded * step) @ packed.unpacked().T
+    assert max(map(relative_error, output, expected)) < 1e-3 < relative_error(output, exact)
 
 
-def test_every_fp8_value_reaches_the_engine(backend):
-    values = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num().view(16, 16)
-    opened = open_backend(backend, comfy.model_management.get_torch_device(), folders.cache())
-    loaded = opened.load(opened.build(with_fp8(one_layer("Add", 16), ["w"]), {}, {}, (), ignore_progress), "all")
-    output = loaded.run_all({"x": torch.zeros(16, 16), "w": values.to(FP8), "w/scale": torch.ones(1)})["y"].cpu()
-    loaded.close()
-    assert torch.equal(output, values.T)
+@pytest.mark.parametrize("dtype", [FP8, torch.int8], ids=str)
+def test_every_8_bit_value_reaches_the_engine(backend, dtype):
+    values = torch.arange(256, dtype=torch.uint8).view(dtype).float().nan_to_num().view(16, 16)
+    output = through_one_layer(backend, Packed(values.to(dtype), torch.ones(1)), torch.eye(16))
+    torch.testing.assert_close(output, values.T)
 
 
 @pytest.mark.parametrize(
@@ -138,19 +137,9 @@ def test_each_transformer_is_exported_with_its_blocks_in_fp8(case, backend):
     assert "fp8" in summarize(fast.engine.bundle.path, fast.load_device, folders.cache()).rows["Precision"]
 
 
-@pytest.mark.full_on_gpu
-def test_with_lora_off_the_matrices_are_in_the_plan_except_on_tensorrt_rtx(backend):
-    fast = engine("flux", backend, precision="fp8", lora=False)
-    assert all(name.endswith("/scale") for name in fast.engine.bundle.section("bound")) == (backend != "tensorrt_rtx")
-    assert_near(fast, load("flux"))
-
-
-@pytest.mark.gpu
-def test_a_tensorrt_plan_holds_a_matrix_in_one_byte_a_weight(comfyui):
-    rtx = TensorRTBackend(load_library(RTX), comfy.model_management.get_torch_device(), folders.cache())
-    matrix = pack("w", torch.randn(2048, 2048), None, patches_fp8=False).values
-    graph = with_fp8(one_layer("MatMul", 2048, onnx.TensorProto.BFLOAT16), ["w"])
-    assert 1 < rtx.build(graph, {}, {"w": matrix}, (), ignore_progress)["engine"].nbytes / matrix.numel() < 1.5
+@pytest.mark.full
+def test_with_lora_off(backend):
+    assert_near(engine("flux", backend, precision="fp8", lora=False), load("flux"))
 
 
 def test_loras_go_in_by_refit_and_come_out_exactly(backend):
@@ -253,5 +242,83 @@ def test_a_16_bit_file_that_dynamic_vram_rounds_later_counts_as_fp8(comfyui, mon
 
 def test_a_unet_is_refused(comfyui):
     for attempt in (export, accelerate):
-        with pytest.raises(AnvilError, match=r"FP8 is for the transformer models.*'unet'.*auto"):
+        with pytest.raises(AnvilError, match=r"FP8 and int8 are for the transformer models.*'unet'.*auto"):
             attempt(load("sd15"), "onnxruntime", precision="fp8")
+
+
+INT8_FORMS = pytest.mark.parametrize("form", [pytest.param("int8", marks=pytest.mark.full_on_gpu), "int8_convrot"])
+
+
+def int8_engine(model, backend, **settings):
+    return run_node("AnvilLoad", engine_name=export(model, backend, precision="int8", **settings))
+
+
+def assert_as_near_as_comfyui(fast, model, unrounded, **settings):
+    actual, expected = sample(fast, **settings), sample(unrounded, **settings)
+    assert relative_error(actual, expected) < 1.25 * relative_error(sample(model, **settings), expected)
+    return actual
+
+
+@INT8_FORMS
+def test_an_int8_file_keeps_its_own_weights_and_its_picture(backend, form):
+    model, name = load_quantized("flux", form), "double_blocks.0.img_mlp.0.weight"
+    fast = int8_engine(model, backend)
+    bundle, file = fast.engine.bundle, safetensors.torch.load_file(quantized_checkpoint("flux", form))
+    assert torch.equal(bundle.section("bound")[name], file[name]) and file[name].dtype == torch.int8
+    assert "int8" in summarize(bundle.path, fast.load_device, folders.cache()).rows["Precision"]
+    assert_as_near_as_comfyui(fast, model, load("flux"))
+    assert_as_near_as_comfyui(fast, model, load("flux"), positive=prompt(model, 3, tokens=90))
+
+
+def test_auto_widens_an_int8_file_to_over_twice_the_size_and_names_the_setting(comfyui, log):
+    model = load_quantized("flux", "int8_convrot")
+    narrow = folders.engine_path(export(model, "onnxruntime", precision="int8"))
+    assert "Set `precision`" not in log.text
+    assert folders.engine_path(export(model, "onnxruntime")).stat().st_size > 2 * narrow.stat().st_size
+    assert "Set `precision` to int8" in log.text
+
+
+@INT8_FORMS
+def test_a_lora_goes_into_an_int8_engine_and_comes_out_exactly(backend, form):
+    model, lora = load_quantized("flux", form), lora_file(kohya("flux"))
+    fast = int8_engine(model, backend)
+    base = sample(fast)
+    patched = assert_as_near_as_comfyui(*(with_lora(each, lora) for each in (fast, model, load("flux"))))
+    assert_differs(patched, base)
+    assert torch.equal(sample(fast), base) and torch.equal(sample(with_lora(fast, lora)), patched)
+
+
+@INT8_FORMS
+@pytest.mark.full_on_gpu
+def test_a_lora_that_was_exported_in_int8_stays_under_a_later_one(backend, form):
+    first, second = (lora_file(kohya("flux", seed)) for seed in (1, 2))
+    model, unrounded = with_lora(load_quantized("flux", form), first), with_lora(load("flux"), first)
+    fast = int8_engine(model, backend)
+    base = assert_as_near_as_comfyui(fast, model, unrounded)
+    assert_differs(base, sample(load("flux")))
+    assert_differs(assert_as_near_as_comfyui(*(with_lora(each, second) for each in (fast, model, unrounded))), base)
+    assert torch.equal(sample(fast), base)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, id=case.id) for case in CASES if case.quick and case.kind not in ("sd15", "svd", "flux")],
+)
+def test_each_transformer_is_exported_from_an_int8_file(case, backend):
+    model = load_quantized(case.kind, "int8_convrot")
+    assert_as_near_as_comfyui(int8_engine(model, backend, **case.export), model, load(case.kind), **case.inputs(model))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: load("flux"), "this model has none. Set it to auto or fp8"),
+        (lambda: load_quantized("flux", "fp8_scaled"), "this model has none. Set it to auto or fp8"),
+        (lambda: load("sd15"), "'unet'. Set `precision` to auto"),
+    ],
+    ids=["16-bit", "fp8", "unet"],
+)
+def test_int8_is_refused_for_any_other_model(comfyui, make, message):
+    with pytest.raises(UnsupportedError, match=message):
+        export(make(), "onnxruntime", precision="int8")

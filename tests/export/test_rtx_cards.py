@@ -7,8 +7,6 @@ import torch
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.bridge.settings import engine_dtype
-from comfyui_tensorrt_anvil.export.build import REFIT, input_weights
-from comfyui_tensorrt_anvil.export.tracing import obtain_graph
 from comfyui_tensorrt_anvil.export.vae.build import VaeBuild
 from comfyui_tensorrt_anvil.export.vae.source import VaeSource
 from comfyui_tensorrt_anvil.runtime.backends.trt_backend import TensorRTBackend
@@ -18,7 +16,7 @@ from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 from comfyui_tensorrt_anvil.runtime.vae.layout import STILL, STREAMED, VaeLayout
 
 from support import load
-from support.graphs import spec_for, true_weights
+from support.graphs import assert_builds, spec_for
 from support.table import CASES
 from support.vaes import narrow  # noqa: F401
 
@@ -46,13 +44,7 @@ def test_each_architecture_builds_in_the_dtype_that_comfyui_takes_there(comfyui,
             engine_dtype(dtype, "auto", backend)
         dtype = torch.float16  # as with `precision` fp16
     spec = spec_for(model, engine_dtype(dtype, "auto", backend), **case.export)
-    graph, weights = obtain_graph(spec, backend.max_opset, folders.cache(), ignore_progress), true_weights(model, spec)
-    # As AnvilExport places them, though without a GPU none can be marked refittable.
-    in_plan = (graph.input_names() & weights.keys()) - input_weights(spec, REFIT, backend)
-    plan = backend.build(
-        graph.onnx, spec.shape_ranges(), {name: weights[name] for name in in_plan}, (), ignore_progress
-    )
-    assert plan["engine"].nbytes > sum(weights[name].nbytes for name in in_plan if name.endswith("weight")) + 2**14
+    assert_builds(model, spec, backend)
 
 
 @pytest.mark.parametrize("card", ["sm_75", *(pytest.param(card, marks=pytest.mark.full) for card in list(CARDS)[1:])])

@@ -11,7 +11,6 @@ from comfy.cli_args import args
 from comfy_extras import nodes_model_advanced
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
-from comfyui_tensorrt_anvil.export import cutting
 from comfyui_tensorrt_anvil.export.trace.attention import plain_attention_in
 from comfyui_tensorrt_anvil.export.validate import relative_error
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
@@ -56,7 +55,6 @@ def test_a_unet_says_that_it_goes_without_the_int8_attention_of_the_flag(comfyui
 @needs(args, "use_ck_attention")
 @pytest.mark.gpu
 def test_a_transformer_uses_the_int8_attention_of_the_flag(comfyui, monkeypatch, log):
-    monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
     monkeypatch.setenv("ANVIL_PRODUCTS", "engine")
     monkeypatch.setattr(args, "use_ck_attention", True)
     fast, model = engine("flux", "tensorrt_rtx", filename_prefix=unique("int8")), load("flux").clone()

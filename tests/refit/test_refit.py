@@ -107,15 +107,10 @@ def test_a_lora_node_that_runs_again_unchanged_sends_nothing(backend, log):
     assert len(sent(log)) == 2
 
 
-def test_weights_travel_in_bounded_pieces(backend, monkeypatch):
-    fast, name = engine("sd15", backend), lora_file(convolutions("sd15"))
-    sample(fast)
-    running, pieces = fast.engine.resident.engine, []
-    refit = running.refit
-    monkeypatch.setattr(patched_engine, "PIECE_BYTES", 1)
-    monkeypatch.setattr(running, "refit", lambda weights: (pieces.append(dict(weights)), refit(weights)))
-    assert_same_picture(with_lora(fast, name), with_lora(load("sd15"), name))
-    assert [[weight.device for weight in piece.values()] for piece in pieces] == [[fast.load_device]] * 4
+def test_weights_may_travel_one_at_a_time(backend, monkeypatch):
+    monkeypatch.setattr(patched_engine, "_BYTES_AT_ONCE", 1)
+    name = everywhere(1)
+    assert_same_picture(with_lora(engine("sd15", backend), name), with_lora(load("sd15"), name))
 
 
 def test_the_source_is_found_after_a_rename_and_an_impostor_is_not_used(backend):
@@ -211,7 +206,7 @@ def test_with_lora_off_the_engine_runs_and_refuses_a_lora(backend):
 def test_a_refit_that_stops_halfway_leaves_no_half_patched_engine(how, backend, monkeypatch):
     fast, name = engine("sd15", backend), everywhere(1)
     base, patched = sample(fast), with_lora(fast, name)
-    monkeypatch.setattr(patched_engine, "PIECE_BYTES", 1)
+    monkeypatch.setattr(patched_engine, "_BYTES_AT_ONCE", 1)
 
     def stop(delta):
         if how == "failure":

@@ -17,7 +17,6 @@ from comfyui_tensorrt_anvil.export.trace import attention as plain_attention
 from comfyui_tensorrt_anvil.export.vae.source import VaeSource
 from comfyui_tensorrt_anvil.export.validate import relative_error
 from comfyui_tensorrt_anvil.runtime.backends.choice import open_backend
-from comfyui_tensorrt_anvil.runtime.cut_program import json_tensor
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, ShortageError, UnsupportedError
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
@@ -38,6 +37,7 @@ from support import (
 )
 from support.adapters import convolutions, kohya, lora_file, with_lora
 from support.graphs import spec_for
+from support.raw_bundles import json_tensor
 from support.vaes import load_vae
 
 

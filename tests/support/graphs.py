@@ -1,12 +1,40 @@
 """The steps of an export, one at a time."""
 
+import contextlib
+import copy
+from types import SimpleNamespace
+
+import comfy.model_management
+import torch
+
 from comfyui_tensorrt_anvil.arch import architecture_of
+from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.bridge.exporting import ExportSettings
-from comfyui_tensorrt_anvil.export.meta_model import make_meta_model, weights_of
+from comfyui_tensorrt_anvil.export.meta_model import META, make_meta_model, weights_of
+from comfyui_tensorrt_anvil.export.passes.planning import Planner
 from comfyui_tensorrt_anvil.export.spec import GraphSpec
-from comfyui_tensorrt_anvil.runtime.cut_program import Multiply, Program
+from comfyui_tensorrt_anvil.runtime.backends.choice import open_backend
+from comfyui_tensorrt_anvil.runtime.program.runner import Runner, program_in
+from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
 from . import SIDE
+
+# The steps that each leaves to PyTorch.
+PARTITIONS = {"inside": set(), "attention": {"attention"}, "matmuls": {"attention", "linear"}}
+
+
+def choose_partition(monkeypatch, name):
+    for variable, op in (("ANVIL_ATTENTION", "attention"), ("ANVIL_PRODUCTS", "linear")):
+        monkeypatch.setenv(variable, "pytorch" if op in PARTITIONS[name] else "engine")
+
+
+def program_of(fast):
+    return program_in(fast.engine.bundle.section("plan"))
+
+
+def holes_of(fast):
+    """As in PARTITIONS."""
+    return {step.op for step in program_of(fast).steps} & PARTITIONS["matmuls"]
 
 
 def spec_for(model, dtype, **settings):
@@ -22,9 +50,31 @@ def true_weights(model, spec):
     return {name: own[name].detach().to("cpu", layout.dtype) for name, layout in spec.weights.items()}
 
 
-def program_of(fast):
-    return Program.from_tensor(fast.engine.bundle.section("plan")["program"])
+def assert_builds(model, spec, backend, on_progress=ignore_progress):
+    """As AnvilExport builds it, though without a GPU no weight can be marked refittable."""
+    planner, weights = Planner(spec, backend, folders.cache(), ignore_progress), true_weights(model, spec)
+    plan = planner.build(weights, False, on_progress, False)
+    engines = [plan[f"piece{index}/engine"].nbytes for index in planner.program.subgraphs]
+    assert sum(engines) > sum(weights[name].nbytes for name in planner.constants if name.endswith("weight")) + 2**14
 
 
-def products_of(fast):
-    return [step for step in program_of(fast).steps if isinstance(step, Multiply)]
+def runner_for(module, inputs_at, backend, packed=None):
+    """Plans a module as if it were a network. `inputs_at` gives its inputs by name, for a length from 1 to 64."""
+    meta_model, traced, other = copy.deepcopy(module).to(META), inputs_at(7), inputs_at(11)
+    spec = SimpleNamespace(
+        architecture=SimpleNamespace(traced_forward=lambda network, inputs, options: network(**inputs)),
+        meta_model=meta_model,
+        dtype=torch.float32,
+        profile=SimpleNamespace(min=1, opt=7, max=64),
+        weights=weights_of(meta_model),
+        packed=packed or {},
+        inputs_at=inputs_at,
+        trace_inputs={name: each.to(META) for name, each in traced.items()},
+        dynamic_axes={
+            name: [axis for axis, side in enumerate(each.shape) if side != other[name].shape[axis]]
+            for name, each in traced.items()
+        },
+    )
+    opened = open_backend(backend, comfy.model_management.get_torch_device(), folders.cache())
+    plan = Planner(spec, opened, folders.cache(), ignore_progress).build({}, False, ignore_progress, False)
+    return contextlib.closing(Runner.load(opened, plan, type(module).__name__))

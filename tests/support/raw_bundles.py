@@ -5,6 +5,7 @@ import json
 
 import safetensors
 import safetensors.torch
+import torch
 
 ABSENT = object()
 
@@ -18,6 +19,14 @@ def parts_of(path):
 
 def content_of(manifest, tensors):
     return safetensors.torch.save(tensors, {"anvil": json.dumps(manifest)})
+
+
+def json_tensor(data):
+    return torch.frombuffer(bytearray(json.dumps(data).encode()), dtype=torch.uint8)
+
+
+def json_of(tensor):
+    return json.loads(tensor.numpy().tobytes())
 
 
 def changed(data, place, value):

@@ -1,35 +1,27 @@
 """TensorRT itself: plans without a GPU, and streams, graphs, memory and caches with one."""
 
 import gc
-import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import comfy.model_management
-import onnx
-import psutil
 import pytest
 import torch
 from onnx import TensorProto, helper
-from onnx.reference import ReferenceEvaluator
 
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.export.build import FIXED, REFIT, input_weights
-from comfyui_tensorrt_anvil.export.tracing import obtain_graph
-from comfyui_tensorrt_anvil.runtime import build_apart
 from comfyui_tensorrt_anvil.runtime.backends.choice import flavours_for, install_command, open_backend
 from comfyui_tensorrt_anvil.runtime.backends.trt_backend import TensorRTBackend
-from comfyui_tensorrt_anvil.runtime.backends.trt_graph import for_tensorrt
 from comfyui_tensorrt_anvil.runtime.backends.trt_library import load_library
 from comfyui_tensorrt_anvil.runtime.bundle.summary import summarize
 from comfyui_tensorrt_anvil.runtime.cache import DiskCache
-from comfyui_tensorrt_anvil.runtime.engine import PieceJob, ShapeRange, Zeros
+from comfyui_tensorrt_anvil.runtime.engine import ShapeRange, Zeros
 from comfyui_tensorrt_anvil.runtime.errors import BackendError
+from comfyui_tensorrt_anvil.runtime.program import cuda_graphs
+from comfyui_tensorrt_anvil.runtime.program.runner import Runner
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
-from support import assert_same_picture, engine, export, load, run_node, sample
-from support.graphs import spec_for, true_weights
+from support import RANGED, assert_same_picture, engine, export, load, run_node, sample
+from support.graphs import assert_builds, choose_partition, spec_for
 from support.table import CASES
 
 pytest.importorskip("tensorrt_rtx_bindings", reason="TensorRT-RTX has no build for this platform")
@@ -64,9 +56,14 @@ def rtx(tmp_path):
     )
 
 
+def small_runner(rtx, operator="Relu", key="small", tuned=()):
+    plan = rtx.build(small_graph(operator), SHAPES, {"weight": WEIGHT}, ["weight"], ignore_progress, tuned)
+    return Runner.load(rtx, plan, key)
+
+
 @pytest.fixture
 def small_engine(rtx):
-    loaded = rtx.load(rtx.build(small_graph(), SHAPES, {"weight": WEIGHT}, ["weight"], ignore_progress), "small")
+    loaded = small_runner(rtx)
     yield loaded
     loaded.close()
 
@@ -78,28 +75,19 @@ def assert_computes(loaded, rows, weight=WEIGHT, extra=True):
     return output
 
 
-@pytest.mark.parametrize("case", [pytest.param(case, id=case.id) for case in CASES if case.quick])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=case.id, marks=() if case.kind == "flux" else pytest.mark.full)
+        for case in CASES
+        if case.quick
+    ],
+)
 def test_a_real_plan_builds_for_each_architecture(comfyui, rtx, case):
-    model = load(case.kind)
-    dtype = model.model.model_config.supported_inference_dtypes[0]
-    spec = spec_for(model, dtype, **case.export)
-    graph, weights, seen = (
-        obtain_graph(spec, rtx.max_opset, folders.cache(), ignore_progress),
-        true_weights(model, spec),
-        [],
-    )
-    # As AnvilExport places them, though without a GPU none can be marked refittable.
-    in_plan = (graph.input_names() & weights.keys()) - input_weights(spec, REFIT, rtx)
-    constants = {name: weights[name] for name in in_plan}
-    plan = rtx.build(graph.onnx, spec.shape_ranges(), constants, (), seen.append)
-    assert plan["engine"].nbytes > sum(constants[name].nbytes for name in constants if name.endswith("weight")) + 2**14
+    model, seen = load(case.kind), []
+    spec = spec_for(model, model.model.model_config.supported_inference_dtypes[0], **case.export)
+    assert_builds(model, spec, rtx, seen.append)
     assert seen == sorted(seen) and 0 < seen[-1] <= 1
-
-
-def test_with_lora_off_a_gated_layers_matrix_stays_out_of_the_plan(comfyui, rtx):
-    spec = spec_for(load("sd15"), torch.float16)
-    gated = {name for name in spec.weights if name.endswith("ff.net.0.proj.weight")}
-    assert gated and gated <= input_weights(spec, FIXED, rtx)
 
 
 def test_a_failed_parse_and_a_failed_build_show_tensorrts_own_words(rtx):
@@ -107,65 +95,6 @@ def test_a_failed_parse_and_a_failed_build_show_tensorrts_own_words(rtx):
         rtx.build(small_graph("NoSuchOperator"), SHAPES, {"weight": WEIGHT}, (), ignore_progress)
     with pytest.raises(BackendError, match=r"(?s)could not build the engine.*Error Code.*extra"):
         rtx.build(small_graph(), {"x": SHAPES["x"]}, {"weight": WEIGHT}, (), ignore_progress)
-
-
-@pytest.fixture
-def with_room(monkeypatch):
-    monkeypatch.setattr(build_apart, "processes_that_fit", lambda *given: 2)
-    children = set(psutil.Process().children())
-    yield
-    assert set(psutil.Process().children()) == children
-
-
-def pieces_of(*operators, constants=None):
-    tuned = [dict.fromkeys(SHAPES, (4, 256))]
-    return [PieceJob(small_graph(each), SHAPES, constants or {}, (), tuned, each) for each in operators]
-
-
-def test_pieces_are_built_in_as_many_processes_as_fit_and_come_back_in_order(rtx, with_room, monkeypatch):
-    seen, at_once, before = [], set(), set(psutil.Process().children())
-
-    def note(fraction):
-        seen.append(fraction)
-        at_once.add(len(set(psutil.Process().children()) - before))
-
-    plans = rtx.build_pieces(pieces_of("Relu", "Tanh", "Relu"), note)
-    found = [[name in plan["engine"].numpy().tobytes() for name in (b"Relu", b"Tanh")] for plan in plans]
-    assert found == [[True, False], [False, True], [True, False]]
-    assert seen == sorted(seen) and 0 < seen[-1] <= 1 and max(at_once) == 2
-    monkeypatch.setattr(build_apart, "processes_that_fit", lambda *given: 1)
-    assert rtx.build_pieces(pieces_of("Relu", "Tanh"), ignore_progress) is None
-
-
-def test_a_pieces_constants_reach_its_process(rtx, with_room):
-    (weightless,) = rtx.build_pieces(pieces_of("Relu"), ignore_progress)
-    constants = {"weight": torch.cat([WEIGHT, WEIGHT])[256:].T}
-    for plan in rtx.build_pieces(pieces_of("Relu", "Tanh", constants=constants), ignore_progress):
-        assert plan["engine"].nbytes > weightless["engine"].nbytes + WEIGHT.nbytes / 2
-
-
-def test_a_process_ends_when_comfyui_is_killed(rtx):
-    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stand_in:
-        common = {**build_apart._common_settings("tensorrt_rtx", rtx.device, rtx.cache), "parent": stand_in.pid}
-        with build_apart._started(*pieces_of("Relu"), common, rtx.cache.folder) as (folder, process):
-            stand_in.kill()
-            assert process.wait() == 1 and not (folder / build_apart.PLAN).exists()
-            assert b"Traceback" not in (folder / "log").read_bytes()  # a crash has that exit code too
-
-
-def test_a_piece_that_fails_in_its_process_is_left_to_this_one_with_the_cause(rtx, with_room, log):
-    assert rtx.build_pieces(pieces_of("Relu", "NoSuchOperator"), ignore_progress) is None
-    assert re.search(r"(?s)one after another.*ended with code 1.*NoSuchOperator", log.text)
-
-
-def test_cancel_ends_the_processes_and_leaves_no_file(rtx, with_room, tmp_path):
-    def cancel(fraction):
-        assert len(list(tmp_path.glob("*.partial"))) == 2
-        raise comfy.model_management.InterruptProcessingException
-
-    with pytest.raises(comfy.model_management.InterruptProcessingException):
-        rtx.build_pieces(pieces_of("Relu", "Tanh"), cancel)
-    assert not list(tmp_path.iterdir())
 
 
 def test_a_success_on_another_thread_leaves_a_failure_its_message(rtx):
@@ -177,41 +106,31 @@ def test_a_success_on_another_thread_leaves_a_failure_its_message(rtx):
         library.check(None, "build")
 
 
-def test_a_transposed_matrix_is_read_in_place_unless_it_is_a_constant():
-    values = {"x": torch.randn(1, 3, 8), "weight": torch.randn(5, 8)}
-    inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, value.shape) for name, value in values.items()]
-    nodes = [
-        helper.make_node("Transpose", ["weight"], ["matrix"], perm=[1, 0]),
-        helper.make_node("MatMul", ["x", "matrix"], ["output"]),
-    ]
-    output = helper.make_tensor_value_info("output", TensorProto.FLOAT, [1, 3, 5])
-    graph = helper.make_model(helper.make_graph(nodes, "linear", inputs, [output])).SerializeToString()
-    changed, kept = (
-        onnx.load_from_string(for_tensorrt(graph, each, is_rtx=True)) for each in ({}, {"weight": values["weight"]})
-    )
-    (result,) = ReferenceEvaluator(changed).run(None, {name: value.numpy() for name, value in values.items()})
-    torch.testing.assert_close(torch.from_numpy(result), values["x"] @ values["weight"].T)
-    classic = onnx.load_from_string(for_tensorrt(graph, {}, is_rtx=False))
-    assert [each.graph.node[-1].op_type for each in (changed, kept, classic)] == ["Einsum", "MatMul", "MatMul"]
-
-
 @pytest.mark.gpu
 def test_tuned_shapes_run_on_their_own_profile_and_refit_with_the_rest(rtx):
-    tuned = [dict.fromkeys(SHAPES, (rows, 256)) for rows in (4, 8)]
-    loaded = rtx.load(rtx.build(small_graph(), SHAPES, {"weight": WEIGHT}, ["weight"], ignore_progress, tuned), "tuned")
-    assert loaded.input_shapes() == SHAPES
+    loaded = small_runner(rtx, key="tuned", tuned=[dict.fromkeys(SHAPES, (rows, 256)) for rows in (4, 8)])
+    (inner,) = loaded.engines.values()
+    assert inner.input_shapes == SHAPES
+    for rows, profile in ((4, 0), (5, 2), (8, 1)):
+        assert (
+            inner.launcher(dict.fromkeys(SHAPES, (rows, 256)), ["output"]).context.active_optimization_profile
+            == profile
+        )
     for weight in (WEIGHT, -WEIGHT):
         loaded.refit({"weight": weight})
-        for rows, profile in ((4, 0), (4, 0), (5, 2), (8, 1), (8, 1), (1, 2), (4, 0)):
+        for rows in (4, 4, 5, 8, 8, 1, 4):
             assert_computes(loaded, rows, weight)
-            assert loaded._context.active_optimization_profile == profile
+            x = WEIGHT[:rows].cuda()  # as a VAE runs it, with one context for all sizes
+            torch.testing.assert_close(
+                inner.run({"x": x, "extra": x})["output"], (x @ weight.cuda() + x).relu(), atol=0.02, rtol=0.01
+            )
     loaded.close()
 
 
 @pytest.mark.gpu
 def test_an_engine_outlives_the_one_whose_kernels_it_shares_and_runs_no_host_code(rtx, small_engine):
-    second = rtx.load(rtx.build(small_graph(), SHAPES, {"weight": WEIGHT}, ["weight"], ignore_progress), "small")
-    assert second._kernels is small_engine._kernels and not second._runtime.engine_host_code_allowed
+    second = small_runner(rtx)
+    assert not second.engines[0]._runtime.engine_host_code_allowed
     assert_computes(small_engine, 4)
     small_engine.close()
     for rows in (4, 9):
@@ -256,7 +175,7 @@ def test_an_older_release_builds_nothing(rtx, monkeypatch):
 
 @pytest.mark.gpu
 def test_an_older_release_runs_its_bundles_and_an_export_gets_the_command_that_upgrades_it(comfyui, rtx, monkeypatch):
-    name, model = export(load("sd15"), "tensorrt_rtx"), load("sd15")
+    name, model = export(load("flux"), "tensorrt_rtx"), load("flux")
     monkeypatch.setattr(rtx.library, "release", (1, 5))
     assert_same_picture(run_node("AnvilLoad", engine_name=name), model)
     with pytest.raises(BackendError, match=r"(?s)needs TensorRT-RTX 1\.6.*pip install --upgrade .*-libs[>=]=1\.6"):
@@ -297,10 +216,10 @@ def test_repeated_shapes_replay_a_cuda_graph_and_outputs_are_not_overwritten(sma
         (9, False, False),
     ]:
         output = assert_computes(small_engine, rows, extra=extra)
-        assert small_engine.replays_cuda_graph == replays
+        assert small_engine.is_replaying == replays
     kept = output.clone()
     assert_computes(small_engine, 9, extra=False)
-    assert small_engine.replays_cuda_graph and torch.equal(output, kept)
+    assert small_engine.is_replaying and torch.equal(output, kept)
     small_engine.refit({"weight": -WEIGHT})
     for _ in range(3):
         assert_computes(small_engine, 9, -WEIGHT)
@@ -332,21 +251,22 @@ def test_tensorrts_refusals_are_errors(rtx, small_engine):
 
 
 @pytest.mark.gpu
-def test_caches_are_saved_and_read_back_and_a_damaged_one_is_replaced(rtx, monkeypatch, log):
+def test_caches_are_saved_and_read_back_and_a_damaged_one_is_replaced(rtx, monkeypatch):
     monkeypatch.setattr(rtx.library, "times_kernels", True)  # classic TensorRT's path, which RTX also has
 
     def start(operator="Relu", key="small"):
-        """The size of the kernel cache once this graph is loaded."""
-        loaded = rtx.load(rtx.build(small_graph(operator), SHAPES, {"weight": WEIGHT}, (), ignore_progress), key)
-        size = loaded._kernels._compiled.serialize().nbytes
+        """As a new process would. Returns the size of each kernel cache."""
+        loaded = small_runner(TensorRTBackend(rtx.library, rtx.device, rtx.cache), operator, key)
         loaded.run({"x": WEIGHT[:4].cuda(), "extra": Zeros((4, 256))})
         loaded.close()
-        return size
+        return {path: path.stat().st_size for path in rtx.cache.folder.glob("*.kernels")}
 
-    start()
+    (shared,) = start()
     assert sorted(path.suffix for path in rtx.cache.folder.iterdir()) == [".kernels", ".timings"]
+    start("Tanh")
+    sizes = start("Tanh", key="cold")
     # Under the same key, another graph's cache also holds the first one's kernels.
-    assert start("Tanh") > start("Tanh", key="cold")
+    assert sizes.pop(shared) > max(sizes.values())
     for path in rtx.cache.folder.iterdir():
         path.write_bytes(b"damaged" * 100)
     start()
@@ -354,21 +274,27 @@ def test_caches_are_saved_and_read_back_and_a_damaged_one_is_replaced(rtx, monke
     assert all(not path.read_bytes().startswith(b"damaged") for path in rtx.cache.folder.iterdir())
 
 
-@pytest.mark.gpu
-def test_scratch_comes_from_torch_and_all_is_given_back(comfyui):
-    fast = engine("sd15", "tensorrt_rtx")
-    comfy.model_management.unload_all_models()
+def vram_in_use():
     gc.collect()
-    idle, during = torch.cuda.memory_allocated(), []
+    torch._C._cuda_clearCublasWorkspaces()
+    return torch.cuda.memory_allocated()
 
-    def measure(args):
-        running = fast.engine.resident.engine
-        during.append((torch.cuda.memory_allocated(), running.working_bytes(), running.replays_cuda_graph))
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("partition", ["inside", "matmuls"])
+def test_a_sampler_replays_a_cuda_graph_if_there_is_room_and_all_vram_is_given_back(comfyui, monkeypatch, partition):
+    choose_partition(monkeypatch, partition)
+    fast, replays = engine("flux", "tensorrt_rtx", **RANGED), []
+
+    def note(args):
+        replays.append(fast.engine.runner.is_replaying)
         return args["denoised"]
 
-    fast.set_model_sampler_post_cfg_function(measure)
-    sample(fast)
-    allocated, working, replays = during[-1]
-    assert replays and working > 2**17 and torch.cuda.memory_allocated() <= allocated - working
+    fast.set_model_sampler_post_cfg_function(note)
     comfy.model_management.unload_all_models()
-    assert torch.cuda.memory_allocated() - idle < 2**16
+    idle, in_a_graph = vram_in_use(), sample(fast)
+    assert replays == [False, True, True] and not fast.engine.runner.is_replaying
+    monkeypatch.setattr(cuda_graphs, "_SPARE_VRAM", 2**50)
+    assert torch.equal(sample(fast), in_a_graph) and replays[3:] == [False] * 3
+    comfy.model_management.unload_all_models()
+    assert vram_in_use() - idle < 2**16
