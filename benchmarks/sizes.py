@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from . import prompts
-from .contest import graphs
-from .contest.entries import ACCELERATE, PYTORCH, Settings
 from .prompts import node
+from .sampler import graphs
+from .sampler.entries import ACCELERATE, PYTORCH, Settings
 from .server import Prompt
 from .vram import VramMeter
 from .workbench import Workbench, model_options, polling, workbench

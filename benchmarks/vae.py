@@ -67,9 +67,9 @@ def compare(options: argparse.Namespace) -> None:
         for direction, route in fast.anvil_routes.items():
             # An engine is tuned for the tiles of its first clip, and the largest clip has the most kinds.
             for clip in sorted(options.clips, key=lambda clip: -clip[1] * clip[2]):
-                contenders = _contenders(vae, fast, direction, clip, int(options.tile))
+                variants = _variants(vae, fast, direction, clip, int(options.tile))
                 figures, outputs = {}, {}
-                for name, work in contenders.items():
+                for name, work in variants.items():
                     figures[name], outputs[name] = _measure(work, options.runs)
                 if route.pytorch_calls:
                     raise SystemExit("The engine did not do the work. The log above says why.")
@@ -85,10 +85,10 @@ def compare(options: argparse.Namespace) -> None:
                 if options.json:
                     options.json.write_text(json.dumps(report, indent=1), encoding="utf-8")
                 if options.profile:
-                    _profile(contenders[ENGINE])
+                    _profile(variants[ENGINE])
 
 
-def _contenders(vae: Any, fast: Any, direction: str, clip: Clip, tile: int) -> dict[str, Callable[[], torch.Tensor]]:
+def _variants(vae: Any, fast: Any, direction: str, clip: Clip, tile: int) -> dict[str, Callable[[], torch.Tensor]]:
     (frames, width, height), generator = clip, torch.Generator().manual_seed(0)
     if direction == "encoder":
         method, samples = "encode", torch.rand(frames, height, width, 3, generator=generator)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .contest.turns import family_of
+from .sampler.turns import family_of
 
 
 class VramMeter:

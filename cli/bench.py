@@ -5,15 +5,15 @@ import dataclasses
 import tempfile
 from pathlib import Path
 
-from ..benchmarks.contest.entries import (
+from ..benchmarks.sampler.entries import (
     ALL_PARTS,
     COLD,
-    CONTENDERS,
     ENGINES,
     KERNELS,
     PARTS,
     SUBJECTS,
     USUAL_SUBJECTS,
+    VARIANTS,
     WARM,
     Settings,
     Subject,
@@ -34,9 +34,9 @@ _COUNTS = {"steps": "of a sampler", "runs": "samplers to time", "calls": "denois
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_argument_group("what to measure")
     source = what.add_mutually_exclusive_group()
-    for group, flag, choices, default, text in (
+    for group, flags, choices, default, text in (
         (source, "--models", SUBJECTS, USUAL_SUBJECTS, "with random weights: %(choices)s (default: all but flux)"),
-        (what, "--contenders", CONTENDERS, CONTENDERS, "%(choices)s (default: all)"),
+        (what, "--variants --contenders", VARIANTS, VARIANTS, "%(choices)s (default: all)"),
         (
             what,
             "--parts",
@@ -45,7 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "cold and warm first image, steady sampling, an engine's host time, kernels (default: all but kernels)",
         ),
     ):
-        group.add_argument(flag, nargs="+", choices=list(choices), default=list(default), metavar="NAME", help=text)
+        group.add_argument(
+            *flags.split(), nargs="+", choices=list(choices), default=list(default), metavar="NAME", help=text
+        )
     source.add_argument("--checkpoint", type=Path, metavar="FILE", help="a checkpoint or diffusion model, instead")
     what.add_argument("--narrow", action="store_true", help="tiny random models, to try the benchmark itself")
     what.add_argument("--again", action="store_true", help="drop what --output holds of the chosen parts first")
@@ -69,16 +71,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=Path("anvil-bench"),
         metavar="DIR",
-        help="for results.json, table.md and chart.svg; a run goes on from what is there (default: anvil-bench)",
+        help="for results.json, table.md and chart.svg; it goes on from what is there (default: anvil-bench)",
     )
-    parser.add_argument("--folder", type=Path, metavar="DIR", help="keep weights, engines and caches for later runs")
+    parser.add_argument("--folder", type=Path, metavar="DIR", help="keep weights, engines and caches for the next time")
     add_comfyui_argument(parser)
 
 
 def run(options: argparse.Namespace) -> Reply:
     subjects = _subjects(options)
-    if not any(part in options.parts for contender in options.contenders for part in parts_of(contender)):
-        raise AnvilError(f"Only an engine has the part `host`. Add one of {', '.join(ENGINES)} to --contenders.")
+    if not any(part in options.parts for variant in options.variants for part in parts_of(variant)):
+        raise AnvilError(f"Only an engine has the part `host`. Add one of {', '.join(ENGINES)} to --variants.")
     if options.jobs > 1 and {COLD, WARM} & set(options.parts):
         raise AnvilError(
             f"--jobs is {options.jobs}, but a first image needs the machine to itself. Add `--parts steady host`."
@@ -88,22 +90,22 @@ def run(options: argparse.Namespace) -> Reply:
     comfyui = find_comfyui(options.comfyui)
     if not options.cpu:
         require_gpu("--cpu --narrow tries the benchmark on ONNX Runtime.")
-    from ..benchmarks.contest.heat import Venue
-    from ..benchmarks.contest.results import Results
-    from ..benchmarks.contest.schedule import Schedule, run_schedule
-    from ..benchmarks.contest.table import report
+    from ..benchmarks.sampler.results import Results
+    from ..benchmarks.sampler.run import Environment
+    from ..benchmarks.sampler.schedule import Schedule, run_schedule
+    from ..benchmarks.sampler.table import report
     from ..runtime.backends.choice import require_backend_name
 
     require_backend_name(options.backend)
     settings = Settings(options.steps, options.runs, options.calls, options.backend, options.precision)
     results = Results(options.output.absolute(), describe_machine(comfyui, options.cpu), settings)
     checkpoint = options.checkpoint and options.checkpoint.absolute()
-    contenders = list(dict.fromkeys(options.contenders))
-    schedule = Schedule(subjects, checkpoint, contenders, options.parts, options.again, options.folder)
+    variants = list(dict.fromkeys(options.variants))
+    schedule = Schedule(subjects, checkpoint, variants, options.parts, options.again, options.folder)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as unused:
         # This process only draws weights and compares latents. The servers have the GPU.
         import_comfyui(Path(unused), cpu=True, comfyui=comfyui)
-        failures = run_schedule(schedule, Venue(comfyui, options.cpu, settings, options.jobs), results)
+        failures = run_schedule(schedule, Environment(comfyui, options.cpu, settings, options.jobs), results)
     data, text = {"folder": results.folder, **results.data}, f"{report(results.data)}\n\nSaved in {results.folder}"
     if failures:
         return Reply(

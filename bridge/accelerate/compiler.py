@@ -57,9 +57,9 @@ class Choice:
 
 
 class Compiler:
-    def __init__(self, backend: Backend, static: bool, insists: bool, attention: str, products: str) -> None:
+    def __init__(self, backend: Backend, static: bool, insists: bool, attention: str, matmuls: str) -> None:
         """If it `insists`, an engine that matches is used even where it is slower."""
-        self.backend, self._static, self._attention, self._matmuls = backend, static, attention, products
+        self.backend, self._static, self._attention, self._matmuls = backend, static, attention, matmuls
         self._times = backend.device.type == "cuda"
         self._insists = insists or not self._times
         self._kinds: OrderedDict[Any, dict[type, Kind]] = OrderedDict()  # by the latent's shape, if static

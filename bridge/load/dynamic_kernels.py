@@ -15,8 +15,8 @@ def dynamic_kernels_notice(architecture: Architecture, backend: Backend, profile
     is_large = size.rows * size.width * size.height > _MOST_PIXELS
     if not (is_large and backend.has_static_kernels and type(architecture) is UNet):
         return ""
-    tuned, pieces = profile.opt, plan_chunks(size.rows, profile.min.rows, profile.max.rows)
-    launched = {(max(rows, profile.min.rows), size.width, size.height) for rows in pieces}
+    tuned, chunks = profile.opt, plan_chunks(size.rows, profile.min.rows, profile.max.rows)
+    launched = {(max(rows, profile.min.rows), size.width, size.height) for rows in chunks}
     if launched == {(tuned.rows, tuned.width, tuned.height)}:
         return ""
     return (

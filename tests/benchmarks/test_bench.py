@@ -15,18 +15,18 @@ import pytest
 import safetensors.torch
 import torch
 
-from comfyui_tensorrt_anvil.benchmarks.contest.entries import (
-    CONTENDERS,
+from comfyui_tensorrt_anvil.benchmarks.random_weights import weight_shapes
+from comfyui_tensorrt_anvil.benchmarks.sampler.entries import (
     ENGINES,
     KERNEL_KINDS,
     PARTS,
     SUBJECTS,
+    VARIANTS,
     Settings,
 )
-from comfyui_tensorrt_anvil.benchmarks.contest.heat import ram_of
-from comfyui_tensorrt_anvil.benchmarks.contest.results import Results
-from comfyui_tensorrt_anvil.benchmarks.contest.turns import alone
-from comfyui_tensorrt_anvil.benchmarks.random_weights import weight_shapes
+from comfyui_tensorrt_anvil.benchmarks.sampler.results import Results
+from comfyui_tensorrt_anvil.benchmarks.sampler.run import ram_of
+from comfyui_tensorrt_anvil.benchmarks.sampler.turns import alone
 from comfyui_tensorrt_anvil.benchmarks.stand_ins.models import MODELS
 from comfyui_tensorrt_anvil.cli.comfyui import PACK
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError
@@ -46,7 +46,7 @@ def bench(folder, *arguments):
 
 def figures_of(result, name):
     assert result["ok"], result["error"]
-    return result["models"][name]["contenders"]
+    return result["models"][name]["variants"]
 
 
 def bars(folder):
@@ -58,8 +58,8 @@ def bars(folder):
 def made_up_results(folder, calls, machine=GPU):
     results = Results(folder, machine, Settings())
     results.enter("sdxl", SUBJECTS["sdxl"])
-    for contender, seconds in calls.items():
-        results.record("sdxl", contender, "steady", {"call_seconds": seconds})
+    for variant, seconds in calls.items():
+        results.record("sdxl", variant, "steady", {"call_seconds": seconds})
     return results
 
 
@@ -97,8 +97,8 @@ def test_ratios_and_verdicts_come_only_from_what_was_measured(tmp_path):
 def test_vram_is_judged_against_comfyuis_and_for_flux_in_fp8(tmp_path):
     results = Results(tmp_path, GPU, Settings(precision="fp8"))
     results.enter("flux", SUBJECTS["flux"])
-    for contender, gigabytes in (("pytorch", 25), ("load", 15), ("accelerate", 30)):
-        results.record("flux", contender, "steady", {"peak_vram_bytes": gigabytes * 10**9})
+    for variant, gigabytes in (("pytorch", 25), ("load", 15), ("accelerate", 30)):
+        results.record("flux", variant, "steady", {"peak_vram_bytes": gigabytes * 10**9})
     assert verdicts(results) == {
         "AnvilAccelerate: peak VRAM against ComfyUI": (1.2, False),
         "AnvilLoad: peak VRAM in FP8": (15, True),
@@ -106,11 +106,11 @@ def test_vram_is_judged_against_comfyuis_and_for_flux_in_fp8(tmp_path):
     }
 
 
-def test_errors_are_found_whichever_contender_comes_first(tmp_path):
+def test_errors_are_found_whichever_variant_comes_first(tmp_path):
     results = made_up_results(tmp_path, {})
-    for contender, value in (("load", 1.25), ("pytorch", 1.0)):
-        results.keep_outputs("sdxl", contender, {"latent": torch.full((4,), value), "call": torch.ones(4)})
-        results.record("sdxl", contender, "steady", {})
+    for variant, value in (("load", 1.25), ("pytorch", 1.0)):
+        results.keep_outputs("sdxl", variant, {"latent": torch.full((4,), value), "call": torch.ones(4)})
+        results.record("sdxl", variant, "steady", {})
     assert verdicts(results) == {"AnvilLoad: error of the latent": (0.25, False)}
 
 
@@ -159,7 +159,7 @@ def probed(probe, model):
 
 @pytest.mark.parametrize("route", ["load", pytest.param("accelerate", marks=pytest.mark.full)])
 def test_the_host_probe_separates_the_engine_and_refuses_pytorch(backend, route):
-    from comfyui_tensorrt_anvil.benchmarks.contest.probes import TimeHost
+    from comfyui_tensorrt_anvil.benchmarks.sampler.probes import TimeHost
 
     model = load("sd15")
     fast = engine("sd15", backend) if route == "load" else accelerate(model, backend, on_unsupported="error")
@@ -174,7 +174,7 @@ def test_the_host_probe_separates_the_engine_and_refuses_pytorch(backend, route)
 
 @pytest.mark.gpu
 def test_the_kernel_probe_finds_each_kind_in_pytorch_and_in_an_engine(comfyui):
-    from comfyui_tensorrt_anvil.benchmarks.contest.probes import TimeKernels
+    from comfyui_tensorrt_anvil.benchmarks.sampler.probes import TimeKernels
 
     for model in (load("sd15"), engine("sd15", "tensorrt_rtx")):
         readings = probed(TimeKernels, model)["ui"]
@@ -182,7 +182,7 @@ def test_the_kernel_probe_finds_each_kind_in_pytorch_and_in_an_engine(comfyui):
 
 
 def test_kernels_are_told_apart_and_listed(comfyui, tmp_path):
-    from comfyui_tensorrt_anvil.benchmarks.contest.probes.kernels import kind_of
+    from comfyui_tensorrt_anvil.benchmarks.sampler.probes.kernels import kind_of
 
     names = (
         "cudnn_generated_fort_native_sm90_matMul_pointwise",
@@ -192,11 +192,11 @@ def test_kernels_are_told_apart_and_listed(comfyui, tmp_path):
     )
     assert tuple(map(kind_of, names)) == KERNEL_KINDS
     made_up_results(tmp_path, {}).record("sdxl", "load", "kernels", dict.fromkeys(KERNEL_KINDS, 0.002))
-    assert "in ms: products 2.0, attention 2.0, convolutions 2.0, rest 2.0." in (tmp_path / "table.md").read_text()
+    assert "in ms: matmuls 2.0, attention 2.0, convolutions 2.0, rest 2.0." in (tmp_path / "table.md").read_text()
 
 
 def test_a_run_that_is_measured_once_and_then_kept(comfyui, tmp_path):
-    arguments = ("--cpu", "--narrow", "--models", "sd15", "--contenders", "pytorch", "--parts", "cold", "steady")
+    arguments = ("--cpu", "--narrow", "--models", "sd15", "--variants", "pytorch", "--parts", "cold", "steady")
     first = bench(tmp_path, *arguments)
     (figures,) = figures_of(first, "sd15").values()
     assert list(figures) == ["cold", "steady"] and figures["steady"]["peak_vram_bytes"] is None
@@ -207,14 +207,14 @@ def test_a_run_that_is_measured_once_and_then_kept(comfyui, tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("flags", [("--cpu",), pytest.param((), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
-def test_every_contender_and_part(comfyui, tmp_path, flags):
+def test_every_variant_and_part(comfyui, tmp_path, flags):
     found = figures_of(bench(tmp_path, *flags, "--narrow", "--models", "sd15"), "sd15")
-    assert {contender: tuple(parts) for contender, parts in found.items()} == {
-        contender: PARTS if contender in ENGINES else PARTS[:3] for contender in CONTENDERS
+    assert {variant: tuple(parts) for variant, parts in found.items()} == {
+        variant: PARTS if variant in ENGINES else PARTS[:3] for variant in VARIANTS
     }
     tolerance = TOLERANCE[load("sd15").model_dtype()]
-    for contender in list(CONTENDERS)[1:]:
-        steady = found[contender]["steady"]
+    for variant in list(VARIANTS)[1:]:
+        steady = found[variant]["steady"]
         assert 0 < steady["latent_error"] < tolerance and 0 < steady["call_error"] < tolerance
         assert steady["peak_vram_bytes"] is None if flags else steady["peak_vram_bytes"] > 0
     assert all(0 < found[each]["host"]["seconds_outside_engine"] < found[each]["host"]["seconds"] for each in ENGINES)
@@ -228,18 +228,18 @@ def test_every_contender_and_part(comfyui, tmp_path, flags):
 def test_every_model(comfyui, tmp_path, monkeypatch, kind):
     # The peer's buffers are under test here, and compiling takes minutes.
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
-    contenders = ("--contenders", "compile_graph", "load", "pytorch")
-    found = figures_of(bench(tmp_path, "--cpu", "--narrow", "--models", kind, "--parts", "steady", *contenders), kind)
+    variants = ("--variants", "compile_graph", "load", "pytorch")
+    found = figures_of(bench(tmp_path, "--cpu", "--narrow", "--models", kind, "--parts", "steady", *variants), kind)
     assert 0 < found["load"]["steady"]["latent_error"] < TOLERANCE[torch.float32]
     assert found["compile_graph"]["steady"]["latent_error"] < TOLERANCE[torch.float32]
 
 
 @pytest.mark.full
-def test_a_checkpoint_and_a_contender_that_fails(comfyui, tmp_path):
+def test_a_checkpoint_and_a_variant_that_fails(comfyui, tmp_path):
     file = checkpoint("sd15")
     settings = ("--cpu", "--checkpoint", file, "--width", SIDE, "--height", SIDE, "--parts", "cold")
-    result = bench(tmp_path, *settings, "--contenders", "load", "pytorch", "--backend", "tensorrt")
-    found = result["models"][file.name]["contenders"]
+    result = bench(tmp_path, *settings, "--variants", "load", "pytorch", "--backend", "tensorrt")
+    found = result["models"][file.name]["variants"]
     assert "needs an NVIDIA GPU" in result["error"] and found["pytorch"]["cold"]["seconds"] > 0
     assert "Traceback" in (tmp_path / "results" / f"{file.name}-load.log").read_text(errors="replace")
 
@@ -247,7 +247,7 @@ def test_a_checkpoint_and_a_contender_that_fails(comfyui, tmp_path):
 @pytest.mark.full
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM to catch")
 def test_a_run_that_is_stopped_leaves_no_server_and_goes_on(comfyui, tmp_path):
-    arguments = ("--cpu", "--narrow", "--models", "sd15", "--contenders", "load", "--parts", "cold", "warm")
+    arguments = ("--cpu", "--narrow", "--models", "sd15", "--variants", "load", "--parts", "cold", "warm")
     arguments += ("--folder", tmp_path / "work")
     command = [sys.executable, PACK / "run.py", "trt-anvil", "bench", *BRIEF, "--output", tmp_path / "results"]
     with subprocess.Popen(list(map(str, (*command, *arguments))), stderr=subprocess.PIPE, text=True) as process:
@@ -255,7 +255,7 @@ def test_a_run_that_is_stopped_leaves_no_server_and_goes_on(comfyui, tmp_path):
         servers = psutil.Process(process.pid).children()
         process.terminate()
         assert process.wait() == 130 and not any(server.is_running() for server in servers)
-    (before,) = json.loads((tmp_path / "results" / "results.json").read_text())["models"]["sd15"]["contenders"].values()
+    (before,) = json.loads((tmp_path / "results" / "results.json").read_text())["models"]["sd15"]["variants"].values()
     (bundle,) = (tmp_path / "work").rglob("*.bundle")
     written = bundle.stat().st_mtime_ns
     after = figures_of(bench(tmp_path, *arguments), "sd15")["load"]
@@ -283,7 +283,7 @@ def test_a_timed_process_runs_alone_and_the_others_go_on_afterwards():
         assert settles(stopped=False)
 
 
-def test_a_servers_ram_includes_its_workers():
+def test_a_servers_ram_includes_the_processes_that_it_starts():
     worker = "held = b'x' * 2 * 10**8; print(flush=True); input()"
     command = [sys.executable, "-c", f"import subprocess, sys; subprocess.call([sys.executable, '-c', {worker!r}])"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
@@ -308,8 +308,8 @@ def test_the_benchmark_of_sizes_compares_each_picture_and_its_controlnet_and_pag
 
 
 @pytest.mark.full
-def test_contenders_get_ready_side_by_side(tmp_path):
-    chosen = ("--cpu", "--narrow", "--models", "sd15", "--contenders", "pytorch", "load", "--jobs", 2)
+def test_variants_get_ready_side_by_side(tmp_path):
+    chosen = ("--cpu", "--narrow", "--models", "sd15", "--variants", "pytorch", "load", "--jobs", 2)
     assert "a first image needs the machine to itself" in bench(tmp_path, *chosen)["error"]
     figures = figures_of(bench(tmp_path, *chosen, "--parts", "steady", "host"), "sd15")
     assert figures["load"]["steady"]["latent_error"] < TOLERANCE[torch.float32] and figures["load"]["host"]["seconds"]

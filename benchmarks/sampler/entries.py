@@ -1,10 +1,10 @@
-"""The models, the contenders and the parts that a run can be made of. Needs only the standard library."""
+"""The models, the variants and the parts that a benchmark can be made of. Needs only the standard library."""
 
 from dataclasses import dataclass
 
 PYTORCH, COMPILE, COMPILE_GRAPH, LOAD, ACCELERATE = "pytorch", "compile", "compile_graph", "load", "accelerate"
 LOAD_RANGE = "load_range"
-CONTENDERS = {
+VARIANTS = {
     PYTORCH: "ComfyUI as it comes",
     COMPILE: "TorchCompileModel",
     COMPILE_GRAPH: "torch.compile in a CUDA graph",
@@ -17,11 +17,11 @@ EXPORTED, ENGINES = (LOAD, LOAD_RANGE), (LOAD, ACCELERATE, LOAD_RANGE)
 COLD, WARM, STEADY, HOST, KERNELS = "cold", "warm", "steady", "host", "kernels"
 PARTS = (COLD, WARM, STEADY, HOST)
 ALL_PARTS = (*PARTS, KERNELS)  # last, as the profiler may slow its process from then on
-KERNEL_KINDS = ("products", "attention", "convolutions", "rest")
+KERNEL_KINDS = ("matmuls", "attention", "convolutions", "rest")
 
 
-def parts_of(contender: str) -> tuple[str, ...]:
-    return tuple(part for part in ALL_PARTS if part != HOST or contender in ENGINES)
+def parts_of(variant: str) -> tuple[str, ...]:
+    return tuple(part for part in ALL_PARTS if part != HOST or variant in ENGINES)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .entries import ACCELERATE, COLD, COMPILE_GRAPH, CONTENDERS, ENGINES, HOST, LOAD, LOAD_RANGE, PYTORCH, STEADY, WARM
+from .entries import ACCELERATE, COLD, COMPILE_GRAPH, ENGINES, HOST, LOAD, LOAD_RANGE, PYTORCH, STEADY, VARIANTS, WARM
 from .figures import Data, difference, figure, model_title, ratio
 
 _COMPARISONS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "under": operator.lt}
@@ -46,11 +46,11 @@ def targets(data: Data) -> Iterator[Target]:
 
 
 def _speed(model: Data, on_gpu: bool) -> Iterator[_Reading]:
-    def steady(contender: str, name: str = "call_seconds") -> Any:
-        return figure(model, contender, STEADY, name)
+    def steady(variant: str, name: str = "call_seconds") -> Any:
+        return figure(model, variant, STEADY, name)
 
     for ours in (LOAD, ACCELERATE):
-        title = CONTENDERS[ours]
+        title = VARIANTS[ours]
         peer = "torch.compile in a CUDA graph" if on_gpu else "torch.compile"
         yield _Reading(f"{title}: speed against {peer}", ratio(steady(COMPILE_GRAPH), steady(ours)), "x", "at least", 1)
         yield _Reading(f"{title}: speed against ComfyUI", ratio(steady(PYTORCH), steady(ours)), "x", "above", 1)
@@ -66,22 +66,22 @@ def _errors(model: Data, precision: str) -> Iterator[_Reading]:
     """A speed counts only if the picture is the same. The limit is the demo's, which is for 16 bits or more."""
     for ours in ENGINES:
         error = figure(model, ours, STEADY, "latent_error")
-        yield _Reading(f"{CONTENDERS[ours]}: error of the latent", error, "", "at most", 0.05, precision != "fp8")
+        yield _Reading(f"{VARIANTS[ours]}: error of the latent", error, "", "at most", 0.05, precision != "fp8")
 
 
 def _vram(name: str, model: Data, precision: str) -> Iterator[_Reading]:
-    def peak(contender: str) -> Any:
-        return figure(model, contender, STEADY, "peak_vram_bytes")
+    def peak(variant: str) -> Any:
+        return figure(model, variant, STEADY, "peak_vram_bytes")
 
     share = ratio(peak(ACCELERATE), peak(PYTORCH))
     yield _Reading("AnvilAccelerate: peak VRAM against ComfyUI", share, "x", "at most", 1.1)
     for ours in (LOAD, ACCELERATE) if (name, precision) == ("flux", "fp8") else ():
-        yield _Reading(f"{CONTENDERS[ours]}: peak VRAM in FP8", ratio(peak(ours), 1e9), " GB", "at most", 16)
+        yield _Reading(f"{VARIANTS[ours]}: peak VRAM in FP8", ratio(peak(ours), 1e9), " GB", "at most", 16)
 
 
 def _starts(name: str, model: Data) -> Iterator[_Reading]:
     for ours in (LOAD, ACCELERATE) if name == "sdxl" else ():
-        title = CONTENDERS[ours]
+        title = VARIANTS[ours]
         yield _Reading(f"{title}: cold start", figure(model, ours, COLD, "seconds"), " s", "under", 120)
         later = difference(figure(model, ours, WARM, "seconds"), figure(model, PYTORCH, WARM, "seconds"))
         yield _Reading(f"{title}: warm start, beyond ComfyUI's", later, " s", "under", 10)

@@ -31,7 +31,7 @@ def _shares(model: Any, denoise: Denoise, meter: Meter) -> tuple[float, float]:
 
     The pack's code is the wrappers around ComfyUI's `_apply_model`, and what stands in for a module inside it.
     """
-    spent: dict[str, float] = dict.fromkeys(("call", "comfyui", "seam", "graphed", "engine"), 0.0)
+    spent: dict[str, float] = dict.fromkeys(("call", "comfyui", "override", "graphed", "engine"), 0.0)
     entered: set[str] = set()
     inside: set[str] = set()
 
@@ -49,15 +49,15 @@ def _shares(model: Any, denoise: Denoise, meter: Meter) -> tuple[float, float]:
 
         return measure
 
-    seam, unit, graphed = _stand_ins()
+    override, unit, graphed = _stand_ins()
     places = [
         ("comfyui", model, "_apply_model"),
-        ("seam", seam, "__call__"),
-        ("seam", unit, "__call__"),
+        ("override", override, "__call__"),
+        ("override", unit, "__call__"),
         ("graphed", graphed, "__call__"),
+        ("engine", _of_pack("runtime.program.runner").Runner, "run"),
         ("engine", _of_pack("runtime.program.program").Program, "__call__"),
-        ("engine", torch.cuda.CUDAGraph, "replay"),
-        *(("engine", engine, "run") for engine in _of_pack("runtime.engine").Engine.__subclasses__()),
+        ("engine", _of_pack("runtime.program.cuda_graphs").Replay, "__call__"),
     ]
     with contextlib.ExitStack() as stack:
         for name, owner, method in places:
@@ -67,7 +67,7 @@ def _shares(model: Any, denoise: Denoise, meter: Meter) -> tuple[float, float]:
     if "engine" not in entered:
         raise RuntimeError("No engine ran in this call, so its times would be PyTorch's. The server's log says why.")
     # A replay runs none of ComfyUI's loop, so all of it is the pack's.
-    return spent["call"] - spent["comfyui"] + spent["seam" if "seam" in entered else "graphed"], spent["engine"]
+    return spent["call"] - spent["comfyui"] + spent["override" if "override" in entered else "graphed"], spent["engine"]
 
 
 def _synchronisations(model: Any, denoise: Denoise) -> float:

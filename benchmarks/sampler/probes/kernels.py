@@ -15,7 +15,7 @@ _KINDS = {
     "rest": "^triton_|^__myl_",
     "attention": "mha|flash|sdpa",
     "convolutions": "convFwd|convolve|fprop",
-    "products": "gemm|matMul|nvjet",
+    "matmuls": "gemm|matMul|nvjet",
 }
 _LOGGED = 30
 

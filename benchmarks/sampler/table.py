@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from .entries import COLD, CONTENDERS, EXPORTED, KERNEL_KINDS, KERNELS, PYTORCH, STEADY, WARM
-from .figures import Data, contender_title, figure, hardware, model_title, ratio, weights
+from .entries import COLD, EXPORTED, KERNEL_KINDS, KERNELS, PYTORCH, STEADY, VARIANTS, WARM
+from .figures import Data, figure, hardware, model_title, ratio, variant_title, weights
 from .targets import targets
 
-_HEADINGS = ("Contender", "Call", "Speed", "Sampler", "Peak VRAM", "Error, call", "Error, latent", "Cold", "Warm")
+_HEADINGS = ("Variant", "Call", "Speed", "Sampler", "Peak VRAM", "Error, call", "Error, latent", "Cold", "Warm")
 _VERDICTS = {True: "met", False: "**missed**", None: "-"}
 
 
@@ -21,7 +21,7 @@ def report(data: Data) -> str:
         f"{settings['steps']} steps the median of {settings['runs']}. A dash was not measured."
     ]
     for model in data["models"].values():
-        if model["contenders"]:
+        if model["variants"]:
             subject = model["subject"]
             blocks.append(f"## {model_title(model)}")
             blocks.append(f"With {weights(model)}, {subject['tokens']} prompt tokens and CFG {subject['cfg']:g}.")
@@ -34,38 +34,38 @@ def report(data: Data) -> str:
 
 
 def _measured(model: Data) -> list[str]:
-    return [contender for contender in CONTENDERS if contender in model["contenders"]]
+    return [variant for variant in VARIANTS if variant in model["variants"]]
 
 
-def _row(data: Data, model: Data, contender: str) -> tuple[str, ...]:
-    call = figure(model, contender, STEADY, "call_seconds")
+def _row(data: Data, model: Data, variant: str) -> tuple[str, ...]:
+    call = figure(model, variant, STEADY, "call_seconds")
     return (
-        contender_title(data, contender),
+        variant_title(data, variant),
         _shown(ratio(call, 1e-3), "{:.1f} ms"),
         _shown(ratio(figure(model, PYTORCH, STEADY, "call_seconds"), call), "{:.2f}x"),
-        _shown(figure(model, contender, STEADY, "sampler_seconds"), "{:.2f} s"),
-        _gigabytes(figure(model, contender, STEADY, "peak_vram_bytes")),
-        *(_shown(figure(model, contender, STEADY, f"{kind}_error"), "{:.2g}") for kind in ("call", "latent")),
-        *(_shown(figure(model, contender, part, "seconds"), "{:.1f} s") for part in (COLD, WARM)),
+        _shown(figure(model, variant, STEADY, "sampler_seconds"), "{:.2f} s"),
+        _gigabytes(figure(model, variant, STEADY, "peak_vram_bytes")),
+        *(_shown(figure(model, variant, STEADY, f"{kind}_error"), "{:.2g}") for kind in ("call", "latent")),
+        *(_shown(figure(model, variant, part, "seconds"), "{:.1f} s") for part in (COLD, WARM)),
     )
 
 
 def _notes(data: Data, model: Data) -> Iterator[str]:
-    for contender in _measured(model):
-        title = contender_title(data, contender)
-        if contender in EXPORTED and (export := figure(model, contender, COLD, "export")):
+    for variant in _measured(model):
+        title = variant_title(data, variant)
+        if variant in EXPORTED and (export := figure(model, variant, COLD, "export")):
             vram = "" if export["peak_vram_bytes"] is None else f" and {_gigabytes(export['peak_vram_bytes'])} of VRAM"
             size, ram = _gigabytes(export["weight_bytes"]), _gigabytes(export["peak_ram_bytes"])
             yield (
                 f"{title}: {export['built_with']} exported {size} of weights, to run in {export['precision']}. "
                 f"It took {export['seconds']:.0f} s, and at most {ram} of RAM{vram}."
             )
-        if (calls := figure(model, contender, STEADY, "calls_per_step") or 1) > 1:
+        if (calls := figure(model, variant, STEADY, "calls_per_step") or 1) > 1:
             yield f"{title}: ComfyUI made {calls} calls for a step's rows, and their times are added up."
-        if figure(model, contender, KERNELS, KERNEL_KINDS[0]) is not None:
-            times = (f"{kind} {figure(model, contender, KERNELS, kind) * 1e3:.1f}" for kind in KERNEL_KINDS)
+        if figure(model, variant, KERNELS, KERNEL_KINDS[0]) is not None:
+            times = (f"{kind} {figure(model, variant, KERNELS, kind) * 1e3:.1f}" for kind in KERNEL_KINDS)
             yield f"{title}: kernels in a call, in ms: {', '.join(times)}."
-        for part, figures in model["contenders"][contender].items():
+        for part, figures in model["variants"][variant].items():
             if "failed" in figures:
                 yield f"{title}: **{part} failed.** {figures['failed']}"
 

@@ -4,7 +4,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from .entries import ACCELERATE, COMPILE, COMPILE_GRAPH, LOAD, PYTORCH, STEADY
-from .figures import Data, contender_title, figure, hardware, model_title, ratio, weights
+from .figures import Data, figure, hardware, model_title, ratio, variant_title, weights
 
 _COLOURS = {PYTORCH: "#bbbbbb", COMPILE: "#88aacc", COMPILE_GRAPH: "#4477aa", LOAD: "#228833", ACCELERATE: "#77bb66"}
 _WIDTH, _MARGIN, _LABELS, _LONGEST, _ROW = 800, 16, 290, 370, 20
@@ -22,12 +22,12 @@ def chart(data: Data) -> str:
     for model, speeds in groups:
         y += _ROW + 6
         _add(svg, "text", f"{model_title(model)}, {weights(model)}", x=_MARGIN, y=y, font_size=13, font_weight="bold")
-        for contender, speed in speeds.items():
+        for variant, speed in speeds.items():
             y += _ROW
             length = round(_LONGEST * speed / fastest, 1)
-            label = f"{speed:.2f}x, {figure(model, contender, STEADY, 'call_seconds') * 1e3:.1f} ms"
-            _add(svg, "text", contender_title(data, contender), x=_LABELS - 8, y=y, font_size=12, text_anchor="end")
-            _add(svg, "rect", x=_LABELS, y=y - 12, width=length, height=_ROW - 4, fill=_COLOURS[contender])
+            label = f"{speed:.2f}x, {figure(model, variant, STEADY, 'call_seconds') * 1e3:.1f} ms"
+            _add(svg, "text", variant_title(data, variant), x=_LABELS - 8, y=y, font_size=12, text_anchor="end")
+            _add(svg, "rect", x=_LABELS, y=y - 12, width=length, height=_ROW - 4, fill=_COLOURS[variant])
             _add(svg, "text", label, x=_LABELS + length + 6, y=y, font_size=12)
     svg.attrib.update(width=str(_WIDTH), height=str(y + _MARGIN), viewBox=f"0 0 {_WIDTH} {y + _MARGIN}")
     ElementTree.indent(svg)
@@ -35,8 +35,8 @@ def chart(data: Data) -> str:
 
 
 def _speeds(model: Data) -> dict[str, float]:
-    seconds = {contender: figure(model, contender, STEADY, "call_seconds") for contender in _COLOURS}
-    return {contender: speed for contender in _COLOURS if (speed := ratio(seconds[PYTORCH], seconds[contender]))}
+    seconds = {variant: figure(model, variant, STEADY, "call_seconds") for variant in _COLOURS}
+    return {variant: speed for variant in _COLOURS if (speed := ratio(seconds[PYTORCH], seconds[variant]))}
 
 
 def _add(svg: ElementTree.Element, tag: str, text: str | None = None, **attributes: Any) -> None:

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from .entries import COMPILE_GRAPH, CONTENDERS
+from .entries import COMPILE_GRAPH, VARIANTS
 
 Data = dict[str, Any]
 
 
-def figure(model: Data, contender: str, *path: str) -> Any:
+def figure(model: Data, variant: str, *path: str) -> Any:
     """None if it has not been measured."""
-    found = model["contenders"].get(contender)
+    found = model["variants"].get(variant)
     for key in path:
         found = None if found is None else found.get(key)
     return found
@@ -23,9 +23,9 @@ def difference(first: float | None, second: float | None) -> float | None:
     return None if first is None or second is None else first - second
 
 
-def contender_title(data: Data, contender: str) -> str:
-    without_graph = contender == COMPILE_GRAPH and data["machine"]["gpu"] is None
-    return "torch.compile, static shapes, no CUDA graph" if without_graph else CONTENDERS[contender]
+def variant_title(data: Data, variant: str) -> str:
+    without_graph = variant == COMPILE_GRAPH and data["machine"]["gpu"] is None
+    return "torch.compile, static shapes, no CUDA graph" if without_graph else VARIANTS[variant]
 
 
 def model_title(model: Data) -> str:

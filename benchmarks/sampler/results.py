@@ -1,4 +1,4 @@
-"""A run's results, on disk after every part, so that a run that was stopped can go on."""
+"""A benchmark's results, on disk after every part, so that one that was stopped can go on."""
 
 import dataclasses
 import json
@@ -18,7 +18,7 @@ from .entries import PYTORCH, STEADY, Settings, Subject
 from .table import report
 from .targets import targets
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 class Results:
@@ -31,25 +31,25 @@ class Results:
 
     def enter(self, name: str, subject: Subject) -> None:
         wanted = {"subject": dataclasses.asdict(subject)}
-        self._require_same(self.data["models"].setdefault(name, {**wanted, "contenders": {}}), wanted)
+        self._require_same(self.data["models"].setdefault(name, {**wanted, "variants": {}}), wanted)
 
-    def has(self, name: str, contender: str, part: str) -> bool:
-        found = self.data["models"][name]["contenders"].get(contender, {}).get(part)
+    def has(self, name: str, variant: str, part: str) -> bool:
+        found = self.data["models"][name]["variants"].get(variant, {}).get(part)
         return found is not None and "failed" not in found
 
-    def forget(self, name: str, contender: str, parts: Iterable[str]) -> None:
+    def forget(self, name: str, variant: str, parts: Iterable[str]) -> None:
         for part in parts:
-            self.data["models"][name]["contenders"].get(contender, {}).pop(part, None)
+            self.data["models"][name]["variants"].get(variant, {}).pop(part, None)
 
-    def record(self, name: str, contender: str, part: str, figures: dict[str, Any]) -> None:
+    def record(self, name: str, variant: str, part: str, figures: dict[str, Any]) -> None:
         now = datetime.now(timezone.utc).isoformat(timespec="seconds")
         with self._recording:
-            self.data["models"][name]["contenders"].setdefault(contender, {})[part] = {**figures, "measured_at": now}
+            self.data["models"][name]["variants"].setdefault(variant, {})[part] = {**figures, "measured_at": now}
             self._compare_outputs(name)
             self.save()
 
-    def keep_outputs(self, name: str, contender: str, outputs: dict[str, torch.Tensor]) -> None:
-        with written_whole(self._outputs_file(name, contender)) as partial:
+    def keep_outputs(self, name: str, variant: str, outputs: dict[str, torch.Tensor]) -> None:
+        with written_whole(self._outputs_file(name, variant)) as partial:
             partial.write_bytes(safetensors.torch.save(outputs))
 
     def save(self) -> None:
@@ -64,17 +64,17 @@ class Results:
         from ...export.validate import relative_error
 
         outputs = {
-            contender: safetensors.torch.load(file.read_bytes())
-            for contender in self.data["models"][name]["contenders"]
-            if self.has(name, contender, STEADY) and (file := self._outputs_file(name, contender)).exists()
+            variant: safetensors.torch.load(file.read_bytes())
+            for variant in self.data["models"][name]["variants"]
+            if self.has(name, variant, STEADY) and (file := self._outputs_file(name, variant)).exists()
         }
         expected = outputs.pop(PYTORCH, {})
-        for contender, actual in outputs.items():
-            figures = self.data["models"][name]["contenders"][contender][STEADY]
+        for variant, actual in outputs.items():
+            figures = self.data["models"][name]["variants"][variant][STEADY]
             figures.update({f"{kind}_error": relative_error(actual[kind], expected[kind]) for kind in expected})
 
-    def _outputs_file(self, name: str, contender: str) -> Path:
-        return self.folder / "outputs" / f"{name}-{contender}.safetensors"
+    def _outputs_file(self, name: str, variant: str) -> Path:
+        return self.folder / "outputs" / f"{name}-{variant}.safetensors"
 
     def _read(self) -> dict[str, Any]:
         try:

@@ -1,4 +1,4 @@
-"""Times the denoiser from inside a real sampler, so that each contender gets ComfyUI's own call."""
+"""Times the denoiser from inside a real sampler, so that each variant gets ComfyUI's own call."""
 
 import functools
 import time

@@ -1,4 +1,4 @@
-"""The prompts that a contender is measured with."""
+"""The prompts that a variant is measured with."""
 
 from .. import prompts
 from ..prompts import node
@@ -6,27 +6,27 @@ from ..server import Prompt
 from .entries import ACCELERATE, COMPILE, COMPILE_GRAPH, EXPORTED, LOAD_RANGE, PYTORCH, Settings, Subject
 
 
-def export(contender: str, checkpoint: str, subject: Subject, chosen: Settings) -> Prompt:
+def export(variant: str, checkpoint: str, subject: Subject, chosen: Settings) -> Prompt:
     settings = {"batch_size": subject.rows, "frames": subject.frames, "max_prompt_tokens": max(subject.tokens, 1024)}
-    if contender == LOAD_RANGE:
+    if variant == LOAD_RANGE:
         settings.update(min_batch_size=1, max_batch_size=2 * subject.rows)
         for side, pixels in (("width", subject.width), ("height", subject.height)):
             settings.update({f"min_{side}": pixels // 2, f"max_{side}": pixels * 3 // 2})
     return prompts.export(checkpoint, subject.width, subject.height, **chosen.for_nodes, **settings)
 
 
-def model(contender: str, checkpoint: str, engine_name: str, chosen: Settings) -> Prompt:
-    """Its node 'model' is the contender."""
-    if contender in EXPORTED:
+def model(variant: str, checkpoint: str, engine_name: str, chosen: Settings) -> Prompt:
+    """Its node 'model' is the variant."""
+    if variant in EXPORTED:
         return {"model": node("AnvilLoad", engine_name=engine_name)}
-    if contender == PYTORCH:
+    if variant == PYTORCH:
         return {"model": prompts.unet_loader(checkpoint)}
     source = ("loader", 0)
     wrapper = {
         COMPILE: node("TorchCompileModel", model=source, backend="inductor"),
         COMPILE_GRAPH: node("CompileInCudaGraph", model=source),
         ACCELERATE: node("AnvilAccelerate", model=source, on_unsupported="error", **chosen.for_nodes),
-    }[contender]
+    }[variant]
     return {"loader": prompts.unet_loader(checkpoint), "model": wrapper}
 
 

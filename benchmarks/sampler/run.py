@@ -1,4 +1,4 @@
-"""One contender on one model, in servers that share a folder and nothing else."""
+"""One variant on one model, in servers that share a folder and nothing else."""
 
 import contextlib
 import json
@@ -29,21 +29,21 @@ _FEW_STEPS = 3
 
 
 @dataclass(frozen=True)
-class Venue:
+class Environment:
     comfyui: Path
     cpu: bool
     settings: Settings
     jobs: int = 1  # servers at a time
 
 
-class Heat(contextlib.ExitStack):
+class Run(contextlib.ExitStack):
     _server: Server
     _meter: VramMeter | None
 
-    def __init__(self, venue: Venue, subject: Subject, checkpoint: Path, contender: str, base: Path) -> None:
+    def __init__(self, environment: Environment, subject: Subject, checkpoint: Path, variant: str, base: Path) -> None:
         super().__init__()
-        self._venue, self._subject, self._checkpoint, self._contender = venue, subject, checkpoint, contender
-        self._settings, self._base = venue.settings, base
+        self._environment, self._subject, self._checkpoint, self._variant = environment, subject, checkpoint, variant
+        self._settings, self._base = environment.settings, base
         self._primed = base / "primed.txt"  # written after a first image, with the engine's name if there is one
         self._engine_name, self._has_sampled = "", False
 
@@ -62,18 +62,19 @@ class Heat(contextlib.ExitStack):
         if not self._has_sampled:
             self._first_image(_FEW_STEPS)
         figures: Figures = {"peak_vram_bytes": None}
-        # Each run has its own seed, or ComfyUI would answer from its cache. Reading the VRAM would disturb a timed one.
+        # Each has its own seed, or ComfyUI would answer from its cache. Reading the VRAM would disturb a timed one.
         with polling(self._vram) as readings:
             self._sample(1, _FEW_STEPS)
-        if not self._venue.cpu and (self._venue.jobs == 1 or listed_vram(self._server.process.pid) is not None):
+        is_its_own = self._environment.jobs == 1 or listed_vram(self._server.process.pid) is not None
+        if is_its_own and not self._environment.cpu:
             figures["peak_vram_bytes"] = max(readings)
         with self._alone():
-            runs = [self._sample(2 + run, self._settings.steps) for run in range(self._settings.runs)]
+            samplers = [self._sample(2 + index, self._settings.steps) for index in range(self._settings.runs)]
             timed = self._probe("TimeDenoiser")
-        figures.update(_spread("sampler", [outcome.seconds["sampler"] for outcome in runs]))
+        figures.update(_spread("sampler", [outcome.seconds["sampler"] for outcome in samplers]))
         calls = timed.outputs["sampler"]
         figures.update(_spread("call", calls["seconds"]), calls_per_step=calls["calls_per_step"][0])
-        outputs = {"latent": self._server.latent(runs[-1]), "call": self._server.latent(timed)}
+        outputs = {"latent": self._server.latent(samplers[-1]), "call": self._server.latent(timed)}
         if broken := [kind for kind, values in outputs.items() if not values.isfinite().all()]:
             raise RuntimeError(f"Its {broken[0]} holds NaN or infinity, so its times mean nothing.")
         return figures, outputs
@@ -107,13 +108,13 @@ class Heat(contextlib.ExitStack):
     def _first_image(self, steps: int) -> Figures:
         """In a new server, from the first prompt to the first latent."""
         self.close()
-        self._meter = None if self._venue.cpu else VramMeter()
+        self._meter = None if self._environment.cpu else VramMeter()
         figures: Figures = {"seconds": 0.0}
         with _timed(figures, "server_start_seconds"):
             self._server = self.enter_context(self._started())
         if self._primed.exists():
             self._engine_name = self._primed.read_text(encoding="utf-8")
-        elif self._contender in EXPORTED:
+        elif self._variant in EXPORTED:
             figures["export"] = self._export()
         with _timed(figures, "seconds"):
             self._sample(0, steps)
@@ -124,7 +125,7 @@ class Heat(contextlib.ExitStack):
 
     def _export(self) -> Figures:
         pid = self._server.process.pid
-        prompt = graphs.export(self._contender, self._checkpoint.name, self._subject, self._settings)
+        prompt = graphs.export(self._variant, self._checkpoint.name, self._subject, self._settings)
         figures: Figures = {}
         with polling(lambda: ram_of(pid)) as ram, polling(self._vram) as vram, _timed(figures, "seconds"):
             (self._engine_name,) = self._server.run(prompt).outputs["export"]["text"]
@@ -139,8 +140,8 @@ class Heat(contextlib.ExitStack):
             "file_bytes": file.stat().st_size,
             "idle_ram_bytes": ram[0],
             "peak_ram_bytes": max(ram),
-            "idle_vram_bytes": None if self._venue.cpu else vram[0],
-            "peak_vram_bytes": None if self._venue.cpu else max(vram),
+            "idle_vram_bytes": None if self._environment.cpu else vram[0],
+            "peak_vram_bytes": None if self._environment.cpu else max(vram),
         }
 
     def _sample(self, seed: int, steps: int) -> Outcome:
@@ -150,11 +151,11 @@ class Heat(contextlib.ExitStack):
         return self._run(graphs.probing(probe, self._subject, self._settings.calls))
 
     def _run(self, graph: Prompt) -> Outcome:
-        model = graphs.model(self._contender, self._checkpoint.name, self._engine_name, self._settings)
+        model = graphs.model(self._variant, self._checkpoint.name, self._engine_name, self._settings)
         return self._server.run({**model, **graph})
 
     def _alone(self) -> contextlib.AbstractContextManager[None]:
-        return alone(self._server.process.pid) if self._venue.jobs > 1 else contextlib.nullcontext()
+        return alone(self._server.process.pid) if self._environment.jobs > 1 else contextlib.nullcontext()
 
     def _vram(self) -> int:
         return self._meter.read(self._server.process.pid) if self._meter else 0
@@ -165,11 +166,11 @@ class Heat(contextlib.ExitStack):
         shutil.copytree(Path(__file__).parent / "probes", base / "custom_nodes" / "probes", dirs_exist_ok=True)
         paths = {"bench": {"diffusion_models": str(self._checkpoint.parent), "is_default": True}}
         (base / "paths.yaml").write_text(json.dumps(paths, ensure_ascii=False), encoding="utf-8")
-        flags = ["--cpu"] if self._venue.cpu else _FLAGS.get(self._contender, [])
+        flags = ["--cpu"] if self._environment.cpu else _FLAGS.get(self._variant, [])
         flags = [*flags, "--extra-model-paths-config", str(base / "paths.yaml")]
         caches = {name: str(base / name.partition("_")[0].lower()) for name in _CACHES}
         try:
-            with running_server(base, flags, comfyui=self._venue.comfyui, environment=caches) as server:
+            with running_server(base, flags, comfyui=self._environment.comfyui, environment=caches) as server:
                 yield server
         finally:
             self._has_sampled = False

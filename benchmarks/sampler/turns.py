@@ -1,4 +1,4 @@
-"""Contenders may get ready side by side, but each is timed alone."""
+"""Variants may get ready side by side, but each is timed alone."""
 
 import contextlib
 import threading
@@ -23,7 +23,7 @@ def alone(pid: int) -> Iterator[None]:
 
 
 def family_of(pid: int) -> list[psutil.Process]:
-    """A server and its build workers. On Windows, a virtual environment's python.exe only starts the real server."""
+    """On Windows, a virtual environment's python.exe only starts the real server."""
     try:
         process = psutil.Process(pid)
         return [process, *process.children(recursive=True)]
