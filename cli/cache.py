@@ -1,21 +1,22 @@
-"""Show, trim or empty the cache of AnvilAccelerate's engines, ONNX graphs and kernels. Bundles are left alone."""
+"""Show, trim or empty the cache of the Accelerate nodes' engines, kernels and timings. Exports are left alone."""
 
 import argparse
 import dataclasses
 import math
 from datetime import datetime
+from pathlib import Path
 
 from .host import add_folder_arguments, enter_comfyui
 from .reply import DONE, FAILED, Reply, labelled
 
 _KINDS = {
     ".plan": "Engines of blocks",
-    ".live": "Whole engines",
-    ".graph": "ONNX graphs",
-    ".kernels": "Kernel caches",
-    ".timings": "Timing caches",
+    ".live": "Engines of VAEs",
+    ".kernels": "Compiled kernels",
+    ".timings": "Timings",
     ".checked": "Records of checked bundles",
 }
+_LEFT_OVER = "From earlier releases"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,9 +49,9 @@ def run(options: argparse.Namespace) -> Reply:
     data = {"folder": cache.folder, "bytes": total, "limit_bytes": cache.max_bytes, "freed_bytes": freed}
 
     rows = {"Folder": str(cache.folder)}
-    for suffix in dict.fromkeys([*_KINDS, *(entry.path.suffix for entry in entries)]):
-        sizes = [entry.size for entry in entries if entry.path.suffix == suffix]
-        rows[_KINDS.get(suffix, suffix)] = f"{len(sizes)}, {_megabytes(sum(sizes))}"
+    for kind in dict.fromkeys([*_KINDS.values(), *(_kind_of(entry.path) for entry in entries)]):
+        sizes = [entry.size for entry in entries if _kind_of(entry.path) == kind]
+        rows[kind] = f"{len(sizes)}, {_megabytes(sum(sizes))}"
     rows["In all"] = f"{_megabytes(total)} of {cache.max_bytes / 1e9:g} GB"
     if options.trim is not None:
         rows["Freed"] = _megabytes(freed)
@@ -59,6 +60,12 @@ def run(options: argparse.Namespace) -> Reply:
                 f"{_megabytes(total - options.trim)} could not be deleted. Stop ComfyUI, and make the folder writable."
             )
     return Reply({**data, "files": files}, labelled(rows), FAILED if "error" in data else DONE)
+
+
+def _kind_of(path: Path) -> str:
+    """Earlier releases also kept ONNX graphs, and whole models under the suffix of the VAEs."""
+    is_model = path.suffix == ".live" and not path.name.startswith("vae-")
+    return _LEFT_OVER if is_model else _KINDS.get(path.suffix, _LEFT_OVER)
 
 
 def _megabytes(size: int) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -51,10 +52,10 @@ def test_a_summary_says_what_the_engine_takes(bundle, tmp_path):
 
 
 def test_a_summary_names_both_machines_and_refuses_a_bad_file(bundle, tmp_path):
-    foreign = BuiltWith("tensorrt", "10.16.1", "NVIDIA GeForce RTX 4090", "Windows")
-    summary = summarize(rewritten(bundle, tmp_path / "a.bundle", built_with=foreign), CPU, folders.cache())
+    elsewhere = BuiltWith("tensorrt", "10.16.1", "NVIDIA GeForce RTX 4090", "Windows")
+    summary = summarize(rewritten(bundle, tmp_path / "a.bundle", built_with=elsewhere), CPU, folders.cache())
     assert not summary.runs_here
-    assert str(foreign) in summary.reason and f"the CPU ({platform.system()})" in summary.reason
+    assert str(elsewhere) in summary.reason and f"the CPU ({platform.system()})" in summary.reason
     for damaged in ({"weight_mode": "other"}, {"error": "none"}):
         with pytest.raises(BundleError, match=r"b\.bundle"):
             summarize(rewritten(bundle, tmp_path / "b.bundle", **damaged), CPU, folders.cache())
@@ -80,7 +81,7 @@ def test_the_wrong_python_is_named():
     assert result.returncode == 1 and sys.executable in json.loads(result.stdout)["error"]
     result = without_packages("doctor")
     assert result.returncode == 1 and "Run this with ComfyUI's own Python" in result.stdout
-    assert '"onnxscript>=0.7.2"' in result.stdout and "Traceback" not in result.stderr
+    assert '"onnx-ir>=0.1.12"' in result.stdout and "Traceback" not in result.stderr
 
 
 def build(*arguments):
@@ -150,10 +151,10 @@ def test_build_names_a_missing_or_foreign_file_and_a_missing_gpu(comfyui, tmp_pa
 def test_inspect_tells_its_three_answers_apart(bundle, tmp_path):
     status, result = trt_anvil("inspect", bundle, "--cpu", "--json")
     assert (status, result["runs_here"], result["rows"]["Model"]) == (0, True, "SD15")
-    foreign = BuiltWith("tensorrt", "10.16.1", "NVIDIA GeForce RTX 4090", "Windows")
-    file = rewritten(bundle, tmp_path / "a.bundle", built_with=foreign, source={"name": "a\x1b[2J\nb"})
+    elsewhere = BuiltWith("tensorrt", "10.16.1", "NVIDIA GeForce RTX 4090", "Windows")
+    file = rewritten(bundle, tmp_path / "a.bundle", built_with=elsewhere, source={"name": "a\x1b[2J\nb"})
     status, text = trt_anvil("inspect", file, "--cpu")
-    assert status == 3 and f"no. It was built with {foreign}" in text and r"a\x1b[2J\nb" in text
+    assert status == 3 and f"no. It was built with {elsewhere}" in text and r"a\x1b[2J\nb" in text
     (tmp_path / "old.engine").write_bytes(b"ftrt" + bytes(range(200)))
     assert "an earlier TensorRT pack" in trt_anvil("inspect", tmp_path / "old.engine", "--json")[1]["error"]
     plan = (tmp_path / "old.engine").rename(tmp_path / "vae_decoder_tile_256_21f.rtxplan")
@@ -170,16 +171,15 @@ def test_cache_deletes_the_oldest_of_its_own_files_only(empty_cache, monkeypatch
     assert trt_anvil("cache", "--json")[1]["files"] == []
     empty_cache.mkdir()
     key, users = "0123456789abcdef0123", ["mine.bundle", "notes.graph", "show.live", "sketch.kernels"]
-    for age, name in enumerate((f"vae-{key}.live", f"{key}.kernels", f"{key}.graph", *users)):
+    own = (f"vae-{key}.live", f"{key}.kernels", f"{key}.graph", f"{key}-{key}.live", f"{key}.plan", f"{key}.timings")
+    for age, name in enumerate((*own, *users)):
         (empty_cache / name).write_bytes(bytes(10**6))
         os.utime(empty_cache / name, (10**9 - age, 10**9 - age))
     status, text = trt_anvil("cache")
-    assert status == 0 and "3.0 MB of 7 GB" in text
-    _, result = trt_anvil("cache", "--trim", "0.002", "--json")
-    assert ([file["name"] for file in result["files"]], result["freed_bytes"]) == (
-        [f"{key}.kernels", f"vae-{key}.live"],
-        10**6,
-    )
+    assert status == 0 and "6.0 MB of 7 GB" in text
+    assert re.search(r"(?s)Engines of VAEs\W+1, 1\.0 MB.*From earlier releases\W+2, 2\.0 MB", text)
+    _, result = trt_anvil("cache", "--trim", "0.004", "--json")
+    assert ([file["name"] for file in result["files"]], result["freed_bytes"]) == (list(own[3::-1]), 2 * 10**6)
     assert trt_anvil("cache", "--clear")[0] == 0
     assert sorted(path.name for path in empty_cache.iterdir()) == users
 
