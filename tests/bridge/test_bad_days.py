@@ -116,7 +116,7 @@ def length(count):
         (lambda file: file.read_bytes()[:-1], "is damaged.*Copy it again"),
         (lambda file: b"<!DOCTYPE html><title>Sign in</title>", "not an Anvil bundle"),
         (lambda file: safetensors.torch.save({"weight": torch.ones(2)}), "it has no manifest"),
-        (lambda file: with_changes(file, {"format": 2}), r"format 2, and this release reads up to 1\. Update"),
+        (lambda file: with_changes(file, {"format": 3}), r"format 3, and this release reads up to 2\. Update"),
         (lambda file: with_changes(file, {"notes": " " * 2**24}), r"its header claims 16\d{6} bytes"),
         (lambda file: length(2**64 - 1) + file.read_bytes()[8:], f"its header claims {2**64 - 1} bytes"),
         (lambda file: length(2**23) + file.read_bytes()[8:], "is damaged"),

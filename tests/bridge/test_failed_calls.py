@@ -21,8 +21,7 @@ def failing_engines():
         raise BackendError("A kernel is too large.")
 
     with pytest.MonkeyPatch.context() as patching:
-        for method in ("run", "run_all"):
-            patching.setattr(OnnxRuntimeEngine, method, faulty)
+        patching.setattr(OnnxRuntimeEngine, "run", faulty)
         yield attempts
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from comfy.patcher_extension import WrappersMP
 
 from comfyui_tensorrt_anvil.runtime.backends.ort import OnnxRuntimeEngine
 from comfyui_tensorrt_anvil.runtime.errors import NotFiniteError, UnsupportedError
@@ -16,14 +17,14 @@ from support.vaes import accelerate_vae, vae_calls
 @pytest.fixture
 def overflow(comfyui, monkeypatch):
     """From then on, one value of each of an engine's results is infinite."""
-    run = OnnxRuntimeEngine.run_all
+    run = OnnxRuntimeEngine.run
 
     def overflowing(running, inputs):
         results = run(running, inputs)
         next(iter(results.values())).view(-1)[-1] = torch.inf
         return results
 
-    return lambda: monkeypatch.setattr(OnnxRuntimeEngine, "run_all", overflowing)
+    return lambda: monkeypatch.setattr(OnnxRuntimeEngine, "run", overflowing)
 
 
 def test_accelerate_repeats_the_call_in_pytorch_and_says_so(overflow):
@@ -37,6 +38,20 @@ def test_accelerate_repeats_the_call_in_pytorch_and_says_so(overflow):
     with pytest.raises(UnsupportedError, match="NaN or infinite values"):
         sample(strict)
     assert torch.equal(picture_of(fast_vae), picture_of(vae)) and vae_calls(fast_vae, "decoder") == (1, 1)
+
+
+def test_after_nan_the_rest_of_that_sampler_runs_once_for_each_call(overflow):
+    model, calls = load("flux").clone(), []
+    model.add_wrapper_with_key(
+        WrappersMP.DIFFUSION_MODEL, "count", lambda run, *given, **named: calls.append(1) or run(*given, **named)
+    )
+    fast = accelerate(model, "onnxruntime")
+    sample(fast, steps=1)
+    overflow()
+    calls.clear()
+    actual = sample(fast, steps=4, cfg=1.0)
+    assert len(calls) == 4 + 1 and "The rest of this sampler" in reasons(fast)
+    assert torch.equal(actual, sample(model, steps=4, cfg=1.0))
 
 
 def test_a_loader_stops_the_prompt(overflow):

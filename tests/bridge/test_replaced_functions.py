@@ -38,6 +38,7 @@ def test_a_replacement_after_the_export_stops_the_engine_until_it_is_undone(kind
     assert_same_picture(fast, load(kind))
 
 
+@pytest.mark.full_on_gpu
 def test_a_replacement_before_the_export_is_refused_and_leaves_nothing_behind(backend, monkeypatch, empty_cache):
     model = load("sd15")
     with monkeypatch.context() as pack, refusal(APPLY_CONTROL):

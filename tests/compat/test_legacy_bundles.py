@@ -10,11 +10,7 @@ import torch
 from comfy_extras.nodes_attention_multiply import attention_multiply
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import save
-from comfyui_tensorrt_anvil.refit.mapped_engine import MappedEngine
-from comfyui_tensorrt_anvil.runtime.backends.ort import OnnxRuntimeEngine
-from comfyui_tensorrt_anvil.runtime.bundle.legacy import MappedWeight
 from comfyui_tensorrt_anvil.runtime.errors import BundleError, OutOfProfileError, UnsupportedError
-from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 
 from support import (
     assert_differs,
@@ -169,30 +165,6 @@ def test_the_type_in_the_files_name_comes_before_the_widget(parts, prompts, log)
     fast = reforge_loader(installed(parts[0], ".v1.5.SDXL.engine"), "SD15")
     assert_same_picture(fast, load(KIND), **prompts)
     assert "is loaded as SDXL, as its name says" in log.text
-
-
-class _Fusing(OnnxRuntimeEngine):
-    """Holds three weights, of which the first is fused with the second and that with the third."""
-
-    def __init__(self):
-        self.device, self._constants = torch.device("cpu"), {name: torch.zeros(2, 3) for name in "abc"}
-
-    def companions(self, weights):
-        return [then for first, then in ("ab", "bc") if first in weights and then not in weights]
-
-
-def test_a_refit_brings_along_the_weights_that_the_plan_has_fused():
-    weight_map = {name.upper(): MappedWeight(name, (2, 3), name == "c") for name in "abc"}
-
-    def compute(key, patch):
-        return torch.full((3, 2) if key == "C" else (2, 3), patch or 1.0)
-
-    engine = _Fusing()
-    MappedEngine(engine, weight_map, torch.float32).apply({"A": 5.0}, compute, ignore_progress)
-    assert {name: float(weight.mean()) for name, weight in engine._constants.items()} == {"a": 5, "b": 1, "c": 1}
-    del weight_map["C"]
-    with pytest.raises(UnsupportedError, match="along with its weight 'c'"):
-        MappedEngine(engine, weight_map, torch.float32).apply({"A": 5.0}, compute, ignore_progress)
 
 
 @pytest.mark.full

@@ -164,10 +164,10 @@ def test_a_plans_ranges_become_pixels_clips_and_tokens():
         "x": ShapeRange((14, 8, 64, 72), (28, 8, 96, 104), (56, 8, 128, 136)),
         "context": ShapeRange((14, 1, 1024), (28, 2, 1024), (56, 3, 1024)),
     }
-    foreign = LegacyArchitecture(
+    legacy = LegacyArchitecture(
         {}, 8, kind=kind_named("svd"), inputs=PlanInputs({}, shapes, torch.float16), clip_frames=14
     )
-    assert foreign.profile() == Profile(Size(1, 576, 512, 1, 14), Size(2, 832, 768, 2, 14), Size(4, 1088, 1024, 3, 14))
+    assert legacy.profile() == Profile(Size(1, 576, 512, 1, 14), Size(2, 832, 768, 2, 14), Size(4, 1088, 1024, 3, 14))
 
 
 def test_what_a_plan_cannot_take_is_refused_by_name_and_the_next_sampler_works(sd15_plan):

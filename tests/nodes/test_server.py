@@ -18,14 +18,15 @@ from comfyui_tensorrt_anvil.benchmarks.server import running_server
 from comfyui_tensorrt_anvil.cli.comfyui import PACK
 from comfyui_tensorrt_anvil.export.validate import relative_error
 from comfyui_tensorrt_anvil.runtime.bundle.model import open_bundle
+from comfyui_tensorrt_anvil.runtime.program.runner import program_in
 
 from support import SIDE, TOLERANCE, assert_differs, checkpoint, evicting_node, load, meddling_node
 from support.adapters import convolutions, kohya, norm_diffs
 from support.raw_bundles import zero_a_block
 
 
-def picture(server, graph, model="model", side=SIDE, **settings):
-    outcome = server.run({**graph, **prompts.sampling(model, side, side, **settings)})
+def picture(server, graph, model="model", **settings):
+    outcome = server.run({**graph, **prompts.sampling(model, SIDE, SIDE, **settings)})
     return server.latent(outcome), outcome
 
 
@@ -59,33 +60,33 @@ def assert_all_on_engines(outcome):
     [
         (("--cpu",), "sd15"),
         pytest.param(("--cpu",), "flux", marks=pytest.mark.full),
-        *(pytest.param((), kind, marks=pytest.mark.gpu) for kind in ("sd15", "sdxl", "flux")),
+        pytest.param((), "sd15", marks=pytest.mark.gpu),
+        *(pytest.param((), kind, marks=[pytest.mark.gpu, pytest.mark.full_on_gpu]) for kind in ("sdxl", "flux")),
     ],
 )
 @pytest.mark.longest
 def test_export_then_load_then_sample(comfyui, tmp_path, flags, kind):
     name, tolerance = install(tmp_path, kind)
     loader = {"loader": prompts.unet_loader(name)}
-    is_cut = kind == "flux"  # at a size with tokens enough for that
-    side = 384 if is_cut else SIDE
-    with running_server(tmp_path, flags, environment={"ANVIL_ATTENTION": "pytorch"}) as server:
+    environment = {"ANVIL_ATTENTION": "pytorch"} if kind == "flux" else {}
+    with running_server(tmp_path, flags, environment=environment) as server:
         assert ("DynamicVRAM support detected and enabled" in server.log()) == (not flags)
         # PyTorch samples with a LoRA first, which the export must not pick up.
-        with_loras = [picture(server, {**loader, "model": lora("loader", seed)}, side=side)[0] for seed in (1, 2)]
-        graph = {**prompts.export(name, side, side), "model": node("AnvilLoad", engine_name=("export", 1))}
-        actual, outcome = picture(server, graph, side=side, tokens=(154, 231))
-        assert relative_error(actual, picture(server, loader, "loader", side, tokens=(154, 231))[0]) < tolerance
+        with_loras = [picture(server, {**loader, "model": lora("loader", seed)})[0] for seed in (1, 2)]
+        graph = {**prompts.export(name, SIDE, SIDE), "model": node("AnvilLoad", engine_name=("export", 1))}
+        actual, outcome = picture(server, graph, tokens=(154, 231))
+        assert relative_error(actual, picture(server, loader, "loader", tokens=(154, 231))[0]) < tolerance
         assert len(outcome.progress["export"]) > 3 and "error against PyTorch" in outcome.texts["export"][-1]
         (engine_name,) = outcome.outputs["export"]["text"]
         bundle = open_bundle(tmp_path / "models" / "tensorrt" / engine_name)
         assert bundle.manifest.built_with.backend == ("onnxruntime" if flags else "tensorrt_rtx")
-        assert ("program" in bundle.section("plan")) == is_cut
+        assert not environment or "attention" in [step.op for step in program_in(bundle.section("plan")).steps]
         listed = server.request("/object_info/AnvilLoad")["AnvilLoad"]["input"]["required"]["engine_name"][1]["options"]
         assert listed == [engine_name]
 
         server.request("/free", {"unload_models": True})
         graph = {"engine": node("AnvilLoad", engine_name=engine_name), "a": lora("engine", 1), "b": lora("engine", 2)}
-        graph.update(prompts.sampling("a", side, side))
+        graph.update(prompts.sampling("a", SIDE, SIDE))
         graph["sampler_b"] = node("KSampler", **{**graph["sampler"]["inputs"], "model": ("b", 0)})
         graph["save_b"] = node("SaveLatent", samples=("sampler_b", 0), filename_prefix="b")
         outcome = server.run(graph)
@@ -94,7 +95,7 @@ def test_export_then_load_then_sample(comfyui, tmp_path, flags, kind):
         assert_differs(*with_loras)
         assert "patched weights reached the engine" in outcome.texts["engine"][-1]
 
-        outcome = server.attempt({"engine": graph["engine"], **prompts.sampling("engine", 512, side)})
+        outcome = server.attempt({"engine": graph["engine"], **prompts.sampling("engine", 512, SIDE)})
         assert outcome.status == "error" and "max_width = 512" in outcome.error
         with pytest.raises(RuntimeError, match=r"There is no engine 'absent\.bundle'"):
             picture(server, {"model": node("AnvilLoad", engine_name="absent.bundle")})
@@ -103,8 +104,9 @@ def test_export_then_load_then_sample(comfyui, tmp_path, flags, kind):
 @pytest.mark.parametrize(
     ("flags", "kind"),
     [
-        pytest.param(("--cpu",), "wan", marks=pytest.mark.full),
-        *(pytest.param((), kind, marks=pytest.mark.gpu) for kind in ("sd15", "sdxl", "flux", "wan")),
+        (("--cpu",), "wan"),
+        *(pytest.param((), kind, marks=pytest.mark.gpu) for kind in ("sd15", "flux")),
+        *(pytest.param((), kind, marks=[pytest.mark.gpu, pytest.mark.full_on_gpu]) for kind in ("sdxl", "wan")),
     ],
 )
 @pytest.mark.longest
@@ -124,14 +126,10 @@ def test_both_routes_with_a_lora_and_nothing_set(comfyui, tmp_path, flags, kind)
     assert 0 < relative_error(fast, expected) < tolerance and 0 < relative_error(refitted, expected) < tolerance
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [pytest.param(("--cpu",), marks=pytest.mark.full), pytest.param((), marks=pytest.mark.gpu)],
-    ids=["cpu", "gpu"],
-)
+@pytest.mark.parametrize("flags", [("--cpu",), pytest.param((), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+@pytest.mark.full
 @pytest.mark.longest
 def test_accelerate_behind_a_lora_in_two_servers_that_share_a_cache(comfyui, tmp_path, flags, empty_cache):
-
     for base in ("first", "second"):
         name, tolerance = install(tmp_path / base, "sd15")
 

@@ -28,7 +28,7 @@ def with_broken(folder, packages, code):
 
 def test_the_nodes_appear_without_a_library_that_comfyui_has_not_loaded(tmp_path):
     # An import that is tried and caught would still end the process.
-    packages = ("tensorrt", "tensorrt_rtx", "onnxruntime", "onnxscript", "onnx_ir", "onnx")
+    packages = ("tensorrt", "tensorrt_rtx", "onnxruntime", "onnx_ir", "onnx")
     found = start(tmp_path, with_broken(tmp_path / "broken", packages, "import os; os._exit(3)"))
     assert set(found["nodes"]) >= NODES
     assert [name for name in found["imported"] if name.split(".")[0] not in {*sys.stdlib_module_names, "comfy"}] == []

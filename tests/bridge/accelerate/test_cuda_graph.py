@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from comfy.patcher_extension import WrappersMP
 
 from comfyui_tensorrt_anvil.bridge.accelerate import cuda_graph
 from comfyui_tensorrt_anvil.bridge.accelerate.pages import joined
@@ -18,19 +19,23 @@ CHANGED_AFTER = 4  # steps
 
 @pytest.fixture
 def replays(comfyui, monkeypatch):
-    """Counts them since it was last asked."""
-    replay, graphs = torch.cuda.CUDAGraph.replay, []
+    """Counts the calls that a graph has answered since it was last asked."""
+    answered = []
 
-    def counted(graph):
-        graphs.append(id(graph))
-        replay(graph)
+    class Counted(cuda_graph.Replay):
+        is_checked = False  # the first replay is only compared with the call that was recorded
+
+        def __call__(self, given):
+            answered.append(self.is_checked)
+            self.is_checked = True
+            return super().__call__(given)
 
     def count():
-        found = len(graphs)
-        graphs.clear()
+        found = sum(answered)
+        answered.clear()
         return found
 
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", counted)
+    monkeypatch.setattr(cuda_graph, "Replay", Counted)
     monkeypatch.setattr(cuda_graph, "_WAITING", 0)  # or other tests on the same GPU would decide
     return count
 
@@ -63,6 +68,17 @@ def test_a_controlnet_is_replayed_and_may_start_or_end_in_the_middle(start, end,
     actual = on_engines(strict(model), model, steps=STEPS, **settings)
     assert replays() == steady - BEFORE_THE_GRAPH
     assert_differs(actual, flat(sample(model, steps=STEPS)))
+
+
+@pytest.mark.gpu
+def test_a_wrapper_may_pass_the_options_by_name(replays):
+    def by_name(executor, x, timesteps, context, y, control, transformer_options, **others):
+        return executor(x, timesteps, context, y, control, transformer_options=transformer_options, **others)
+
+    model = load("sd15").clone()
+    model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "mine", by_name)
+    on_engines(strict(model), model, steps=STEPS)
+    assert replays() == STEPS - BEFORE_THE_GRAPH
 
 
 def block_patch(model):

@@ -1,9 +1,13 @@
 """Accelerate under ComfyUI's patching nodes, and under small patches that hook in as popular node packs do."""
 
 import functools
+import gc
+import pkgutil
 import types
+import weakref
 
 import comfy.ldm.modules.attention as attention
+import comfy.model_management
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
@@ -21,6 +25,7 @@ from support import (
     share,
 )
 from support.controls import controlled, controlnet_for
+from support.networks import on_engines
 from support.table import BY_ID
 
 pytestmark = pytest.mark.usefixtures("comfyui")
@@ -296,6 +301,69 @@ def test_without_the_node_all_is_back_on_engines_and_the_next_patch_has_its_own_
         assert name in reasons(patched)
     assert_matches(sample(fast), unpatched("sd15"), model)
     assert share(fast) == 1
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        ["torch.nn.functional.linear"],
+        ["torch.nn.functional.scaled_dot_product_attention"],
+        ["comfy.ldm.modules.attention.attention_pytorch", "comfy.ldm.flux.math.optimized_attention"],
+    ],
+    ids=lambda paths: paths[0].rpartition(".")[2],
+)
+def test_a_function_that_is_replaced_after_it_went_into_an_engine_is_not_lost(paths, backend, monkeypatch):
+    def replacement(*args, **kwargs):
+        return original(*args, **kwargs) * (0.7 if paths[0].endswith("linear") else -3)
+
+    for variable in ("ANVIL_PRODUCTS", "ANVIL_ATTENTION"):
+        monkeypatch.setenv(variable, "engine")
+    # As with --use-pytorch-cross-attention, which is not the default on a CPU.
+    monkeypatch.setattr("comfy.ldm.flux.math.optimized_attention", attention.attention_pytorch)
+    model, original = load("flux"), pkgutil.resolve_name(paths[0])
+    fast = accelerate(model, backend, on_unsupported="error")
+    plain = on_engines(fast, model)
+    with monkeypatch.context() as pack:
+        for path in paths:
+            pack.setattr(path, replacement)
+        assert_differs(on_engines(fast, model), plain)
+    on_engines(fast, model)
+
+
+def test_a_layer_that_is_wrapped_in_one_without_a_weight_is_followed(backend):
+    class WrappedLinear(torch.nn.Module):
+        def __init__(self, base):
+            super().__init__()
+            self.base, self.in_features, self.out_features = base, base.in_features, base.out_features
+
+        def forward(self, x):
+            return -9 * self.base(x)
+
+    def wrap(model):
+        key = "diffusion_model.double_blocks.0.img_attn.proj"
+        model.add_object_patch(key, WrappedLinear(model.get_model_object(key)))
+
+    assert share(run_patched("flux", wrap, backend)) > 0.5
+
+
+def test_a_method_that_was_patched_in_does_not_keep_the_network_alive():
+    def sampled_network():
+        def forward(self, *args, **kwargs):
+            return type(network.double_blocks[0]).forward(self, *args, **kwargs)
+
+        fast = accelerate(load("flux"), "onnxruntime")
+        network = fast.model.diffusion_model
+        method = types.MethodType(forward, network.double_blocks[0])
+        fast.add_object_patch("diffusion_model.double_blocks.0.forward", method)
+        sample(fast, steps=1)
+        assert share(fast) > 0
+        return weakref.ref(network)
+
+    network = sampled_network()
+    comfy.model_management.unload_all_models()
+    gc.collect()
+    gc.collect()
+    assert network() is None
 
 
 def by_flag(model, kernel, monkeypatch):

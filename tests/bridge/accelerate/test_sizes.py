@@ -2,6 +2,8 @@
 
 import pytest
 
+from comfyui_tensorrt_anvil.bridge.accelerate.trial import Trial
+
 from support import SIDE, accelerate, assert_differs, load, prompt, restart
 from support.adapters import kohya, lora_file, with_lora
 from support.networks import NETWORKS, on_engines, slow, traces_and_builds
@@ -55,6 +57,18 @@ def test_a_value_costs_at_most_one_trace_of_each_block_and_only_at_its_first_cha
             assert cost(**{key: first})[0] <= at_first, key
             assert cost(**{key: second}) == NOTHING, key
     assert at_first > 0 and cost() == NOTHING
+
+
+def test_the_number_that_each_of_vaces_blocks_has_costs_no_further_trial(backend, monkeypatch):
+    network = NETWORKS["wan_vace"]
+    model = network.load()
+    fast, checked, trials = accelerate(model, backend, on_unsupported="error"), Trial.checked, []
+    monkeypatch.setattr(Trial, "checked", lambda trial, program: trials.append(trial.title) or checked(trial, program))
+    for number in (1, 2, 3, 4):  # the first change may show that it varies
+        model.model.diffusion_model.vace_blocks[-1].block_id = number
+        on_engines(fast, model, steps=1, **network.inputs(model))
+        assert number <= 2 or not trials
+        trials.clear()
 
 
 def test_a_loras_strength_needs_no_trace_or_build(backend, log):

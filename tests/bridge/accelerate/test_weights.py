@@ -59,12 +59,12 @@ def as_near_as_comfyui(form, fast, model, exact, **settings):
     return actual
 
 
-@pytest.mark.parametrize("products", ["engine", "pytorch"])
+@pytest.mark.parametrize("matmuls", ["engine", "pytorch"])
 @pytest.mark.parametrize(
     ("kind", "form"), [*(("flux", form) for form in EVERY_FORM), slow("wan", "fp8_scaled"), slow("wan", "int8_convrot")]
 )
-def test_each_form_matches_with_its_layers_inside_the_engines_or_between(kind, form, products, backend, monkeypatch):
-    monkeypatch.setenv("ANVIL_PRODUCTS", products)
+def test_each_form_matches_with_its_layers_inside_the_engines_or_between(kind, form, matmuls, backend, monkeypatch):
+    monkeypatch.setenv("ANVIL_PRODUCTS", matmuls)
     model = load_as(form, kind)
     as_near_as_comfyui(form, strict(model, backend), model, quick(unrounded(kind)))
 

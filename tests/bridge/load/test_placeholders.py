@@ -59,7 +59,7 @@ def test_a_placeholder_can_be_read_and_a_copy_of_it_written_to():
 
 
 READS = {
-    "product": lambda weight: torch.nn.functional.linear(torch.ones(2, 4), weight),
+    "matmul": lambda weight: torch.nn.functional.linear(torch.ones(2, 4), weight),
     "by name": lambda weight: torch.nn.functional.linear(torch.ones(2, 4), weight=weight.T),
     "cast": lambda weight: torch.nn.functional.linear(torch.ones(2, 4).half(), weight.half()),
     "scaled": lambda weight: torch.ones(2, 4) @ (weight * 2),
@@ -107,7 +107,7 @@ def test_a_write_to_a_weight_that_runs_outside_the_engine_is_refused_as_unloadin
     assert torch.equal(sample(fast, **inputs), plain)
 
 
-def test_a_weight_that_is_put_back_in_a_new_parameter_leaves_no_obstacle(comfyui):
+def test_a_weight_that_is_put_back_in_a_new_parameter_is_accepted(comfyui):
     fast = engine("sd15", "onnxruntime")
     own = comfy.utils.set_attr_param(fast.model.diffusion_model, "out.2.bias", torch.ones(4))
     with pytest.raises(UnsupportedError, match=r"the change to 'out\.2\.bias'"):

@@ -1,16 +1,15 @@
 """An engine that does not fit in VRAM keeps some of its matrices in RAM."""
 
-import comfy.model_management as memory
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.export import cutting, resources
+from comfyui_tensorrt_anvil.export import resources
 from comfyui_tensorrt_anvil.runtime import placement
 from comfyui_tensorrt_anvil.runtime.errors import ShortageError
+from comfyui_tensorrt_anvil.runtime.program.runner import program_in
 
 from support import assert_differs, assert_same_picture, engine, load, sample, unique
 from support.adapters import kohya, lora_file, with_lora
-from support.graphs import products_of, program_of
 from support.streaming import no_vram_to_spare
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("comfyui")]
@@ -30,20 +29,18 @@ def test_as_many_matrices_as_needed_go_to_shared_pinned_blocks(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("cuts", "precision"),
+    ("holes", "precision"),
     [
         ((), "auto"),
-        *(pytest.param(["ATTENTION"], each, marks=pytest.mark.full) for each in ("auto", "fp8")),
-        pytest.param(["ATTENTION", "PRODUCTS"], "auto", marks=pytest.mark.full),
+        *(pytest.param(["attention"], each, marks=pytest.mark.full) for each in ("auto", "fp8")),
+        pytest.param(["attention", "linear"], "auto", marks=pytest.mark.full),
     ],
 )
-def test_a_streamed_engine_gives_the_same_picture_with_a_lora_and_comes_back(monkeypatch, log, cuts, precision):
-    monkeypatch.setenv("ANVIL_PRODUCTS", "engine")
-    for cut in cuts:
-        monkeypatch.setenv(f"ANVIL_{cut}", "pytorch")
-        monkeypatch.setattr(cutting, "LEAST_TOKENS", 8)
+def test_a_streamed_engine_gives_the_same_picture_with_a_lora_and_comes_back(monkeypatch, log, holes, precision):
+    for hole, variable in {"attention": "ANVIL_ATTENTION", "linear": "ANVIL_PRODUCTS"}.items() if holes else ():
+        monkeypatch.setenv(variable, "pytorch" if hole in holes else "engine")
     fast = engine("flux", "tensorrt_rtx", precision=precision)
-    assert not cuts or bool(products_of(fast)) == ("PRODUCTS" in cuts)
+    assert set(holes) <= {step.op for step in program_in(fast.engine.bundle.section("plan")).steps}
     patched = with_lora(fast, lora_file(kohya("flux")))
     plain, expected = sample(fast), sample(patched)
     assert_differs(plain, expected)
@@ -56,28 +53,15 @@ def test_a_streamed_engine_gives_the_same_picture_with_a_lora_and_comes_back(mon
     assert torch.equal(sample(patched), expected) and fast.loaded_size() == fast.model_size()
 
 
-@pytest.mark.full
-def test_even_pieces_read_their_streamed_matrices_in_place(in_three_pieces):
-    fast = engine("sdxl", "tensorrt_rtx", filename_prefix=unique("even"))
-    assert program_of(fast).is_even
-
-    def picture_and_working_bytes():
-        watched, seen = fast.clone(), []
-        watched.set_model_sampler_post_cfg_function(
-            lambda args: seen.append(fast.engine.resident.engine.working_bytes()) or args["denoised"]
-        )
-        return sample(watched), seen[-1]
-
-    expected, working_bytes = picture_and_working_bytes()
+def test_a_unets_matrices_are_streamed_too():
+    fast = engine("sd15", "tensorrt_rtx")
+    whole = sample(fast)
     with no_vram_to_spare():
-        actual, streaming_bytes = picture_and_working_bytes()
-        assert fast.engine.resident.streamed_bytes
-    assert torch.equal(actual, expected) and streaming_bytes == working_bytes
+        assert torch.equal(sample(fast), whole) and fast.loaded_size() < fast.model_size()
 
 
 @pytest.mark.full
 def test_a_model_larger_than_the_gpu_is_exported_with_lora_off(monkeypatch):
-    monkeypatch.setattr(memory, "get_total_memory", lambda *device, **named: 2**10)
     monkeypatch.setattr(resources, "room_for_check", lambda *given: 0)
     monkeypatch.setattr("comfyui_tensorrt_anvil.export.build.room_for_check", lambda *given: 0)
     fast = engine("flux", "tensorrt_rtx", lora=False, filename_prefix=unique("large"))

@@ -135,12 +135,12 @@ def test_what_frames_writes_loads_and_takes_a_shorter_clip(vae, backend):
 )
 @pytest.mark.full_on_gpu
 def test_a_one_pass_plan_has_the_published_tensors(vae, backend, monkeypatch, direction, given, taken):
-    monkeypatch.setattr("comfyui_tensorrt_anvil.arch.vae.seedvr2._PIECE", 2 * 16**2)  # in two pieces, as long ones are
+    monkeypatch.setattr("comfyui_tensorrt_anvil.arch.vae.seedvr2._PIECE", 2 * 16**2)  # in two parts, as long ones are
     file = open_vae_file(folders.engine_path(small_one_pass(vae, backend, direction, 9)))
     engine = open_backend(backend, vae.device, folders.cache()).load(file.plans()["whole"], file.key)
-    assert engine.input_dtypes() == {given[0]: torch.float16}
+    assert engine.input_dtypes == {given[0]: torch.float16}
     x = torch.randn(given[1]).clamp(-1, 1).half()
-    ((name, output),) = engine.run_all({given[0]: x}).items()
+    ((name, output),) = engine.run({given[0]: x}).items()
     assert (name, output.shape, output.dtype) == (*taken, torch.float16)
     if direction == "encoder":  # unscaled, with the mean first
         actual, expected = output[:, :16] * 0.9152, encode(vae, (x[0].movedim(0, -1).float() + 1) / 2)

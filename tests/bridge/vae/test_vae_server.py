@@ -73,7 +73,7 @@ def test_export_load_and_accelerate_through_the_prompt_queue(comfyui, empty_cach
 
 
 @pytest.mark.full
-def test_the_benchmark_compares_three_contenders(tmp_path):
+def test_the_benchmark_compares_three_variants(tmp_path):
     options = ["--narrow", "--clips", "5x264x16", "--tile", "256", "--runs", "1", "--json", tmp_path / "vae.json"]
     subprocess.run([sys.executable, PACK / "run.py", "--no-setup", "bench-vae", *options], check=True)
     cases = json.loads((tmp_path / "vae.json").read_text())["cases"]
