@@ -22,7 +22,7 @@ from .attention_flags import has_attention_flag
 from .code_digest import code_digest
 from .passes.kernel_choice import ATTENTION, MATMULS
 from .passes.planning import Planner, gets_static_kernels, static_if_right
-from .resources import room_for_check
+from .resources import reserved_vram, room_for_check
 from .spec import GraphSpec
 from .validate import Verdict, expectations, validate
 
@@ -81,6 +81,7 @@ def build_checked(
         try:
             with contextlib.closing(Runner.load(backend, plan, spec.key)) as runner:
                 on_progress(0.9)
+                runner.reserved_bytes = reserved_vram()
                 runner.bind(_within_reach(bound, backend.device))
                 return validate(spec, runner, expected, weights)
         finally:

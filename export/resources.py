@@ -11,6 +11,7 @@ from typing import NamedTuple
 import comfy.model_management
 import psutil
 import torch
+from comfy.cli_args import args
 
 from ..runtime.errors import ShortageError
 from ..runtime.files import remove_abandoned, try_writing
@@ -103,3 +104,8 @@ def ram_with_swap() -> int:
     with contextlib.suppress(RuntimeError):  # Windows, with its performance counters turned off
         free += psutil.swap_memory().free
     return free
+
+
+def reserved_vram() -> float:
+    """What the user's flags keep free. Dynamic VRAM evicts rather than touch it."""
+    return float(max(args.reserve_vram or 0, getattr(args, "vram_headroom", 0)) * 2**30)

@@ -61,7 +61,8 @@ class BaseWeights:
 
     def prove_source(self) -> None:
         """Refuse another checkpoint early, by a sample of its weights."""
-        names = [name for name, weight in self._bundle.manifest.weights.items() if not weight["patched"]]
+        weights = self._bundle.manifest.weights.items()  # An int8 matrix's digest depends on who unpacks it.
+        names = [name for name, weight in weights if not weight["patched"] and "int8" not in weight]
         for name in names[:: len(names) // _SAMPLES + 1]:
             self._from_source(name)
 

@@ -11,12 +11,12 @@ from typing import Any
 import comfy.ldm.modules.attention
 import comfy.model_management
 import torch
-from comfy.cli_args import args
 
+from ...export.resources import reserved_vram
 from ...export.trace import holes
 from ...export.trace.functions import is_native, reached_by
 from ...export.trace.shadows import is_hooked
-from ...runtime.program.cuda_graphs import Replay
+from ...runtime.program.cuda_graphs import Replay, has_room_to_record
 from ...runtime.program.graph import mapped
 from .compiler import explained
 from .pages import Pages, is_resident
@@ -27,7 +27,6 @@ logger = logging.getLogger(__name__)
 
 _WAITING = 0.85  # the host's share of a call, above which the GPU has waited for it
 _SAME = 2e-3  # a few kernels sum in no fixed order
-_SPARE_BYTES = 2**29
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 
 
@@ -38,7 +37,7 @@ class GraphedUNet:
     """
 
     def __init__(self, model: Any, run: Run) -> None:
-        self._model, self._network = model, model.diffusion_model
+        self._network = model.diffusion_model
         self._report, self._conditions = run.report, run.conditions
         self._calls, self._is_over = 0, False
         self._layout: Any = None
@@ -86,7 +85,7 @@ class GraphedUNet:
         is_patched = any(options.get(key) for key in ("patches", "patches_replace"))
         # SageAttention's kernels go to the default stream whichever is current, so a CUDA graph would lack them.
         is_exact = holes.is_exact_attention(comfy.ldm.modules.attention.optimized_attention, options, None)
-        is_steady = self._has_room(x) if self._calls == 1 else layout == self._layout
+        is_steady = has_room_to_record(x.device, reserved_vram()) if self._calls == 1 else layout == self._layout
         self._layout, self._conditions.counts_host = layout, False
         if is_patched or not (is_exact and is_steady):
             self.close()
@@ -110,15 +109,9 @@ class GraphedUNet:
         torch.cuda.synchronize(x.device)
         if queued < _WAITING * (time.perf_counter() - start):
             self._is_over = True
-        elif not (self._has_room(x) and self._records(run, given, output)):
+        elif not (has_room_to_record(x.device, reserved_vram()) and self._records(run, given, output)):
             self.close()
         return output
-
-    def _has_room(self, x: torch.Tensor) -> bool:
-        """Short of VRAM, dynamic VRAM answers an allocation by waiting for the GPU, which ruins a recording."""
-        reserved = comfy.model_management.extra_reserved_memory() + getattr(args, "vram_headroom", 0) * 2**30
-        needed = self._model.memory_required(x.shape) + reserved + _SPARE_BYTES
-        return bool(comfy.model_management.get_free_memory(x.device) > needed)
 
     def _records(self, run: Any, given: Any, expected: torch.Tensor) -> bool:
         """Whether it has a graph now, which gives what this call gave."""

@@ -33,13 +33,20 @@ class EffectiveWeights(Mapping[str, torch.Tensor]):
                 f"The model's configuration calls for a weight '{name}' of shape {list(layout.shape)}, but it has "
                 f"{found}. Check that the file is complete, and load it with one of ComfyUI's own loaders."
             )
-        weight = source.unpatched()
+        if own := self._own_int8(name):  # ComfyUI would unpack it on the CPU, which takes minutes for a model
+            weight = own.to(self._patching.device).unpacked().to(layout.dtype)
+        else:
+            weight = source.unpatched()
         if source.patches:
             weight = self._patching.patched(name, weight, source.patches)
         weight = weight.to("cpu", layout.dtype)
         if name not in self._spec.packed:
             self._held[name] = weight
         return weight
+
+    def _own_int8(self, name: str) -> Packed | None:
+        form = self._spec.packed.get(name)
+        return self._sources[name].packed if form and form.packed == torch.int8 else None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._spec.weights)

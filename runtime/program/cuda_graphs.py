@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-# Short of VRAM, ComfyUI's dynamic VRAM answers an allocation by waiting for the GPU, which ruins a recording.
-_SPARE_VRAM = 2**30
+# Short of VRAM, ComfyUI's dynamic VRAM answers an allocation by waiting for the GPU. That ruins a recording, and
+# PyTorch's allocator then aborts the process, so the margin is wide.
+_SPARE_VRAM = 4 * 2**30
 
 
 class Replay:
@@ -60,9 +61,9 @@ def captured(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def has_room_to_record(device: torch.device) -> bool:
-    """After the work has run once, when PyTorch still holds the memory that it needs."""
-    return torch.cuda.mem_get_info(device)[0] > _SPARE_VRAM
+def has_room_to_record(device: torch.device, reserved: float) -> bool:
+    """After the work has run once, when PyTorch still holds its memory. The user keeps `reserved` bytes free."""
+    return torch.cuda.mem_get_info(device)[0] > reserved + _SPARE_VRAM
 
 
 def free_pinned_memory() -> None:

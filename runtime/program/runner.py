@@ -75,6 +75,7 @@ class Runner:
         self._layout: Any = None  # of the latest call
         self._replay: Replay | None = None
         self._may_record = True  # in this sampler
+        self.reserved_bytes = 0.0  # of VRAM, which a recording must leave free
 
     @classmethod
     def load(cls, backend: Backend, plan: Plan, graph_key: str) -> "Runner":
@@ -178,7 +179,7 @@ class Runner:
     def _record(self, work: Any, tensors: Mapping[str, torch.Tensor], launchers: Mapping[Any, Launcher]) -> None:
         # SageAttention's kernels go to the default stream whichever is current, so a CUDA graph would lack them.
         self._may_record = self._attention is attention and all(each.is_capturable for each in launchers.values())
-        if self._may_record and has_room_to_record(self.device):
+        if self._may_record and has_room_to_record(self.device, self.reserved_bytes):
             try:
                 self._replay = Replay(work, tensors, self._like)
             except _OF_A_WRONG_PROGRAM as error:
