@@ -36,7 +36,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 ARITHMETIC: dict[str, Callable[..., int]] = {
     "Add": lambda *terms: sum(terms),
-    "Mul": lambda *factors: math.prod(factors),
+    "Mul": lambda *factors: math.prod(map(operator.index, factors)),  # a list times a number would fill the RAM
     "FloorDiv": operator.floordiv,
     "Mod": operator.mod,
     "Min": min,
@@ -92,7 +92,8 @@ class StoredProgram(NamedTuple):
             if isinstance(step.op, str):
                 op_named(step.op)
             is_whole = isinstance(step.op, str) or (type(step.op) is int and len(step.inputs) == len(step.args))
-            if not (is_whole and known.issuperset(step.inputs)):
+            writes = "out" in step.kwargs  # PyTorch's functions would overwrite that value, even a weight
+            if writes or not (is_whole and known.issuperset(step.inputs)):
                 raise ValueError(f"its step {step!r:.200} cannot run")
             known.update(step.outputs)
         if len(self.steps[-1].outputs) != 1:
