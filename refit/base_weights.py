@@ -30,8 +30,9 @@ class BaseWeights:
             self._stored = self._read_stored(writable=False)
         return self._stored
 
-    def get(self, name: str) -> torch.Tensor:
-        return self._get(name, self.stored)
+    def get(self, name: str, device: torch.device | str = "cpu") -> torch.Tensor:
+        """An 8-bit matrix is unpacked on `device`."""
+        return self._get(name, self.stored, device)
 
     def writable(self, names: Collection[str]) -> dict[str, torch.Tensor]:
         """For other nodes, where a write to a read-only view would end the process."""
@@ -44,12 +45,11 @@ class BaseWeights:
         sections = (self._bundle.section(part, writable) for part in ("bound", "outside", "kept"))
         return {name: weight for section in sections for name, weight in section.items()}
 
-    def _get(self, name: str, stored: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        if name not in stored or (
-            self._bundle.manifest.weights[name].get("fp8") == FROM_WIDER and stored[name].dtype == FP8
-        ):
-            return self._from_source(name)  # a sum is to be rounded only once
-        return matrix.unpacked() if stored[name].itemsize == 1 and (matrix := self.packed(name)) else stored[name]
+    def _get(self, name: str, stored: Mapping[str, torch.Tensor], device: torch.device | str = "cpu") -> torch.Tensor:
+        weight, origin = stored.get(name), self._bundle.manifest.weights[name].get("fp8")
+        if weight is None or (weight.dtype == FP8 and origin == FROM_WIDER):  # a sum is to be rounded only once
+            return self._from_source(name)
+        return matrix.to(device).unpacked() if weight.itemsize == 1 and (matrix := self.packed(name)) else weight
 
     def packed(self, name: str) -> Packed | None:
         """None unless the engine has this weight in one byte."""

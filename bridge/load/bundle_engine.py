@@ -139,7 +139,7 @@ class BundleEngine(ManagedEngine):
 
     def _refit(self, resident: PatchedEngine, wanted: Mapping[str, PatchStack], patching: WeightPatcher) -> None:
         def compute(name: str, stack: PatchStack | None) -> dict[str, torch.Tensor]:
-            weight = patching.patched(name, self.base.get(name), stack.patches if stack else ())
+            weight = patching.patched(name, self.base.get(name, patching.device), stack.patches if stack else ())
             if (stored := self.base.packed(name)) is None:
                 return {name: weight}
             is_rounded = stack is not None and self.bundle.manifest.weights[name].get("fp8") != FROM_WIDER

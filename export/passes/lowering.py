@@ -83,8 +83,7 @@ def _layer_norm(graph: OnnxGraph, result: Value, x: Value, shape: Any, weight: A
     return graph.op("LayerNormalization", graph.values[x], scale, *shift, axis=axis, epsilon=float(eps))
 
 
-def _group_norm(graph: OnnxGraph, result: Value, x: Value, weight: Any, bias: Any, *sizes: Any) -> Any:
-    *_, groups, eps = sizes
+def _group_norm(graph: OnnxGraph, result: Value, x: Value, groups: int, weight: Any, bias: Any, eps: float) -> Any:
     factors = {kind: graph.values[each] for kind, each in (("Mul", weight), ("Add", bias)) if each}
     return graph.cast(graph.group_norm(graph.values[x], len(x.shape), x.shape[1], groups, eps, factors), result.dtype)
 
@@ -143,5 +142,5 @@ _FORMS: dict[Any, Lowering] = {
     aten.sum: _reduction("ReduceSum"),
     aten.amax: _reduction("ReduceMax"),
     aten.native_layer_norm: _layer_norm,
-    aten.native_group_norm: _group_norm,
+    torch.nn.functional.group_norm: _group_norm,
 }

@@ -30,6 +30,7 @@ class _Partition:
     def __init__(self, trace: Trace, inside: Mapping[Node, Any], backend: Backend) -> None:
         self._backend = backend
         self._lowered: dict[Node, tuple[Lowering, Node]] = {}  # with the node whose arguments it takes
+        self._activated = {node.args[0] for node in trace.nodes if node.op is aten.silu.default}
         nodes = [each for node in trace.nodes for each in self._with_form(node, inside)]
         # A view is made again wherever it is read, as it costs nothing.
         self._views = {node for node in nodes if node.op in _FREE and node in self._lowered}
@@ -67,8 +68,10 @@ class _Partition:
 
     def _suits_an_engine(self, node: Node) -> bool:
         backend, values = self._backend, [*node.inputs, node.outputs[0]]
-        takes_sizes = node.op in _FREE or node.op is aten.native_group_norm.default
-        return (takes_sizes or not any(isinstance(leaf, sympy.Expr) for leaf in leaves(node))) and all(
+        # Before a transpose, TensorRT-RTX 1.6 gets even the spelled-out one wrong: by 6% at 640x64x64.
+        if node.op is torch.nn.functional.group_norm and node.outputs[0] not in self._activated:
+            return False
+        return (node.op in _FREE or not any(isinstance(leaf, sympy.Expr) for leaf in leaves(node))) and all(
             each.dtype in _FLOATS
             and backend.compute_dtype(each.dtype) == each.dtype
             and each.device == backend.device

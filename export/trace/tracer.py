@@ -23,7 +23,8 @@ from .guards import Guards
 from .recorder import Recorder
 from .sizes import Symbols
 
-_WHOLE_FUNCTIONS = (functional.scaled_dot_product_attention, functional.interpolate)  # their parts are slower
+# Their parts are slower, or depend on the device.
+_WHOLE_FUNCTIONS = (functional.scaled_dot_product_attention, functional.interpolate, functional.group_norm)
 
 
 @dataclass(eq=False)

@@ -32,6 +32,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "attention": attention,
     "linear": functional.linear,
     "interpolate": functional.interpolate,
+    "group_norm": functional.group_norm,
     **{name: getattr(torch, name) for name in _OF_TORCH},
 }
 ARITHMETIC: dict[str, Callable[..., int]] = {

@@ -82,7 +82,8 @@ def on_engines(fast, model, least_share=1, **settings):
 
 def small(model, tokens=20, **values):
     """`sample`'s arguments for a quick picture."""
-    prompts = {"positive": prompt(model, 1, tokens, **values), "negative": prompt(model, 2, tokens)}
+    exact = {"guidance": 4.0}  # bf16 would round 1000 times Flux's usual 3.5, and that would hide every other error
+    prompts = {"positive": prompt(model, 1, tokens, **exact, **values), "negative": prompt(model, 2, tokens, **exact)}
     return {"width": 80, "height": 64, "steps": 2, **prompts}
 
 

@@ -64,7 +64,7 @@ def test_each_sampler_replays_with_its_own_prompt_size_and_lora(kind, replays):
 def test_a_controlnet_is_replayed_and_may_start_or_end_in_the_middle(start, end, steady, replays):
     model = load("sd15")
     settings = controlled(model, controlnet_for(model), start, end)
-    settings["positive"][0][1]["control"].strength = 4  # the negative has the same one
+    settings["positive"][0][1]["control"].strength = 6  # the negative has the same one
     actual = on_engines(strict(model), model, steps=STEPS, **settings)
     assert replays() == steady - BEFORE_THE_GRAPH
     assert_differs(actual, flat(sample(model, steps=STEPS)))
