@@ -43,6 +43,8 @@ def _linear(
 
 
 def built_listing(plan: Plan, backend: Backend) -> Plan:
+    import onnx.shape_inference
+
     listing, writer = json_in(plan[LISTING]), OnnxWriter()
     values = {name: writer.constant(each.tolist(), each.dtype) for name, each in part_of_plan(plan, CONSTANT).items()}
     ranges = {name: ShapeRange(*map(tuple, each["shapes"])) for name, each in listing["inputs"].items()}
@@ -59,7 +61,8 @@ def built_listing(plan: Plan, backend: Backend) -> Plan:
     for name in listing["outputs"]:
         writer.output(name, values[name], None, None)
     ranged = {name: each for name, each in ranges.items() if each.min != each.max}
-    return backend.build(writer.serialized(), ranged, {}, (), ignore_progress)
+    typed = onnx.shape_inference.infer_shapes(writer.serialized())  # TensorRT must be told the outputs' dtypes
+    return backend.build(typed.SerializeToString(), ranged, {}, (), ignore_progress)
 
 
 def _batched_matmul(

@@ -11,11 +11,15 @@ from comfyui_tensorrt_anvil.export.vae.build import VaeBuild
 from comfyui_tensorrt_anvil.export.vae.source import VaeSource
 from comfyui_tensorrt_anvil.runtime.backends.trt_backend import TensorRTBackend
 from comfyui_tensorrt_anvil.runtime.backends.trt_library import RTX, TURING, load_library
+from comfyui_tensorrt_anvil.runtime.bundle.model import open_bundle
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
+from comfyui_tensorrt_anvil.runtime.program.format_1 import LISTING, built_listing
+from comfyui_tensorrt_anvil.runtime.program.stored import part_of_plan
 from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
 from comfyui_tensorrt_anvil.runtime.vae.layout import STILL, STREAMED, VaeLayout
 
 from support import load
+from support.format_1 import unpacked
 from support.graphs import assert_builds, spec_for
 from support.table import CASES
 from support.vaes import narrow  # noqa: F401
@@ -54,3 +58,9 @@ def test_each_vae_builds_in_the_dtype_that_comfyui_takes_there(kind, card):
     layout = VaeLayout("decoder", STREAMED, 256) if kind == "seedvr2" else VaeLayout("decoder", STILL)
     build = VaeBuild(VaeSource(comfy.sd.VAE(sd=random_vae(kind), dtype=dtype)), layout, backend_for(card))
     assert build.dtype == dtype and tuple(build.plans(ignore_progress)) == layout.engines
+
+
+def test_format_1s_listed_subgraphs_build_as_they_load(comfyui):
+    plan = open_bundle(folders.engine_path(unpacked("pytorch_pieces.bundle"))).section("plan")
+    listings = [part_of_plan(plan, name.removesuffix(LISTING)) for name in plan if name.endswith(LISTING)]
+    assert listings and all(built_listing(each, backend_for("sm_86"))["engine"].nbytes > 2**10 for each in listings)
