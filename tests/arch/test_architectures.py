@@ -27,10 +27,12 @@ from support.adapters import lora_file, with_lora
 from support.controls import Residuals, controlled
 from support.table import BY_ID, CASES, noise, still, svd_clip, wan_clip
 
-EACH_CASE = pytest.mark.parametrize(
-    "case", [pytest.param(case, id=case.id, marks=() if case.quick else pytest.mark.full) for case in CASES]
-)
 PIXART_SIZE = {"width": 320, "height": 256}  # it takes nothing much smaller
+
+
+def each_case(is_quick):
+    cases = [pytest.param(case, id=case.id, marks=() if is_quick(case) else pytest.mark.full) for case in CASES]
+    return pytest.mark.parametrize("case", cases)
 
 
 def lora_on(kind, in_adapter=False):
@@ -39,7 +41,7 @@ def lora_on(kind, in_adapter=False):
     return lora_file(random_lora(shapes, names, rank=4, seed=1, strength=1.0))
 
 
-@EACH_CASE
+@each_case(lambda case: case.quick and case.id not in ("sd15", "flux", "anima"))  # other tests export these
 @pytest.mark.full_on_gpu
 def test_export_load_and_refit(case, backend):
     model, fast, lora = load(case.kind), engine(case.kind, backend, **case.export), lora_on(case.kind)
@@ -47,7 +49,7 @@ def test_export_load_and_refit(case, backend):
     assert_differs(assert_same_picture(with_lora(fast, lora), with_lora(model, lora), **case.inputs(model)), plain)
 
 
-@EACH_CASE
+@each_case(lambda case: case.id in ("sd35_medium", "wan21_i2v", "z_image"))
 @pytest.mark.full_on_gpu
 def test_accelerate(case, backend):
     model = with_lora(load(case.kind), lora_on(case.kind))

@@ -30,7 +30,7 @@ def speed_up(request, backend):
 
 
 @pytest.mark.parametrize(
-    "kind", ["sd15", pytest.param("sdxl", marks=pytest.mark.full), pytest.param("flux", marks=pytest.mark.full_on_gpu)]
+    "kind", ["sd15", pytest.param("sdxl", marks=pytest.mark.full), pytest.param("flux", marks=pytest.mark.full)]
 )
 def test_a_controlnet_for_all_or_some_of_the_steps(kind, speed_up):
     model = load(kind)

@@ -34,6 +34,7 @@ from support import (
 )
 from support.adapters import kohya, lora_file, with_lora
 from support.graphs import choose_partition, spec_for, true_weights
+from support.tiny import tiny_model, with_patch
 
 KINDS = ["sd15", pytest.param("sdxl", marks=pytest.mark.full_on_gpu), "flux"]
 
@@ -57,7 +58,8 @@ def test_a_ranged_engine_takes_odd_sizes_and_any_batch(kind, backend):
         assert_same_picture(fast, model, width=width, height=height, batch=batch)
 
 
-@pytest.mark.parametrize("kind", [pytest.param("sdxl", marks=pytest.mark.full), "flux"])
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["sdxl", "flux"])
 def test_920_by_1280(kind, backend):
     assert_same_picture(engine(kind, backend, **RANGED), load(kind), width=920, height=1280, steps=1, cfg=1.0)
 
@@ -66,7 +68,7 @@ def test_any_number_of_rows_runs_on_a_fixed_batch(backend):
     assert_same_picture(engine("sd15", backend), load("sd15"), batch=7, cfg=1.0, steps=2)
 
 
-@pytest.mark.parametrize("chunks", [(2, 3), (3, 4), (6, 8)])
+@pytest.mark.parametrize("chunks", [(2, 3), pytest.param((3, 4), marks=pytest.mark.full), (6, 8)])
 def test_long_and_uneven_prompts_work_by_default(chunks, backend):
     model = load("sd15")
     positive, negative = (prompt(model, seed, 77 * count) for seed, count in enumerate(chunks))
@@ -152,16 +154,16 @@ def test_a_lora_before_the_node_is_included_and_one_from_another_branch_is_not(b
 
 
 def test_an_export_reuses_its_own_file_and_never_overwrites_another(comfyui):
-    prefix = unique("kept") + "/"
-    first = folders.engine_path(export(load("sd15"), "onnxruntime", filename_prefix=prefix))
-    written = first.stat().st_mtime_ns
-    second = folders.engine_path(export(load("sd15", seed=1), "onnxruntime", filename_prefix=prefix))
-    assert folders.engine_path(export(load("sd15"), "onnxruntime", filename_prefix=prefix)) == first != second
-    assert first.stat().st_mtime_ns == written
+    def exported(model):
+        return folders.engine_path(export(model, "onnxruntime", filename_prefix=prefix, width=64, height=64))
+
+    prefix, model = unique("kept") + "/", tiny_model()
+    first = exported(model)
+    written, second = first.stat().st_mtime_ns, exported(with_patch(model))
+    assert exported(tiny_model()) == first != second and first.stat().st_mtime_ns == written
 
     first.write_bytes(second.read_bytes())
-    third = folders.engine_path(export(load("sd15"), "onnxruntime", filename_prefix=prefix))
-    assert third not in (first, second) and first.read_bytes() == second.read_bytes()
+    assert exported(model) not in (first, second) and first.read_bytes() == second.read_bytes()
 
 
 @pytest.mark.parametrize("kind", ["sd15", "flux"])

@@ -38,11 +38,17 @@ from support import (
 )
 from support.adapters import kohya, lora_file, with_lora
 from support.graphs import runner_for
-from support.networks import load_quantized, quantized_checkpoint
+from support.networks import load_quantized, quantized_checkpoint, small
 from support.table import CASES
 
 # Of a sampled latent. Each factor of a matmul keeps three bits after its first, and so is off by about 2.7%.
 FP8_TOLERANCE = 0.1
+# ComfyUI's own 8-bit matmuls are slow on a CPU.
+SMALL = {"width": 80, "height": 64, "max_prompt_tokens": 32}
+
+
+def small_sample(model):
+    return sample(model, **small(model))
 
 
 def assert_near(fast, model, other=None, **settings):
@@ -166,21 +172,21 @@ def test_a_scaled_fp8_file_keeps_its_weights_and_scales_and_auto_says_that_it_do
         weights[key] = (weights[key].float() / scale).to(FP8)
     weights["scaled_fp8"] = torch.zeros(2, dtype=FP8)
     model = load_file(save(weights, model_folder("diffusion_models") / f"{unique('fp8')}.safetensors"))
-    fast = run_node("AnvilLoad", engine_name=export(model, "onnxruntime", precision="fp8"))
+    fast = run_node("AnvilLoad", engine_name=export(model, "onnxruntime", precision="fp8", **SMALL))
     bundle = fast.engine.bundle
     assert torch.equal(bundle.section("bound")[name].float(), weights[name].float())
     assert bundle.section("bound")[f"{name}/scale"] == weights[name.removesuffix("weight") + "scale_weight"]
-    base, lora = assert_near(fast, model), lora_file(kohya("flux"))
-    assert relative_error(sample(with_lora(fast, lora)), base) > 2 * FP8_TOLERANCE
-    assert torch.equal(sample(fast), base) and "Set `precision` to fp8" not in log.text
-    assert folders.engine_path(export(model, "onnxruntime")).stat().st_size > 2 * bundle.path.stat().st_size
+    base, lora = assert_near(fast, model, **small(model)), lora_file(kohya("flux"))
+    assert relative_error(small_sample(with_lora(fast, lora)), base) > 2 * FP8_TOLERANCE
+    assert torch.equal(small_sample(fast), base) and "Set `precision` to fp8" not in log.text
+    assert folders.engine_path(export(model, "onnxruntime", **SMALL)).stat().st_size > 2 * bundle.path.stat().st_size
     assert "Set `precision` to fp8" in log.text
 
-    merged = run_node("AnvilLoad", engine_name=export(with_lora(model, lora), "onnxruntime", precision="fp8"))
+    merged = run_node("AnvilLoad", engine_name=export(with_lora(model, lora), "onnxruntime", precision="fp8", **SMALL))
     assert name not in merged.engine.bundle.section("kept")
-    with_both, exported = sample(with_lora(merged, lora)), sample(merged)
+    with_both, exported = small_sample(with_lora(merged, lora)), small_sample(merged)
     assert relative_error(with_both, exported) > 2 * FP8_TOLERANCE and torch.equal(
-        exported, sample(with_lora(fast, lora))
+        exported, small_sample(with_lora(fast, lora))
     )
 
 
@@ -242,7 +248,7 @@ def test_a_16_bit_file_that_dynamic_vram_rounds_later_counts_as_fp8(comfyui, mon
 
 def test_a_unet_is_refused(comfyui):
     for attempt in (export, accelerate):
-        with pytest.raises(AnvilError, match=r"FP8 and int8 are for the transformer models.*'unet'.*auto"):
+        with pytest.raises(AnvilError, match=r"FP8 .*for the transformer models.*'unet'.*auto"):
             attempt(load("sd15"), "onnxruntime", precision="fp8")
 
 
@@ -250,10 +256,11 @@ INT8_FORMS = pytest.mark.parametrize("form", [pytest.param("int8", marks=pytest.
 
 
 def int8_engine(model, backend, **settings):
-    return run_node("AnvilLoad", engine_name=export(model, backend, precision="int8", **settings))
+    return run_node("AnvilLoad", engine_name=export(model, backend, precision="int8", **(settings or SMALL)))
 
 
 def assert_as_near_as_comfyui(fast, model, unrounded, **settings):
+    settings = settings or small(model)
     actual, expected = sample(fast, **settings), sample(unrounded, **settings)
     assert relative_error(actual, expected) < 1.25 * relative_error(sample(model, **settings), expected)
     return actual
@@ -267,14 +274,14 @@ def test_an_int8_file_keeps_its_own_weights_and_its_picture(backend, form):
     assert torch.equal(bundle.section("bound")[name], file[name]) and file[name].dtype == torch.int8
     assert "int8" in summarize(bundle.path, fast.load_device, folders.cache()).rows["Precision"]
     assert_as_near_as_comfyui(fast, model, load("flux"))
-    assert_as_near_as_comfyui(fast, model, load("flux"), positive=prompt(model, 3, tokens=90))
+    assert_as_near_as_comfyui(fast, model, load("flux"), **small(model, tokens=31))
 
 
 def test_auto_widens_an_int8_file_to_over_twice_the_size_and_names_the_setting(comfyui, log):
     model = load_quantized("flux", "int8_convrot")
-    narrow = folders.engine_path(export(model, "onnxruntime", precision="int8"))
+    narrow = folders.engine_path(export(model, "onnxruntime", precision="int8", **SMALL))
     assert "Set `precision`" not in log.text
-    assert folders.engine_path(export(model, "onnxruntime")).stat().st_size > 2 * narrow.stat().st_size
+    assert folders.engine_path(export(model, "onnxruntime", **SMALL)).stat().st_size > 2 * narrow.stat().st_size
     assert "Set `precision` to int8" in log.text
 
 
@@ -282,22 +289,22 @@ def test_auto_widens_an_int8_file_to_over_twice_the_size_and_names_the_setting(c
 def test_a_lora_goes_into_an_int8_engine_and_comes_out_exactly(backend, form):
     model, lora = load_quantized("flux", form), lora_file(kohya("flux"))
     fast = int8_engine(model, backend)
-    base = sample(fast)
+    base = small_sample(fast)
     patched = assert_as_near_as_comfyui(*(with_lora(each, lora) for each in (fast, model, load("flux"))))
     assert_differs(patched, base)
-    assert torch.equal(sample(fast), base) and torch.equal(sample(with_lora(fast, lora)), patched)
+    assert torch.equal(small_sample(fast), base) and torch.equal(small_sample(with_lora(fast, lora)), patched)
 
 
-@INT8_FORMS
+@pytest.mark.parametrize("form", [pytest.param("int8", marks=pytest.mark.full), "int8_convrot"])
 @pytest.mark.full_on_gpu
 def test_a_lora_that_was_exported_in_int8_stays_under_a_later_one(backend, form):
     first, second = (lora_file(kohya("flux", seed)) for seed in (1, 2))
     model, unrounded = with_lora(load_quantized("flux", form), first), with_lora(load("flux"), first)
     fast = int8_engine(model, backend)
     base = assert_as_near_as_comfyui(fast, model, unrounded)
-    assert_differs(base, sample(load("flux")))
+    assert_differs(base, small_sample(load("flux")))
     assert_differs(assert_as_near_as_comfyui(*(with_lora(each, second) for each in (fast, model, unrounded))), base)
-    assert torch.equal(sample(fast), base)
+    assert torch.equal(small_sample(fast), base)
 
 
 @pytest.mark.full

@@ -27,6 +27,7 @@ from support import (
     assert_same_picture,
     checkpoint,
     export,
+    files_under,
     load,
     load_file,
     model_folder,
@@ -41,7 +42,7 @@ from support.raw_bundles import json_tensor
 from support.vaes import load_vae
 
 
-@pytest.mark.parametrize("suffix", [".safetensors", ".ckpt"])
+@pytest.mark.parametrize("suffix", [".safetensors", pytest.param(".ckpt", marks=pytest.mark.full)])
 def test_a_whole_checkpoint_is_exported_and_found_again_for_a_lora(comfyui, suffix):
     weights = {
         f"model.diffusion_model.{name}": weight.float() for name, weight in random_checkpoint("sd15", 21).items()
@@ -70,7 +71,7 @@ def as_fp8(weights, scaled):
     return packed, plain
 
 
-@pytest.mark.parametrize("scaled", [False, True], ids=["fp8", "scaled fp8"])
+@pytest.mark.parametrize("scaled", [pytest.param(False, marks=pytest.mark.full), True], ids=["fp8", "scaled fp8"])
 @pytest.mark.full_on_gpu
 def test_fp8_files_are_converted_by_export_and_never_misread_by_accelerate(scaled, backend):
     weights = {
@@ -164,7 +165,7 @@ def quantized(weights, name):
     return packed
 
 
-@pytest.mark.parametrize("name", ["int8_tensorwise", "nvfp4"])
+@pytest.mark.parametrize("name", [pytest.param("int8_tensorwise", marks=pytest.mark.full), "nvfp4"])
 @pytest.mark.full_on_gpu
 def test_a_quantized_file_is_widened_with_a_notice_and_an_error_against_comfyuis_own_result(name, backend, log):
     file = model_folder("diffusion_models") / f"{unique(name)}.safetensors"
@@ -179,13 +180,13 @@ def test_a_quantized_file_is_widened_with_a_notice_and_an_error_against_comfyuis
 
 
 @pytest.mark.parametrize("side", [16384, 4096])
-def test_a_size_whose_activations_cannot_fit_is_refused_before_any_long_work(backend, empty_cache, side):
-    rows = 2 if backend == "onnxruntime" else 256
+def test_a_size_whose_activations_cannot_fit_is_refused_before_any_long_work(backend, side):
+    rows, prefix = 2 if backend == "onnxruntime" else 256, unique("huge")
     with pytest.raises(
         ShortageError, match=rf"{side}x{side} with a batch of {rows} needs at least \d+\.\d GB of V?RAM"
     ):
-        export(load("sd15"), backend, width=side, height=side, batch_size=rows)
-    assert not list(empty_cache.glob("*.graph"))
+        export(load("sd15"), backend, width=side, height=side, batch_size=rows, filename_prefix=prefix + "/")
+    assert files_under(prefix) == []
 
 
 def test_cancel_is_heard_in_the_middle_of_a_large_attention(monkeypatch):

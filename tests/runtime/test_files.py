@@ -50,7 +50,7 @@ def test_a_damaged_file_is_refused_by_name(tmp_path, damage):
 
 @pytest.mark.parametrize(
     ("metadata", "message"),
-    [(None, "no manifest"), ({"anvil": "[]"}, "invalid"), ({"anvil": json.dumps({"format": 2})}, "format 2.*Update")],
+    [(None, "no manifest"), ({"anvil": "[]"}, "invalid"), ({"anvil": json.dumps({"format": 3})}, "format 3.*Update")],
 )
 def test_a_foreign_or_newer_file_is_refused(tmp_path, metadata, message):
     safetensors.torch.save_file({"a": torch.ones(1)}, tmp_path / "a.bundle", metadata)

@@ -15,7 +15,7 @@ from .tiny import FORMAT_1, SIDE, installed, patcher_of, tiny_model, values, wei
 
 ARCHIVE = FORMAT_1 / "forms.tar.xz"
 SEEDVR2_WIDTHS = (32, 32, 32, 32)
-_FLUX = {
+FLUX = {
     "image_model": "flux", "in_channels": 16, "out_channels": 16, "patch_size": 2, "hidden_size": 32, "num_heads": 2,
     "depth": 2, "depth_single_blocks": 2, "mlp_ratio": 2.0, "context_in_dim": 16, "vec_in_dim": 16,
     "axes_dim": [4, 6, 6], "theta": 10000, "txt_ids_dims": [], "qkv_bias": True, "guidance_embed": False,
@@ -25,27 +25,27 @@ _PERIOD = 1021  # weights that repeat keep the archive small
 
 
 @functools.cache
-def _members():
-    with lzma.open(ARCHIVE) as file, tarfile.open(fileobj=file) as archive:
+def members_of(path):
+    with lzma.open(path) as file, tarfile.open(fileobj=file) as archive:
         return {member.name: archive.extractfile(member).read() for member in archive}
 
 
 def unpacked(name):
     """The name of a copy in the engine folder."""
-    return installed(ARCHIVE.with_name(name), content=_members()[name])
+    return installed(ARCHIVE.with_name(name), content=members_of(ARCHIVE)[name])
 
 
 def result(name):
-    return safetensors.torch.load(_members()["results.safetensors"])[name]
+    return safetensors.torch.load(members_of(ARCHIVE)["results.safetensors"])[name]
 
 
-def _repeating(name, *shape):
+def repeating(name, *shape):
     count = torch.Size(shape).numel()
     return values(name, _PERIOD).repeat(count // _PERIOD + 1)[:count].reshape(shape)
 
 
 def tiny_flux():
-    return patcher_of(comfy.supported_models.FluxSchnell(_FLUX))
+    return patcher_of(comfy.supported_models.FluxSchnell(FLUX))
 
 
 def long_unet():
@@ -56,7 +56,7 @@ def tiny_seedvr2():
     """Only while ComfyUI's constant has SEEDVR2_WIDTHS."""
     with torch.device("meta"):
         network = comfy.ldm.seedvr.vae.VideoAutoencoderKLWrapper()
-    return comfy.sd.VAE(sd=weights_for(network, _repeating), dtype=torch.float32)
+    return comfy.sd.VAE(sd=weights_for(network, repeating), dtype=torch.float32)
 
 
 def with_flux_patch(model):

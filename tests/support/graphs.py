@@ -24,8 +24,10 @@ PARTITIONS = {"inside": set(), "attention": {"attention"}, "matmuls": {"attentio
 
 
 def choose_partition(monkeypatch, name):
+    # On the CPU, `auto` keeps all inside, so these exports are shared with other tests'.
+    inside = "auto" if comfy.model_management.cpu_mode() else "engine"
     for variable, op in (("ANVIL_ATTENTION", "attention"), ("ANVIL_PRODUCTS", "linear")):
-        monkeypatch.setenv(variable, "pytorch" if op in PARTITIONS[name] else "engine")
+        monkeypatch.setenv(variable, "pytorch" if op in PARTITIONS[name] else inside)
 
 
 def program_of(fast):

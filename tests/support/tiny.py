@@ -17,7 +17,7 @@ from . import run_node, unique
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format_1"
 MODEL_FILE, VAE_FILE = FORMAT_1 / "unet.bundle", FORMAT_1 / "decoder.vaebundle"
 SIDE = 64
-_UNET = {
+UNET = {
     "use_checkpoint": False, "image_size": 32, "use_spatial_transformer": True, "legacy": False, "in_channels": 4,
     "out_channels": 4, "model_channels": 32, "adm_in_channels": None, "use_temporal_attention": False,
     "use_temporal_resblock": False, "channel_mult": [1], "num_res_blocks": [1], "transformer_depth": [1],
@@ -42,12 +42,12 @@ def weights_for(network, draw=values):
 
 
 def tiny_model(**changes):
-    return patcher_of(comfy.supported_models.SD15({**_UNET, **changes}))
+    return patcher_of(comfy.supported_models.SD15({**UNET, **changes}))
 
 
-def patcher_of(config):
+def patcher_of(config, weights=weights_for):
     model = config.get_model({})
-    model.diffusion_model.load_state_dict(weights_for(model.diffusion_model))
+    model.diffusion_model.load_state_dict(weights(model.diffusion_model))
     return comfy.model_patcher.ModelPatcher(model, comfy.model_management.get_torch_device(), torch.device("cpu"))
 
 

@@ -167,10 +167,10 @@ def test_cancel_comes_out_of_a_build(rtx):
     assert rtx.build(small_graph(), SHAPES, {"weight": WEIGHT}, (), ignore_progress)["engine"].numel() > WEIGHT.nbytes
 
 
-def test_an_older_release_builds_nothing(rtx, monkeypatch):
+def test_an_older_release_is_refused_as_a_builder(rtx, monkeypatch):
     monkeypatch.setattr(rtx.library, "release", (1, 5))
     with pytest.raises(BackendError, match=r"Building needs TensorRT-RTX 1\.6 or later"):
-        rtx.build(small_graph(), SHAPES, {"weight": WEIGHT}, (), ignore_progress)
+        rtx.library.require_builder()
 
 
 @pytest.mark.gpu

@@ -9,9 +9,11 @@ import torch
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export.validate import relative_error
 from comfyui_tensorrt_anvil.runtime.bundle.summary import summarize
+from comfyui_tensorrt_anvil.runtime.errors import AnvilError
 
 from support import TOLERANCE, assert_differs, run_node
 from support import format_1 as forms
+from support.raw_bundles import content_of, json_of, json_tensor, parts_of
 from support.tiny import (
     FORMAT_1,
     MODEL_FILE,
@@ -55,14 +57,14 @@ def assert_gives(actual, name):
 
 
 @pytest.mark.parametrize("form", ["cut_at_attention", "cut_at_products", "pytorch_pieces"])
-def test_a_cut_transformer_samples_pytorchs_latent_with_and_without_a_patch(comfyui, form):
+def test_a_partitioned_transformer_samples_pytorchs_latent_with_and_without_a_patch(comfyui, form):
     fast = load_model(forms.unpacked(f"{form}.bundle"))
     assert_differs(forms.result("flux_patched"), forms.result("flux"))
     assert_gives(forms.flux_latent(fast), "flux")
     assert_gives(forms.flux_latent(forms.with_flux_patch(fast)), "flux_patched")
 
 
-def test_a_unet_in_even_pieces_samples_pytorchs_latent_with_and_without_a_patch(comfyui):
+def test_a_unet_in_three_subgraphs_samples_pytorchs_latent_with_and_without_a_patch(comfyui):
     fast = load_model(forms.unpacked("even_pieces.bundle"))
     assert_differs(forms.result("unet_patched"), forms.result("unet"))
     assert_gives(latent_of(fast), "unet")
@@ -88,3 +90,30 @@ def test_the_streamed_seedvr2_engines_give_pytorchs_clip_and_latent(comfyui, mon
     assert vae_error(forms.decoded_clip(fast), forms.result("decoded")) < TOLERANCE[torch.float32]
     assert vae_error(forms.encoded_clip(fast), forms.result("encoded")) < TOLERANCE[torch.float32]
     assert vae_calls(fast, "encoder") == vae_calls(fast, "decoder") == (1, 0)
+
+
+def first_matmul(program):
+    return next(step for step in program["steps"] if "factors" in step)
+
+
+DAMAGE = {
+    "an unknown operator": ("piece0/listing", lambda listing: listing["nodes"][0].update(operator="system")),
+    "no list of outputs": ("piece0/listing", lambda listing: listing.update(outputs=3)),
+    "no nodes": ("piece0/listing", lambda listing: listing.update(nodes=[])),
+    "no steps": ("program", lambda program: program.update(steps=[])),
+    "no inputs": ("program", lambda program: program.update(inputs=[])),
+    "an absent subgraph": ("program", lambda program: program["steps"][0].update(piece=99)),
+    "too many channels": ("program", lambda program: first_matmul(program).update(channels=[0, 10**6])),
+    "too many factors": ("program", lambda program: first_matmul(program).update(factors=9)),
+    "an unknown activation": ("program", lambda program: first_matmul(program).update(gelu="fast")),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_listing_or_program_gives_a_message(comfyui, damage):
+    (name, change), path = DAMAGE[damage], folders.engine_path(forms.unpacked("pytorch_pieces.bundle"))
+    manifest, tensors = parts_of(path)
+    change(data := json_of(tensors[f"plan/{name}"]))
+    content = content_of(manifest, {**tensors, f"plan/{name}": json_tensor(data)})
+    with pytest.raises(AnvilError, match=r"(?i)export (the model )?again"):
+        forms.flux_latent(load_model(installed(path, content=content)))

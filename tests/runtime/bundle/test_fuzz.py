@@ -23,8 +23,9 @@ from comfyui_tensorrt_anvil.export.meta_model import META, PlainOps, weights_of
 from comfyui_tensorrt_anvil.runtime.bundle.summary import summarize
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, BackendError, BundleError
 
+from support import format_2
 from support.limits import ram_left
-from support.raw_bundles import ABSENT, changed, content_of, parts_of, places_in, with_changes
+from support.raw_bundles import ABSENT, changed, content_of, json_of, json_tensor, parts_of, places_in, with_changes
 from support.tiny import (
     MODEL_FILE,
     VAE_FILE,
@@ -62,6 +63,7 @@ def use(comfyui):
     """Takes a file's content as far as it goes, and raises what stops it."""
     vae = tiny_vae()
     paths = {file: folders.engine_path(installed(file)) for file in (MODEL_FILE, VAE_FILE)}
+    paths[format_2.ARCHIVE] = paths[MODEL_FILE]
 
     def use_content(file, content):
         # Engines are shared by identity, and Windows does not let a mapped file be written.
@@ -72,6 +74,8 @@ def use(comfyui):
             summarize(path, torch.device("cpu"), folders.cache())
         try:
             name = folders.engine_name(path)
+            if file == format_2.ARCHIVE:
+                return format_2.latent_of(load_model(name))
             return picture_of(load_decoder(vae, name)) if file == VAE_FILE else latent_of(with_patch(load_model(name)))
         finally:
             with contextlib.suppress(PermissionError):
@@ -134,9 +138,105 @@ def test_any_bytes_of_the_header_and_the_graph(use, file, scale):
         at, new = start + draw.randrange(length), draw.randbytes(draw.choice([1, 1, 1, 4]))
         return (at, new), whole[:at] + new + whole[at + len(new) :]
 
-    cuts = [(end, whole[:end]) for end in draw.sample(range(len(whole)), 10 * scale)]
-    assert outcomes(use, file, cuts) == {"refused": len(cuts)}
+    truncated = [(end, whole[:end]) for end in draw.sample(range(len(whole)), 10 * scale)]
+    assert outcomes(use, file, truncated) == {"refused": len(truncated)}
     assert outcomes(use, file, (damaged() for _ in range(40 * scale)))["refused"] > 20 * scale
+
+
+@pytest.fixture
+def stored(comfyui):
+    """A partitioned transformer's program, and a function that gives its file's content with another one."""
+    manifest, tensors = parts_of(folders.engine_path(format_2.unpacked("flux.bundle")))
+
+    def content_with(program):
+        steps = program if isinstance(program, torch.Tensor) else json_tensor(program)
+        return content_of(manifest, {**tensors, "plan/steps": steps})
+
+    return json_of(tensors["plan/steps"]), content_with
+
+
+@SCALE
+def test_any_value_in_the_program(use, stored, scale):
+    program, content_with = stored
+    one_of_each_op = {str(step["op"]): index for index, step in enumerate(program["steps"])}.values()
+    places = [("inputs",), ("inputs", "image"), ("inputs", "img_in.weight"), ("steps",)]
+    for index in one_of_each_op:
+        step, at = program["steps"][index], ("steps", index)
+        places += [at, *places_in(step, at), *((*at, "args", each) for each in range(1, len(step["args"])))]
+    odd = [
+        *ODD_VALUES,
+        {"value": "absent"},
+        {"value": "image"},
+        {"value": []},
+        {"side": ["image", 9]},
+        {"dtype": "int8"},
+    ]
+    cases = some(itertools.product(places, odd), 50 * scale)
+    counts = outcomes(use, format_2.ARCHIVE, ((case, content_with(changed(program, *case))) for case in cases))
+    assert counts["refused"] > counts["ran"]
+
+
+def with_first_step(program, op, args, **kwargs):
+    return {**program, "steps": [{"op": op, "args": args, "outputs": ["new"], "kwargs": kwargs}, *program["steps"]]}
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        "aten.from_file.default",
+        "aten.add_.Tensor",
+        "aten.add.out",
+        "aten._print.default",
+        "aten.__class__.mro",
+        "prims.add.default",
+        "os.system",
+        "load",
+    ],
+)
+def test_a_program_can_name_only_ops_that_just_compute(use, stored, op):
+    program, content_with = stored
+    with pytest.raises(BundleError, match=r"is damaged.*its steps cannot be read"):
+        use(format_2.ARCHIVE, content_with(with_first_step(program, op, [])))
+
+
+def test_a_step_cannot_write_to_a_weight_through_out(use, stored):
+    program, content_with = stored
+    bias = {"value": "img_in.bias"}
+    assert use(format_2.ARCHIVE, content_with(with_first_step(program, "zeros", [[32]]))).isfinite().all()
+    with pytest.raises(BundleError, match="is damaged"):
+        use(format_2.ARCHIVE, content_with(with_first_step(program, "zeros", [[32]], out=bias)))
+
+
+@pytest.mark.parametrize(
+    "size",
+    [
+        -1, 2**50, 10**400, 0.5, {"FloorDiv": [1, 0]}, {"Mul": [2**40, 2**40]}, {"Mul": ["a", 2**50]}, {"Pow": [9, 9]},
+        {"Min": []}, {"side": ["absent", 0]}, {"side": ["image", 9]}, {"value": "image"},
+    ],
+    ids=lambda size: f"{size!s:.30}",
+)  # fmt: skip
+def test_an_impossible_size_gives_a_message(use, stored, size):
+    program, content_with = stored
+    with pytest.raises(AnvilError, match=r"(?i)export (the model )?again"):
+        use(format_2.ARCHIVE, content_with(with_first_step(program, "zeros", [[size]])))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b"[",
+        b"\xff",
+        b"[" * 10**5,
+        b"null",
+        b'{"inputs": {}, "steps": []}',
+        b'{"inputs": {"x": null}, "steps": [{"op": 99, "args": [], "outputs": ["y"]}]}',
+    ],
+    ids=lambda text: repr(text[:24]),
+)
+def test_a_malformed_program_stops_the_loader(stored, text):
+    content = stored[1](torch.frombuffer(bytearray(text), dtype=torch.uint8))
+    with pytest.raises(BundleError, match="is damaged"):
+        load_model(installed(MODEL_FILE, content=content))
 
 
 @pytest.mark.parametrize(
