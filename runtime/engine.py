@@ -95,7 +95,7 @@ class Engine(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Free everything. Its launchers must be gone, and it cannot run afterwards."""
+        """Free everything. It cannot run afterwards."""
 
 
 class Backend(ABC):

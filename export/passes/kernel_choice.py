@@ -12,16 +12,15 @@ import torch
 
 from ...runtime.cache import DiskCache, key_of
 from ...runtime.engine import Backend, Shape
-from ...runtime.errors import AnvilError
+from ...runtime.errors import AnvilError, BackendError
 from ...runtime.onnx_writer import OnnxWriter
-from ...runtime.program.cuda_graphs import captured
 from ...runtime.program.stored import attention
 from ...runtime.progress import ignore_progress
 
 logger = logging.getLogger(__name__)
 
 AUTO, ENGINE, PYTORCH = "auto", "engine", "pytorch"
-_TIMED_RUNS = 10
+_TIMED_RUNS, _CYCLES_TO_QUEUE = 10, 10**8
 _WEEK_SECONDS = 7 * 24 * 3600
 
 
@@ -64,7 +63,11 @@ def pytorch_is_faster(work: Work, backend: Backend, dtype: torch.dtype, cache: D
     week = time.time() // _WEEK_SECONDS  # another program may have had the GPU at the time
     name = f"{key_of(work.name, backend.built_with, torch.__version__, dtype, week)}.timings"
     if (saved := cache.read(name)) is None:
-        cache.write(name, saved := json.dumps(_milliseconds(work, backend, dtype)).encode())
+        try:
+            cache.write(name, saved := json.dumps(_milliseconds(work, backend, dtype)).encode())
+        except (BackendError, torch.OutOfMemoryError) as error:
+            logger.warning("TensorRT Anvil could not time %s, and leaves it to the engines: %s", work.name, error)
+            return False
     times = json.loads(saved)
     ours, theirs = times[ENGINE], times[PYTORCH]
     logger.info("TensorRT Anvil: %s takes %.2f ms in an engine and %.2f ms in PyTorch.", work.name, ours, theirs)
@@ -83,13 +86,13 @@ def _milliseconds(work: Work, backend: Backend, dtype: torch.dtype) -> dict[str,
             runs = {ENGINE: lambda: engine.run(drawn), PYTORCH: lambda: work.in_pytorch(*drawn.values())}
             for run in runs.values():
                 run()
-            return {name: _fastest(captured(run).replay) for name, run in runs.items()}
+            return {name: _fastest(run) for name, run in runs.items()}
     finally:
         engine.close()
 
 
 def _fastest(work: Callable[[], object]) -> float:
-    """The runs are queued without a pause, so the host's time is not counted."""
+    torch.cuda._sleep(_CYCLES_TO_QUEUE)  # so that the host's time is not counted
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(_TIMED_RUNS)]
     for mark in marks:
         work()

@@ -13,7 +13,8 @@ from ...runtime.onnx_writer import OnnxValue, OnnxWriter
 from ...runtime.program.graph import Value
 from ...runtime.program.subgraph import stored_shape
 
-_ARITHMETIC = {"Add": "Add", "Mul": "Mul", "FloorDiv": "Div", "CleanDiv": "Div", "Min": "Min", "Max": "Max"}
+_ARITHMETIC = {"Add": "Add", "Mul": "Mul", "Pow": "Mul", "Min": "Min", "Max": "Max"}
+_OFFSET = 2**24  # more than any side
 
 
 class OnnxGraph(OnnxWriter):
@@ -63,10 +64,20 @@ class OnnxGraph(OnnxWriter):
             self._add_input([size + 1], torch.float32)
             return self._size(size)
         name = type(size).__name__
+        if name in ("FloorDiv", "CleanDiv"):
+            return self._floor_divided(*size.args)
         if name in ("Mod", "PythonMod"):
             whole, divisor = map(self._size, size.args)
-            return self.op("Sub", whole, self.op("Mul", self.op("Div", whole, divisor), divisor))
+            return self.op("Sub", whole, self.op("Mul", self._floor_divided(*size.args), divisor))
         parts = [size.base] * int(size.exp) if name == "Pow" and size.exp.is_positive else size.args
-        if name not in (*_ARITHMETIC, "Pow"):
+        if name not in _ARITHMETIC:
             raise UnsupportedError(f"An engine cannot work out the size {size}.")
-        return functools.reduce(functools.partial(self.op, _ARITHMETIC.get(name, "Mul")), map(self._size, parts))
+        return functools.reduce(functools.partial(self.op, _ARITHMETIC[name]), map(self._size, parts))
+
+    def _floor_divided(self, whole: Any, divisor: Any) -> OnnxValue:
+        """ONNX rounds towards zero, so a number that may be negative is made positive first."""
+        op, top, bottom = self.op, self._size(whole), self._size(divisor)
+        if whole.is_nonnegative:
+            return op("Div", top, bottom)
+        offset = self.constant([_OFFSET])
+        return op("Sub", op("Div", op("Add", top, op("Mul", offset, bottom)), bottom), offset)

@@ -42,7 +42,8 @@ class TensorRTEngine(Engine):
                 switched = context.set_optimization_profile_async(profile, self._stream.cuda_stream)
                 self._library.check(switched, "switch to the kernels for this size")
                 self._stream.synchronize()
-            return TensorRTLauncher(self._library, context, self._stream, shapes, outputs)
+            makers = self._runtime, self._engine, self._kernels, self._config  # a tuple lets go of its last first
+            return TensorRTLauncher(self._library, context, self._stream, shapes, outputs, makers)
 
     def run(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """With one context for all sizes, as a VAE's takes long to start."""

@@ -23,8 +23,10 @@ class TensorRTLauncher(Launcher):
         side_stream: torch.cuda.Stream,
         shapes: Mapping[str, Shape],
         outputs: Sequence[str],
+        makers: object,
     ) -> None:
         self.context, self._library, self._side_stream = context, library, side_stream
+        self._makers = makers  # of the context. They must outlive it, also where a traceback holds it.
         self._device, self._names = side_stream.device, [*shapes, *outputs]
         for name, shape in shapes.items():
             library.check(context.set_input_shape(name, shape), f"take '{name}' with shape {list(shape)}", REEXPORT)

@@ -1,4 +1,4 @@
-"""The file under every bundle: safetensors, with a versioned JSON manifest. docs/bundle.md has the format."""
+"""The file under every bundle: safetensors, with a versioned JSON manifest. docs/contributing describes it."""
 
 import contextlib
 import json

@@ -179,7 +179,10 @@ class Runner:
     def _record(self, work: Any, tensors: Mapping[str, torch.Tensor], launchers: Mapping[Any, Launcher]) -> None:
         # SageAttention's kernels go to the default stream whichever is current, so a CUDA graph would lack them.
         self._may_record = self._attention is attention and all(each.is_capturable for each in launchers.values())
-        if self._may_record and has_room_to_record(self.device, self.reserved_bytes):
+        if self._may_record and not has_room_to_record(self.device, self.reserved_bytes):
+            logger.info("TensorRT Anvil: the engine runs without a CUDA graph, as little VRAM is free.")
+            self._may_record = False
+        if self._may_record:
             try:
                 self._replay = Replay(work, tensors, self._like)
             except _OF_A_WRONG_PROGRAM as error:

@@ -1,4 +1,4 @@
-"""A partitioned graph as a bundle stores it: JSON steps on named values. docs/bundle.md has the format."""
+"""A partitioned graph as a bundle stores it: JSON steps on named values. docs/contributing describes it."""
 
 import json
 import math
@@ -28,6 +28,10 @@ def attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale
 
 
 _OF_TORCH = ("arange", "cat", "empty", "flatten", "full", "narrow", "reshape", "stack", "zeros")
+_OF_ATEN = (
+    "alias", "permute", "slice", "expand", "repeat", "flip", "cat", "clone", "_to_copy", "full", "constant_pad_nd",
+    "mean", "sum", "amax", "gelu", "native_layer_norm", "convolution",
+)  # fmt: skip
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "attention": attention,
     "linear": functional.linear,
@@ -46,12 +50,12 @@ ARITHMETIC: dict[str, Callable[..., int]] = {
 
 
 def op_named(name: str) -> Callable[..., Any]:
-    """A file may come from anyone, so of PyTorch's ops it can name only those that just compute."""
+    """A file may come from anyone, so of PyTorch's ops it can name only those that check what they read."""
     if name in FUNCTIONS:
         return FUNCTIONS[name]
     _, packet, overload = name.split(".")
     op: Any = getattr(getattr(torch.ops.aten, packet), overload)
-    if op._schema.is_mutable or not {torch.Tag.core, torch.Tag.pointwise} & set(op.tags):
+    if op._schema.is_mutable or not (torch.Tag.pointwise in op.tags or packet in _OF_ATEN):
         raise ValueError(f"{name:.80} is not allowed")
     return op  # type: ignore[no-any-return]
 

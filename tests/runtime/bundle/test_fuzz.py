@@ -187,6 +187,7 @@ def with_first_step(program, op, args, **kwargs):
         "aten.add_.Tensor",
         "aten.add.out",
         "aten._print.default",
+        "aten.max_pool2d_with_indices_backward.default",
         "aten.__class__.mro",
         "prims.add.default",
         "os.system",
