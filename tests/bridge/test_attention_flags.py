@@ -7,7 +7,7 @@ from comfy.ldm.modules.attention import attention_sage
 
 from comfyui_tensorrt_anvil.export.validate import relative_error
 
-from support import accelerate, assert_matches, assert_same_picture, engine, export, load, run_node, sample, share
+from support import accelerate, assert_matches, assert_same_picture, engine, export, load, run_node, sample, share, slow
 
 ATTEMPT, NOTICE = "Error running sage attention", "this engine has its own, exact attention"
 
@@ -21,7 +21,7 @@ def with_sage(model):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="SageAttention may run here")
-@pytest.mark.parametrize("kind", ["flux", pytest.param("sd15", marks=pytest.mark.full)])
+@pytest.mark.parametrize("kind", ["flux", slow("sd15")])
 def test_an_export_under_the_flag_calls_it_as_often_as_pytorch_does_and_only_under_the_flag(
     comfyui, kind, monkeypatch, log
 ):
@@ -39,7 +39,7 @@ def test_an_export_under_the_flag_calls_it_as_often_as_pytorch_does_and_only_und
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="SageAttention may run here")
-@pytest.mark.parametrize(("kind", "module"), [("flux", "flux.math"), ("sd15", "modules.attention")])
+@pytest.mark.parametrize(("kind", "module"), [("flux", "flux.math"), slow("sd15", "modules.attention")])
 def test_accelerate_calls_it_as_often_as_pytorch_does(comfyui, monkeypatch, log, kind, module):
     # ComfyUI chose its attention at import, before the flag could be set.
     monkeypatch.setattr(f"comfy.ldm.{module}.optimized_attention", attention_sage)

@@ -19,6 +19,7 @@ from support import (
     load,
     sample,
     share,
+    slow,
 )
 
 
@@ -181,7 +182,7 @@ def test_a_method_is_noticed_after_the_modules_were_compared_anew_during_a_call(
 
 
 @pytest.mark.parametrize("unloads", [False, True])
-@pytest.mark.parametrize(("kind", "section"), [("sd3", "bound"), ("anima", "bound"), ("anima", "outside")])
+@pytest.mark.parametrize(("kind", "section"), [("sd3", "bound"), slow("anima", "bound"), slow("anima", "outside")])
 def test_load_runs_again_once_a_replaced_weight_is_put_back(comfyui, kind, section, unloads):
     fast = engine(kind, "onnxruntime")
     expected = sample(fast)

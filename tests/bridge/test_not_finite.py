@@ -46,7 +46,7 @@ def test_after_nan_the_rest_of_that_sampler_runs_once_for_each_call(overflow):
         WrappersMP.DIFFUSION_MODEL, "count", lambda run, *given, **named: calls.append(1) or run(*given, **named)
     )
     fast = accelerate(model, "onnxruntime")
-    sample(fast, steps=1)
+    sample(fast, steps=1, cfg=1.0)
     overflow()
     calls.clear()
     actual = sample(fast, steps=4, cfg=1.0)

@@ -1,5 +1,6 @@
 """No patch is lost: Accelerate follows it, and Load follows it or stops with its name."""
 
+import functools
 import math
 
 import comfy.conds
@@ -26,6 +27,7 @@ from support import (
     run_node,
     sample,
     share,
+    slow_except,
 )
 from support.adapters import kohya, lora_file
 
@@ -165,14 +167,20 @@ NOT_CONTAINED = {
     "hidden layer": (during_calls(hidden_layer), "attribute that hides 'out' of the network"),
 }  # fmt: skip
 IN_AN_ATTENTION = ("attention", "pag")
+QUICK = (*IN_AN_ATTENTION, "freeu", "object patch", "hook", "bypass", "hook in a block", "late method", "late class")
 BETWEEN_A_BLOCKS_PARTS = ("hook in a block",)  # the block's own forward runs, and each of its parts on engines
 
 
-@pytest.mark.parametrize("case", NOT_CONTAINED)
+@functools.cache
+def unpatched(**settings):
+    return sample(load("sd15"), **settings)
+
+
+@pytest.mark.parametrize("case", slow_except(NOT_CONTAINED, *QUICK))
 def test_accelerate_runs_only_what_is_patched_in_pytorch_and_says_so_once(case, backend, log):
     model, settings = NOT_CONTAINED[case][0](load("sd15"))
     fast = accelerate(model, backend, on_unsupported="error")
-    assert_differs(assert_same_picture(fast, model, **settings), sample(load("sd15")))
+    assert_differs(assert_same_picture(fast, model, **settings), unpatched())
     notices = [record.message for record in log.records if "runs in PyTorch" in record.message]
     assert 0 < share(fast) < 1 if case in IN_AN_ATTENTION else share(fast) == 1
     assert bool(reasons(fast)) == bool(notices) == (case in IN_AN_ATTENTION + BETWEEN_A_BLOCKS_PARTS)
@@ -183,17 +191,17 @@ def test_accelerate_runs_only_what_is_patched_in_pytorch_and_says_so_once(case, 
 def test_load_stops_and_names_the_patch_and_the_next_prompt_works(case, backend):
     patch, name = NOT_CONTAINED[case]
     fast = engine("sd15", backend)
-    sample(fast)
+    sample(fast, steps=1, cfg=1.0)
     patched, settings = patch(fast)
     with pytest.raises(UnsupportedError, match=name):
         sample(patched, **settings)
     comfy.model_management.unload_all_models()
     assert fast.loaded_size() == 0
     fast.model.diffusion_model.out[2].padding_mode = "zeros"
-    assert_same_picture(fast, load("sd15"))
+    assert_same_picture(fast, load("sd15"), steps=1, cfg=1.0)
 
 
-def test_a_bypass_lora_that_has_been_removed_leaves_no_obstacle(comfyui):
+def test_a_bypass_lora_that_has_been_removed_costs_neither_route_anything(comfyui):
     model = load("sd15")
     sample(bypass_lora(model)[0])
     fast = accelerate(model, "onnxruntime")
@@ -276,11 +284,11 @@ OUTSIDE = {
 }
 
 
-@pytest.mark.parametrize("case", OUTSIDE)
+@pytest.mark.parametrize("case", slow_except(OUTSIDE, "area", "easycache"))
 def test_what_acts_outside_the_network_stays_on_the_engine(case, backend):
     model, settings = OUTSIDE[case](load("sd15"))
     accelerated = accelerate(model, backend, on_unsupported="error")
     for fast in (accelerated, OUTSIDE[case](engine("sd15", backend, **RANGED))[0]):
         picture = assert_same_picture(fast, model, steps=5, **settings)
-    assert_differs(picture, sample(load("sd15"), steps=5))
+    assert_differs(picture, unpatched(steps=5))
     assert share(accelerated) == 1

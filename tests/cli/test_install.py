@@ -84,6 +84,7 @@ def assert_main_job_runs(base):
         assert any(server.request("/workflow_templates").values())
 
 
+@pytest.mark.full
 def test_cloned_into_custom_nodes_under_any_name(comfyui, repository, tmp_path):
     clone = tmp_path / "custom_nodes" / "my pack-v1.2 模型"
     call("git", "clone", "-q", repository, clone, cwd=tmp_path)
@@ -123,6 +124,7 @@ def test_installed_from_a_wheel(comfyui, repository, tmp_path):
     assert_main_job_runs(installed_and_linked(wheel, tmp_path)[0])
 
 
+@pytest.mark.full
 def test_installed_from_a_git_url(comfyui, repository, tmp_path):
     assert_main_job_runs(installed_and_linked(f"git+{repository.as_uri()}", tmp_path)[0])
 

@@ -192,8 +192,8 @@ def test_every_node_has_a_help_page(editor):
 
 def test_the_loader_describes_the_chosen_engine(editor, manifest):
     elsewhere = BuiltWith("tensorrt", "10.16.0", "NVIDIA GeForce RTX 4090", "Windows")
-    foreign = dataclasses.replace(manifest, built_with=elsewhere, weight_mode="fixed")
-    write_bundle(engine_file(editor, "foreign.bundle"), foreign, {})
+    other = dataclasses.replace(manifest, built_with=elsewhere, weight_mode="fixed")
+    write_bundle(engine_file(editor, "other.bundle"), other, {})
     engine_file(editor, "cut off.bundle").write_bytes(engine_file(editor, "real.bundle").read_bytes()[:100_000])
     editor.command("Comfy.RefreshNodeDefinitions")
     editor.open({"it": node("AnvilLoad", engine_name="absent.bundle")}, "it")
@@ -209,7 +209,7 @@ def test_the_loader_describes_the_chosen_engine(editor, manifest):
     assert editor.prompt()["it"]["inputs"] == {"engine_name": "real.bundle"}
     assert editor.saved()["nodes"][0]["widgets_values"] == ["real.bundle"]
 
-    editor.choose("it", "engine_name", "foreign.bundle")
+    editor.choose("it", "engine_name", "other.bundle")
     panel.to_contain_text(re.compile(r"Cannot run on this machine\..*10\.16\.0.*RTX 4090.*the CPU"))
     assert panel_rows(editor)["LoRA"].startswith("no")
     editor.expect_whole(PANEL)

@@ -254,7 +254,8 @@ def test_the_cancel_button_stops_an_export_and_a_deleted_or_damaged_engine_is_ma
             assert open_bundle(path).section("plan")
 
 
-@pytest.mark.parametrize("with_checkpoint", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("with_checkpoint", [False, True])
 def test_the_demo(with_checkpoint):
     command = [sys.executable, PACK / "run.py", "--no-setup", "demo", "--size", str(SIDE), "--steps", "2"]
     command += ["--checkpoint", checkpoint("flux")] if with_checkpoint else []

@@ -1,5 +1,6 @@
 """Runs real ComfyUI nodes on narrow random models, as a graph would."""
 
+import gc
 import os
 import uuid
 from pathlib import Path
@@ -8,6 +9,7 @@ import comfy.model_management
 import filelock
 import folder_paths
 import nodes
+import pytest
 import torch
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
@@ -25,6 +27,17 @@ RANGED = {
     "min_width": 64, "max_width": 1280, "min_height": 64, "max_height": 1280, "min_batch_size": 1, "max_batch_size": 4,
     "controlnet": True,
 }  # fmt: skip
+
+gc.freeze()  # or each collection would spend half a second on PyTorch's and ComfyUI's own objects
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+def slow_except(cases, *quick):
+    assert set(quick) <= set(cases)
+    return [case if case in quick else slow(*case) if isinstance(case, tuple) else slow(case) for case in cases]
 
 
 def run_node(node_id, **inputs):

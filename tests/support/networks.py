@@ -87,10 +87,6 @@ def small(model, tokens=20, **values):
     return {"width": 80, "height": 64, "steps": 2, **prompts}
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
-
-
 def traces_and_builds(log):
     """Since it was last asked."""
     counts = log.text.count("Tracing "), log.text.count("Building engines")

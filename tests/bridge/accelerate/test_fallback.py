@@ -27,11 +27,17 @@ from support import (
     restart,
     sample,
     share,
+    slow,
 )
 from support.networks import on_engines, traces_and_builds
 
 HOUR = 3600
 FAILED_CHECK, MEASURED = "cannot run with its", " ms with pytorch"
+
+
+def at_one_size(model, backend, **settings):
+    """These tests start from nothing, and static shapes are quicker to trace."""
+    return accelerate(model, backend, shapes="exact", **settings)
 
 
 @pytest.fixture
@@ -51,7 +57,7 @@ def spoil(backend, empty_cache, log, monkeypatch):
 
         with monkeypatch.context() as patch:
             patch.setattr(builder, "build", build_wrongly)
-            sample(accelerate(model, backend), steps=1)
+            sample(at_one_size(model, backend), steps=1)
         restart()
         log.clear()
 
@@ -62,7 +68,7 @@ def spoil(backend, empty_cache, log, monkeypatch):
 def test_a_wrong_engine_is_caught_once_and_only_its_block_runs_in_pytorch(backend, spoil, log):
     model = load("flux")
     spoil(model, "SingleStreamBlock")
-    fast = accelerate(model, backend)
+    fast = at_one_size(model, backend)
     for seed, is_checked in ((1, True), (3, False)):
         assert_same_picture(fast, model, positive=prompt(model, seed))
         assert re.search(r"SingleStreamBlock\. Its engines differ from PyTorch by .*Try another", reasons(fast))
@@ -73,7 +79,7 @@ def test_a_wrong_engine_is_caught_once_and_only_its_block_runs_in_pytorch(backen
             assert f"{share(fast):.0%} of the blocks' work ran on engines" in log.text
         assert any(reasons(fast) in said and "on engines" in said for said in log.messages)
         log.clear()
-        fast = accelerate(model, backend)  # as when ComfyUI runs the node again
+        fast = at_one_size(model, backend)  # as when ComfyUI runs the node again
 
 
 def test_a_wrong_engine_stops_the_prompt_if_asked_and_leaves_the_model_whole(backend, spoil):
@@ -82,35 +88,35 @@ def test_a_wrong_engine_stops_the_prompt_if_asked_and_leaves_the_model_whole(bac
     spoil(model, "SingleStreamBlock")
     for _ in range(2):
         with pytest.raises(UnsupportedError, match=r"SingleStreamBlock.*differ from PyTorch.*`on_unsupported`"):
-            sample(accelerate(model, backend, on_unsupported="error"))
+            sample(at_one_size(model, backend, on_unsupported="error"))
     assert not any("forward" in vars(module) for module in model.model.modules())
     assert_matches(sample(model), expected, model)
 
 
 def test_a_damaged_plan_is_built_again(backend, empty_cache, log):
     model = load("flux")
-    sample(accelerate(model, backend, on_unsupported="error"), steps=1)
+    sample(at_one_size(model, backend, on_unsupported="error"), steps=1)
     for plan in empty_cache.glob("*.plan"):
         plan.write_bytes(plan.read_bytes()[:-100])
     restart()
     log.clear()
-    on_engines(accelerate(model, backend, on_unsupported="error"), model)
+    on_engines(at_one_size(model, backend, on_unsupported="error"), model)
     assert "is damaged" in log.text and traces_and_builds(log)[1] > 0
 
 
 def test_another_version_of_the_backend_builds_again(comfyui, empty_cache, log, monkeypatch):
     model = load("flux")
-    sample(accelerate(model, "onnxruntime"), steps=1)
+    sample(at_one_size(model, "onnxruntime"), steps=1)
     _, builds = traces_and_builds(log)
     restart()
     monkeypatch.setattr("onnxruntime.__version__", "99.0.0")
-    on_engines(accelerate(model, "onnxruntime"), model)
+    on_engines(at_one_size(model, "onnxruntime"), model)
     assert traces_and_builds(log)[1] == builds > 0
 
 
 def test_a_lora_that_overflows_is_named_and_not_held_against_the_engines(backend, empty_cache):
     model = load("flux")
-    fast = accelerate(model, backend)
+    fast = at_one_size(model, backend)
     spoiled, key = fast.clone(), "diffusion_model.double_blocks.0.img_mlp.2.bias"
     spoiled.add_patches({key: (torch.full(model.model_state_dict()[key].shape, torch.nan),)})
     sample(spoiled, steps=1)
@@ -129,7 +135,7 @@ def test_the_report_has_the_share_the_speed_up_and_the_backend(backend, log):
     assert ("TensorRT" in found[2]) == (backend != "onnxruntime")
 
 
-@pytest.mark.parametrize("kind", ["sd15", "flux"])
+@pytest.mark.parametrize("kind", [slow("sd15"), "flux"])
 def test_by_default_only_speed_keeps_a_block_in_pytorch_and_the_source_is_untouched(kind, backend, log):
     model = load(kind)
     before, attributes = sample(model), [set(vars(module)) for module in model.model.modules()]
@@ -158,7 +164,7 @@ def test_timings_outlast_a_restart_but_not_a_month(backend, empty_cache, log, wa
         wait(seconds)
         restart()
         log.clear()
-        on_engines(accelerate(model, backend, on_unsupported="error"), model, steps=1)
+        on_engines(at_one_size(model, backend, on_unsupported="error"), model, steps=1)
         assert (MEASURED in log.text) == measures
 
 

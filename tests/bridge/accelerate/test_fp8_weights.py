@@ -15,7 +15,7 @@ from comfyui_tensorrt_anvil.bridge.accelerate.fp8 import in_fp8 as convert
 from comfyui_tensorrt_anvil.export.validate import relative_error
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
-from support import load, prompt, run_node, sample
+from support import load, prompt, run_node, sample, slow
 from support.adapters import kohya, lora_file, with_lora
 from support.networks import load_quantized
 from support.table import BY_ID
@@ -38,7 +38,7 @@ def bypassed(model, name):
     return run_node("LoraLoaderBypassModelOnly", model=model, lora_name=name, strength_model=1.0)
 
 
-@pytest.mark.parametrize("kind", ["flux", "sd35_medium", "wan", "z_image", "anima"])
+@pytest.mark.parametrize("kind", ["flux", "wan", *map(slow, ["sd35_medium", "z_image", "anima"])])
 def test_the_picture_is_near_the_16_bit_one_and_the_source_is_unchanged(kind):
     model = load(kind)
     inputs = BY_ID[kind].inputs(model)

@@ -12,15 +12,17 @@ from comfyui_tensorrt_anvil.runtime.backends.trt_backend import TensorRTBackend
 from comfyui_tensorrt_anvil.runtime.backends.trt_library import RTX, TURING, load_library
 from comfyui_tensorrt_anvil.runtime.errors import BackendError
 
-from support import accelerate, load, reasons, sample
-from support.networks import NETWORKS, load_quantized, on_engines, slow, small
+from support import accelerate, load, reasons, sample, slow, slow_except
+from support.networks import NETWORKS, load_quantized, on_engines, small
 
 CARDS = {"sm_75": TURING, "sm_86": (8, 6), "sm_89": (8, 9), "sm_120": (12, 0)}
 # Its attention's windows depend on the values of a tensor.
 LEAST_SHARE = {"seedvr2": 0.85}
 
 
-@pytest.mark.parametrize("name", [slow(name) if name in ("wan_animate", "ltx2_i2v") else name for name in NETWORKS])
+@pytest.mark.parametrize(
+    "name", slow_except(NETWORKS, "h3", "ltxv", "krea2", "chroma", "hunyuan_video15", "hidream", "seedvr2")
+)
 def test_each_network_runs_on_engines_and_matches(name, backend):
     network = NETWORKS[name]
     if not network.available():

@@ -23,6 +23,7 @@ from support import (
     run_node,
     sample,
     share,
+    slow,
 )
 from support.controls import controlled, controlnet_for
 from support.networks import on_engines
@@ -142,7 +143,7 @@ def test_a_controlnet_that_ends_early_costs_the_engines_nothing(kind, backend):
     assert share(fast) == 1 and not reasons(fast)
 
 
-@pytest.mark.parametrize("kind", ["sd15", "flux"])
+@pytest.mark.parametrize("kind", [slow("sd15"), "flux"])
 def test_options_that_no_block_reads_cost_no_trace_when_they_change(kind, backend, log):
     """As from RES4LYF's samplers."""
 
@@ -251,7 +252,7 @@ def chunked_feed_forward(model):
     ("kind", "patch", "name", "least"),
     [
         ("sd15", nag, "NAGuidance", 0.9),
-        ("sd15", negpip, "negpip", 0.9),
+        slow("sd15", negpip, "negpip", 0.9),
         ("sd15", ipadapter, "ImagePrompt", 0.9),
         ("flux", nag, "NAGuidance", 0.3),
         ("wan", attention_forward, "negated", 0.8),
@@ -405,7 +406,7 @@ def in_some_blocks_and_steps(model, kernel, monkeypatch):
         ("sd15", by_override),
         ("flux", by_override),
         ("flux", by_backend_node),
-        ("flux", in_some_blocks_and_steps),
+        slow("flux", in_some_blocks_and_steps),
         ("wan", in_some_blocks_and_steps),
     ],
 )

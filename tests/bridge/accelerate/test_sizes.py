@@ -4,9 +4,9 @@ import pytest
 
 from comfyui_tensorrt_anvil.bridge.accelerate.trial import Trial
 
-from support import SIDE, accelerate, assert_differs, load, prompt, restart
+from support import SIDE, accelerate, assert_differs, load, prompt, restart, slow
 from support.adapters import kohya, lora_file, with_lora
-from support.networks import NETWORKS, on_engines, slow, traces_and_builds
+from support.networks import NETWORKS, on_engines, traces_and_builds
 
 NOTHING = (0, 0)
 
@@ -15,7 +15,7 @@ def prompts(model, positive, negative):
     return {"positive": prompt(model, 1, positive), "negative": prompt(model, 2, negative)}
 
 
-@pytest.mark.parametrize("kind", ["sd15", "flux"])
+@pytest.mark.parametrize("kind", [slow("sd15"), "flux"])
 def test_a_new_size_batch_or_prompt_needs_no_trace_or_build(kind, backend, empty_cache, log):
     model = load(kind)
     fast = accelerate(model, backend, on_unsupported="error")
@@ -37,7 +37,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize(
-    "name", ["h3", "wan_vace", *map(slow, ["ltx2_i2v", "ltxv_guided", "krea2_edit", "hunyuan_video15"])]
+    "name", ["h3", *map(slow, ["wan_vace", "ltx2_i2v", "ltxv_guided", "krea2_edit", "hunyuan_video15"])]
 )
 def test_a_value_costs_at_most_one_trace_of_each_block_and_only_at_its_first_change(name, backend, empty_cache, log):
     network = NETWORKS[name]
@@ -81,7 +81,7 @@ def test_a_loras_strength_needs_no_trace_or_build(backend, log):
     assert traces_and_builds(log) == NOTHING
 
 
-@pytest.mark.parametrize("shapes", ["any", "exact"])
+@pytest.mark.parametrize("shapes", ["any", slow("exact")])
 def test_prompts_of_different_lengths_in_one_step_do_not_thrash(shapes, backend, empty_cache, log):
     model = load("flux")
     fast = accelerate(model, backend, on_unsupported="error", shapes=shapes)

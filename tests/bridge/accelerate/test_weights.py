@@ -21,9 +21,11 @@ from support import (
     run_node,
     sample,
     share,
+    slow,
+    slow_except,
 )
 from support.adapters import convolutions, kohya, lora_file, with_lora
-from support.networks import after_step, load_gguf, load_quantized, noise, on_engines, slow, small, traces_and_builds
+from support.networks import after_step, load_gguf, load_quantized, noise, on_engines, small, traces_and_builds
 
 GGUF = ["Q8_0", "Q4_0"]
 EVERY_FORM = ["bf16", *FORMS, *GGUF]
@@ -59,9 +61,13 @@ def as_near_as_comfyui(form, fast, model, exact, **settings):
     return actual
 
 
-@pytest.mark.parametrize("matmuls", ["engine", "pytorch"])
 @pytest.mark.parametrize(
-    ("kind", "form"), [*(("flux", form) for form in EVERY_FORM), slow("wan", "fp8_scaled"), slow("wan", "int8_convrot")]
+    ("kind", "form", "matmuls"),
+    [
+        *(("flux", form, "engine") for form in EVERY_FORM),
+        *(slow("flux", form, "pytorch") for form in EVERY_FORM),
+        *(slow("wan", form, each) for form in ("fp8_scaled", "int8_convrot") for each in ("engine", "pytorch")),
+    ],
 )
 def test_each_form_matches_with_its_layers_inside_the_engines_or_between(kind, form, matmuls, backend, monkeypatch):
     monkeypatch.setenv("ANVIL_PRODUCTS", matmuls)
@@ -87,7 +93,10 @@ LORAS = [(form, apply) for form in EVERY_FORM for apply in (merged, bypassed)]
 LORAS += [(form, hooked) for form in ("bf16", "fp8")]
 
 
-@pytest.mark.parametrize(("form", "apply"), LORAS)
+@pytest.mark.parametrize(
+    ("form", "apply"),
+    slow_except(LORAS, ("fp8_scaled", merged), ("int8_convrot", merged), ("fp8_scaled", bypassed), ("bf16", hooked)),
+)
 def test_a_lora_applies_to_each_form_and_leaves_nothing_behind(form, apply, backend):
     model, name = load_as(form), lora_file(kohya("flux"))
     fast, (reference, settings) = strict(model, backend), apply(unrounded(), name)
@@ -144,7 +153,7 @@ def low_vram(comfyui, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "form"), [("sd15", "bf16"), ("flux", "bf16"), ("flux", "fp8_scaled"), ("flux", "int8")]
+    ("kind", "form"), [slow("sd15", "bf16"), ("flux", "bf16"), ("flux", "fp8_scaled"), slow("flux", "int8")]
 )
 def test_a_model_that_is_loaded_in_part_runs_on_engines_with_its_lora(kind, form, backend, low_vram):
     plain, name = load(kind) if kind == "sd15" else load_as(form), lora_file(kohya(kind))

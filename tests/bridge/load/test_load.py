@@ -26,6 +26,7 @@ from support import (
     prompt,
     run_node,
     sample,
+    slow,
     unique,
 )
 from support.raw_bundles import ABSENT, changed, content_of, parts_of
@@ -39,14 +40,14 @@ def listed():
     ("kind", "node", "settings"),
     [
         ("sd15", "ModelSamplingDiscrete", {"sampling": "v_prediction", "zsnr": True}),
-        ("sd15", "ModelSamplingDiscrete", {"sampling": "lcm", "zsnr": False}),
-        (
+        slow("sd15", "ModelSamplingDiscrete", {"sampling": "lcm", "zsnr": False}),
+        slow(
             "sdxl",
             "ModelSamplingContinuousEDM",
             {"sampling": "edm_playground_v2.5", "sigma_max": 80, "sigma_min": 0.002},
         ),
         ("flux", "ModelSamplingFlux", {"max_shift": 1.15, "base_shift": 3.5, "width": 128, "height": 128}),
-        ("flux", "ModelSamplingAuraFlow", {"shift": 0.2}),
+        slow("flux", "ModelSamplingAuraFlow", {"shift": 0.2}),
     ],
 )
 def test_sampling_settings_from_a_node_come_back(comfyui, kind, node, settings):
@@ -131,7 +132,7 @@ def test_dropping_the_model_frees_the_engine_without_a_garbage_collection(backen
     ("settings", "size", "message"),
     [
         ({}, (136, 128), r"136x128 with a width of 136 pixels \(it takes 128\).*max_width = 136"),
-        (RANGED, (128, 56), r"128x56 with a height of 56 pixels \(it takes 64 to 1280\).*min_height = 56"),
+        slow(RANGED, (128, 56), r"128x56 with a height of 56 pixels \(it takes 64 to 1280\).*min_height = 56"),
     ],
 )
 def test_a_size_outside_the_profile_gets_the_numbers_and_the_setting(backend, settings, size, message):
@@ -150,11 +151,11 @@ def test_an_engine_is_not_saved_as_a_checkpoint_of_nothing(comfyui):
         run_node("ModelSave", model=engine("sd15", "onnxruntime"), filename_prefix="saved")
 
 
-@pytest.mark.parametrize("section", ["bound", "outside", "kept"])
-def test_a_bundle_that_lacks_a_stored_weight_stops_the_loader(comfyui, section):
-    model = load("auraflow").clone()
-    bias = "diffusion_model.init_x_linear.bias"
-    model.add_patches({bias: ("diff", (torch.ones_like(model.get_model_object(bias)),))})
+@pytest.mark.parametrize(("kind", "section"), [("sd15", "bound"), ("auraflow", "outside"), ("sd15", "kept")])
+def test_a_bundle_that_lacks_a_stored_weight_stops_the_loader(comfyui, kind, section):
+    model = load(kind).clone()
+    if section == "kept":  # a patched weight that is a constant of the plan
+        model.add_patches({"diffusion_model.out.2.bias": (torch.ones(4),)})
     path = folders.engine_path(export(model, "onnxruntime"))
     manifest, tensors = parts_of(path)
     lost = min(name for name in tensors if name.startswith(f"{section}/"))

@@ -96,6 +96,7 @@ def test_comfyuis_and_pytorchs_own_writes_stop_and_leave_the_model_usable(comfyu
         assert_same_picture(fast, load("sd15"))
 
 
+@pytest.mark.full
 def test_a_write_to_a_weight_that_runs_outside_the_engine_is_refused_as_unloading_would_undo_it(backend):
     case = BY_ID["anima"]
     fast, inputs = engine("anima", backend, **case.export), case.inputs(load("anima"))

@@ -20,7 +20,7 @@ from comfyui_tensorrt_anvil.runtime.vae.layout import ENCODER, STREAMED, VaeLayo
 from comfyui_tensorrt_anvil.runtime.vae.runner import VaeRunner
 from comfyui_tensorrt_anvil.runtime.vae.tiles import spans
 
-from support import TOLERANCE, VISIBLE
+from support import TOLERANCE, VISIBLE, slow
 from support.vaes import (
     accelerate_vae,
     assert_on_engine_and_same,
@@ -93,13 +93,13 @@ def test_a_tile_of_one_latent_cell_runs_in_pytorch_where_the_backend_gets_it_wro
     assert vae_calls(fast, "decoder") == (0, 2) and "single latent cell" in log.text
 
 
-@pytest.mark.parametrize("overlap", [0, 32])
+@pytest.mark.parametrize("overlap", [slow(0), 32])
 def test_the_tiled_nodes_give_comfyuis_result_with_the_same_tiles(vae, fast, overlap):
     assert_on_engine_and_same(encode, fast, vae, pictures(5, 72, 120), tile_size=64, overlap=overlap)
     assert_on_engine_and_same(decode, fast, vae, latents(vae, 2, 72, 120), tile_size=64, overlap=overlap)
 
 
-@pytest.mark.parametrize("tile", [256, 512])
+@pytest.mark.parametrize("tile", [256, slow(512)])
 @pytest.mark.full_on_gpu
 def test_a_picture_larger_than_the_tile_is_tiled_and_says_so(vae, backend, tile, log):
     fast, samples = accelerate_vae(vae, backend, target="decoder", tile=str(tile)), latents(vae, 1, 16, 2 * tile)
@@ -110,6 +110,7 @@ def test_a_picture_larger_than_the_tile_is_tiled_and_says_so(vae, backend, tile,
     assert_on_engine_and_same(decode, fast, vae, latents(vae, 1, 16, tile))
 
 
+@pytest.mark.full
 def test_a_row_as_wide_as_8k(vae, fast):
     assert_on_engine_and_same(encode, fast, vae, pictures(1, 8, 7680), tile_size=256, overlap=64)
     assert_on_engine_and_same(decode, fast, vae, latents(vae, 1, 8, 7680), tile_size=256, overlap=64)
@@ -164,7 +165,7 @@ def with_vram(monkeypatch, size):
     monkeypatch.setattr("comfyui_tensorrt_anvil.bridge.vae.choosing._available_bytes", lambda device: size)
 
 
-@pytest.mark.full_on_gpu
+@pytest.mark.full
 def test_auto_gives_comfyuis_result_for_a_picture_or_a_tile_of_any_size(vae, backend, monkeypatch, log):
     with_vram(monkeypatch, 10**12)
     fast, samples = accelerate_vae(vae, backend), latents(vae, 2, 32, 704)
@@ -176,7 +177,8 @@ def test_auto_gives_comfyuis_result_for_a_picture_or_a_tile_of_any_size(vae, bac
 
 
 @pytest.mark.parametrize(
-    ("vram", "width", "reason"), [(10**8, 704, r"704x16 whole, an engine needs about 0\.\d GB"), (10**12, 1800, "1792")]
+    ("vram", "width", "reason"),
+    [(10**8, 704, r"704x16 whole, an engine needs about 0\.\d GB"), slow(10**12, 1800, "1792")],
 )
 def test_auto_leaves_to_pytorch_what_no_engine_can_take_whole(vae, monkeypatch, log, vram, width, reason):
     with_vram(monkeypatch, vram)

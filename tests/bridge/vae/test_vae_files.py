@@ -292,7 +292,7 @@ def test_wrong_settings_are_refused(kind, settings, message):
 @pytest.mark.full_on_gpu
 def test_a_wrong_or_cancelled_build_leaves_no_file(vae, backend, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Graph, "attention", lambda graph, query, key, value, *rest: value)
+        patch.setattr(Graph, "frame_attention", lambda graph, query, key, value, *rest: value)
         with pytest.raises(BackendError, match=r"does not match this VAE in PyTorch.*not kept"):
             export_vae(vae, backend, "bad/", target="encoder", tile="256")
     monkeypatch.setattr(
@@ -308,11 +308,11 @@ def test_a_wrong_or_cancelled_build_leaves_no_file(vae, backend, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "dtype", "layout"),
     [
-        ("seedvr2", torch.float16, VaeLayout("decoder", STREAMED, 512)),
         ("wan", torch.bfloat16, VaeLayout("decoder", STILL)),
         *(
             pytest.param(*case, marks=pytest.mark.full)
             for case in (
+                ("seedvr2", torch.float16, VaeLayout("decoder", STREAMED, 512)),
                 ("seedvr2", torch.float16, VaeLayout("encoder", STREAMED, 512)),
                 ("seedvr2", torch.bfloat16, VaeLayout("decoder", STREAMED, 256)),
                 ("seedvr2", torch.float16, VaeLayout("encoder", ONE_PASS, 512, 21)),

@@ -12,7 +12,7 @@ from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.runtime.bundle.vae import open_vae_file
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, UnsupportedError
 
-from support import TOLERANCE, VISIBLE, run_node, unique
+from support import TOLERANCE, VISIBLE, run_node, slow, unique
 from support.vaes import (
     accelerate_vae,
     assert_on_engine_and_same,
@@ -33,9 +33,7 @@ def vae():
     return load_vae("wan")
 
 
-@pytest.mark.parametrize(
-    "kind", ["wan", *(pytest.param(kind, marks=pytest.mark.full_on_gpu) for kind in ("sd", "flux"))]
-)
+@pytest.mark.parametrize("kind", ["wan", pytest.param("sd", marks=pytest.mark.full_on_gpu), slow("flux")])
 @pytest.mark.longest
 def test_image_vaes_match_pytorch(kind, backend):
     vae = load_vae(kind)
