@@ -14,7 +14,7 @@ from support.tiny import load_model
 
 
 def test_the_files_are_the_first_ones():
-    assert hashlib.sha256(forms.ARCHIVE.read_bytes()).hexdigest()[:16] == "75f4eddbc43e37fd"
+    assert hashlib.sha256(forms.ARCHIVE.read_bytes()).hexdigest()[:16] == "7166d470fcdd0941"
 
 
 @pytest.mark.parametrize(("name", "partition"), [("unet", "inside"), ("flux", "matmuls")])
