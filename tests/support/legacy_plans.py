@@ -128,6 +128,9 @@ def onnx_plan(kind, names=ORIGINAL, rows=None, cells=None, tokens=None, frames=N
         # TensorRT narrows the float64 of Flux's RoPE, where ONNX Runtime refuses to mix the two.
         for tensor in (attribute.t for attribute in node.attribute if attribute.t.data_type == onnx.TensorProto.DOUBLE):
             tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).astype("float32")))
+        # This exporter passes on movedim's negative axes, which ONNX does not allow.
+        for order in node.attribute if node.op_type == "Transpose" else ():
+            order.ints[:] = [axis % len(order.ints) for axis in order.ints]
         for target in node.attribute if node.op_type == "Cast" else ():
             target.i = onnx.TensorProto.FLOAT if target.i == onnx.TensorProto.DOUBLE else target.i
     return model.SerializeToString()

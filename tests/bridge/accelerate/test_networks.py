@@ -44,6 +44,7 @@ def test_the_subgraphs_build_for_each_series_of_rtx_cards(comfyui, empty_cache, 
     """With the layers inside them and between them. The quantized forms are Flux's."""
     pytest.importorskip("tensorrt_rtx_bindings", reason="TensorRT-RTX has no build for this platform")
     rtx = TensorRTBackend(load_library(RTX), torch.device("cpu"), folders.cache(), CARDS[card])
+    rtx.is_capturable = False
     rtx.load = lambda *plan: SimpleNamespace(launcher=lambda *shapes: cannot_run, save_kernels=lambda: None)
     monkeypatch.setattr(accelerator, "backend_for", lambda *given: rtx)
     network = NETWORKS.get(name)
