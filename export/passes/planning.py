@@ -108,8 +108,9 @@ class Planner:
         plan, count = {STEPS: self.program.to_tensor()}, len(self._builds)
         for job, index in self._builds.items():
             ranges, constants = dict(job.ranges), {own: weights[name] for own, name in job.constants}
-            # Between matmuls, there is too little to gain.
-            tuned = [{name: each.opt for name, each in ranges.items()}] * (static and job.multiplies)
+            # Between matmuls there is too little to gain, and TensorRT-RTX 1.6 can fail to refit a second profile.
+            is_worth_it = static and job.multiplies and not (refits and constants)
+            tuned = [{name: each.opt for name, each in ranges.items()}] * is_worth_it
             progress = part_of(on_progress, index / count, (index + 1) / count)
             built = self._backend.build(job.graph, ranges, constants, list(constants) * refits, progress, tuned)
             plan |= {subgraph_prefix(index) + name: tensor for name, tensor in built.items()}

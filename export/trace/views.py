@@ -92,6 +92,14 @@ def permute(value: Value, order: Sequence[int]) -> Value:
 
 
 def _part(axis: int, start: Any, length: Any, step: int, shape: tuple[Any, ...]) -> View:
+    def read(value: Value) -> Value:
+        # Picking from an axis needs no move of that axis first, on which TensorRT-RTX 1.6 fails in SD3's attention.
+        if value.node.op is PERMUTE and _known_equal(length, 1):
+            base, order = value.node.args
+            if (others := order[:axis] + order[axis + 1 :]) == sorted(others):
+                return reshape(_narrow(base, order[axis], start, 1), shape)
+        return reshape(_narrow(value, axis, start, length), shape)
+
     def write(whole: Value, value: Value) -> Value:
         value = reshape(value, _with(whole.shape, axis, length))
         end = start + length
@@ -100,7 +108,7 @@ def _part(axis: int, start: Any, length: Any, step: int, shape: tuple[Any, ...])
         )
 
     if step == 1:
-        return View(lambda value: reshape(_narrow(value, axis, start, length), shape), write)
+        return View(read, write)
     return View(lambda value: _made(SLICE, value, shape, axis, start, start + length * step, step))
 
 

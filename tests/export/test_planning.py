@@ -49,10 +49,9 @@ def wrong_when_static(comfyui, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.full
-def test_a_refit_reaches_the_static_shape_kernels_and_the_dynamic_shape_ones(comfyui, monkeypatch, log):
-    monkeypatch.setattr(planning, "_LEAST_TUNED_PIXELS", 0)
+def test_convolutions_take_a_lora_in_an_engine_for_a_range(comfyui, log):
     model, lora = load("sd15"), lora_file(convolutions("sd15"))
-    fast = engine("sd15", "tensorrt_rtx", filename_prefix=unique("static"))
+    fast = engine("sd15", "tensorrt_rtx", **RANGED, width=256, height=256)
     base = assert_same_picture(fast, model)
     for tokens in (154, 77):
         changed = assert_same_picture(with_lora(fast, lora), with_lora(model, lora), positive=prompt(model, 1, tokens))
@@ -63,11 +62,19 @@ def test_a_refit_reaches_the_static_shape_kernels_and_the_dynamic_shape_ones(com
 def test_a_model_whose_static_shape_kernels_are_wrong_is_built_without_them(wrong_when_static, log):
     fast = run_node(
         "AnvilLoad",
-        engine_name=export(tiny_model(), "onnxruntime", filename_prefix=unique("dynamic"), width=64, height=64),
+        engine_name=export(
+            tiny_model(), "onnxruntime", filename_prefix=unique("dynamic"), width=64, height=64, lora=False
+        ),
     )
     assert log.text.count("so it builds without them. The new engine does not match PyTorch") == 1
     assert any(wrong_when_static)
     assert relative_error(latent_of(fast), latent_of(tiny_model())) < TOLERANCE[torch.float32]
+
+
+def test_refittable_subgraphs_get_no_second_profile(wrong_when_static, log):
+    """TensorRT-RTX 1.6 fails to refit one whose sides have a range."""
+    export(tiny_model(), "onnxruntime", filename_prefix=unique("refit"), width=64, height=64, max_width=128)
+    assert wrong_when_static and "builds without them" not in log.text
 
 
 def test_a_vae_is_tuned_for_its_tile_and_a_first_clips_edge_or_else_not_at_all(wrong_when_static, empty_cache, log):

@@ -20,7 +20,7 @@ from comfyui_tensorrt_anvil.runtime.vae.layout import STILL, STREAMED, VaeLayout
 
 from support import load
 from support.format_1 import unpacked
-from support.graphs import assert_builds, spec_for
+from support.graphs import PARTITIONS, assert_builds, choose_partition, spec_for
 from support.table import CASES
 from support.vaes import narrow  # noqa: F401
 
@@ -49,6 +49,16 @@ def test_each_architecture_builds_in_the_dtype_that_comfyui_takes_there(comfyui,
         dtype = torch.float16  # as with `precision` fp16
     spec = spec_for(model, engine_dtype(dtype, "auto", backend), **case.export)
     assert_builds(model, spec, backend)
+
+
+@pytest.mark.parametrize("partition", PARTITIONS)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, id=case.id, marks=() if case.id == "sd3" else pytest.mark.full) for case in CASES]
+)
+def test_each_model_builds_in_each_partition(comfyui, case, partition, monkeypatch):
+    choose_partition(monkeypatch, partition)
+    model = load(case.kind)
+    assert_builds(model, spec_for(model, torch.float16, **case.export), backend_for("sm_86"))
 
 
 @pytest.mark.parametrize("card", ["sm_75", *(pytest.param(card, marks=pytest.mark.full) for card in list(CARDS)[1:])])

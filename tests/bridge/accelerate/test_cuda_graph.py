@@ -58,9 +58,7 @@ def test_each_sampler_replays_with_its_own_prompt_size_and_lora(kind, replays):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("start", "end", "steady"), [(0, 1, STEPS), (0.45, 1, CHANGED_AFTER), (0, 0.45, CHANGED_AFTER)]
-)
+@pytest.mark.parametrize(("start", "end", "steady"), [(0, 1, STEPS), (0.33, 1, 3), (0, 0.45, CHANGED_AFTER)])
 def test_a_controlnet_is_replayed_and_may_start_or_end_in_the_middle(start, end, steady, replays):
     model = load("sd15")
     settings = controlled(model, controlnet_for(model), start, end)

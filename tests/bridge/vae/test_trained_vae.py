@@ -14,7 +14,6 @@ from PIL import Image
 from comfyui_tensorrt_anvil.benchmarks.prompts import node
 from comfyui_tensorrt_anvil.benchmarks.server import running_server
 
-from support import slow
 from support.vaes import accelerate_vae, decode, encode, vae_calls
 
 SIDES = (256, 192)
@@ -39,7 +38,7 @@ def mean_difference(first, second):
     return float((first - second).abs().mean())
 
 
-@pytest.mark.parametrize("flags", [slow(("--cpu",)), pytest.param((), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("flags", [("--cpu",), pytest.param((), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
 @pytest.mark.longest
 def test_a_picture_comes_back_as_it_does_from_pytorch(weights, picture, tmp_path, flags):
     for folder in ("models/vae", "input"):
