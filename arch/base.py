@@ -18,16 +18,13 @@ from ..runtime.splitter import Call
 Network = Any  # a torch.nn.Module of ComfyUI's, used through attributes that only its own class has
 Core = Callable[[Inputs], torch.Tensor]
 
-DYNAMO, TRACING = "dynamo", "tracing"
-BLOCK_RUNNER = "anvil_block_runner"  # among the options of a trace
-
 
 @dataclass(frozen=True)
 class Architecture(ABC):
-    """A network is `around(core)`, where the core is `inside`, or an engine built from it.
+    """A network is `process(core)`, where the core is `traced_forward`, or an engine built from it.
 
-    The engine's inputs are whatever `around` hands to the core. Their dtypes, shapes and dynamic axes are found
-    by running `around` on `example` calls, so they are declared once.
+    The engine's inputs are whatever `process` hands to the core. Their dtypes, shapes and dynamic axes are found
+    by running `process` on `example` calls, so they are declared once.
     """
 
     config: Mapping[str, Any]  # ComfyUI's unet_config
@@ -36,11 +33,9 @@ class Architecture(ABC):
 
     name: ClassVar[str]  # stored in bundles
     network_class: ClassVar[type]
-    exporter: ClassVar[str] = DYNAMO
-    opset: ClassVar[int] = 23
 
     arguments: ClassVar[frozenset[str]]  # of the network's, those that are handled
-    options: ClassVar[frozenset[str]] = frozenset()  # transformer_options that `around` honours
+    options: ClassVar[frozenset[str]] = frozenset()  # transformer_options that `process` honours
     takes_control: ClassVar[bool] = False
     takes_fp8: ClassVar[bool] = True  # whether it is a transformer, whose size lies in its blocks' matrices
     repeats_prompts: ClassVar[bool] = False  # whether repeating a prompt's tokens leaves the result as it is
@@ -93,11 +88,13 @@ class Architecture(ABC):
         """A call as ComfyUI makes it, using every input of the engine."""
 
     @abstractmethod
-    def around(self, network: Network, call: Call, core: Core) -> torch.Tensor:
+    def process(self, network: Network, call: Call, core: Core) -> torch.Tensor:
         """Everything that stays outside the engine."""
 
     @abstractmethod
-    def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> torch.Tensor:
+    def traced_forward(
+        self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]
+    ) -> torch.Tensor:
         """What is traced into the engine. `options` are the transformer_options to trace with."""
 
 
@@ -127,15 +124,9 @@ def row_inputs(call: Call, *names: str) -> dict[str, torch.Tensor]:
     return {name: for_rows(call[name], len(call["x"])) for name in names if name in call}
 
 
-def seam_method(network_class: type) -> str:
+def forward_method(network_class: type) -> str:
     """The method that an engine replaces. Where there is a `_forward`, `forward` only runs wrappers around it."""
     return "_forward" if hasattr(network_class, "_forward") else "forward"
-
-
-def as_block(options: Mapping[str, Any], block: Network, work: Callable[..., Any], *arguments: Any) -> Any:
-    """`work(block, *arguments)`, in place of a block's own forward. It too is traced once for all such blocks."""
-    runner = options.get(BLOCK_RUNNER)
-    return runner(block, work, *arguments) if runner else work(block, *arguments)
 
 
 def unchanged(tensor: torch.Tensor, *others: Any, **options: Any) -> torch.Tensor:

@@ -9,7 +9,7 @@ from comfy.ldm.qwen_image.model import QwenImageTransformer2DModel
 
 from ..runtime.profile import Size
 from ..runtime.splitter import Call
-from .base import Architecture, Core, Draw, Network, as_block, for_rows, standing_in, unchanged
+from .base import Architecture, Core, Draw, Network, for_rows, standing_in, unchanged
 from .patches import patch_count
 from .rope import once_per_size
 
@@ -35,7 +35,7 @@ class QwenImage(Architecture):
             call["ref_latents"] = [draw.normal(size.rows, channels, 1, 2, 2 * size.reference_tokens)]
         return call
 
-    def around(self, network: Network, call: Call, core: Core) -> torch.Tensor:
+    def process(self, network: Network, call: Call, core: Core) -> torch.Tensor:
         rows = len(call["x"])
 
         def all_blocks(hidden_states: torch.Tensor, encoder_hidden_states: torch.Tensor, **others: Any) -> Any:
@@ -59,12 +59,14 @@ class QwenImage(Architecture):
         view = standing_in(network, transformer_blocks=[all_blocks], pe_embedder=rope, **skipped)
         return QwenImageTransformer2DModel._forward(view, call["x"], call["timestep"], **arguments)
 
-    def inside(self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]) -> torch.Tensor:
+    def traced_forward(
+        self, network: Network, inputs: dict[str, torch.Tensor], options: dict[str, Any]
+    ) -> torch.Tensor:
         image, text = network.img_in(inputs["image"]), network.txt_in(network.txt_norm(inputs["text"]))
         now, zero = (network.time_text_embed(time, image) for time in (inputs["timestep"], inputs["timestep"][:1] * 0))
         at_zero = inputs["at_timestep_zero"] > 0.5
         for block in network.transformer_blocks:
-            text, image = as_block(options, block, _run_block, image, text, now, zero, at_zero, inputs["rope"], options)
+            text, image = _run_block(block, image, text, now, zero, at_zero, inputs["rope"], options)
         return network.proj_out(network.norm_out(image, now))
 
 
@@ -72,7 +74,7 @@ def _run_block(block: Network, *arguments: Any) -> Any:
     """Edit 2511 modulates its reference tokens for timestep 0. Choosing by token keeps that to one graph."""
     image, text, now, zero, at_zero, rope, options = arguments
     modulate = functools.partial(_modulate, at_zero, iter(block.img_mod(zero).chunk(2, dim=-1)))
-    return type(block).forward(standing_in(block, _modulate=modulate), image, text, None, now, rope, None, options)
+    return standing_in(block, _modulate=modulate)(image, text, None, now, rope, None, options)
 
 
 def _modulate(

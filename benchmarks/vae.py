@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from .comfyui import find_comfyui, import_comfyui
-from .machine import describe_machine
+from ..cli.comfyui import find_comfyui, import_comfyui
+from ..cli.machine import describe_machine
 from .vram import VramMeter
 from .workbench import polling, timed
 
@@ -54,7 +54,7 @@ def compare(options: argparse.Namespace) -> None:
     import comfy.utils
 
     from ..bridge.vae.jobs import accelerate_vae
-    from ..export.verify import relative_error
+    from ..export.validate import relative_error
     from .vae_weights import narrow_seedvr2, random_vae
 
     with narrow_seedvr2() if options.narrow else contextlib.nullcontext():
@@ -67,9 +67,9 @@ def compare(options: argparse.Namespace) -> None:
         for direction, route in fast.anvil_routes.items():
             # An engine is tuned for the tiles of its first clip, and the largest clip has the most kinds.
             for clip in sorted(options.clips, key=lambda clip: -clip[1] * clip[2]):
-                contenders = _contenders(vae, fast, direction, clip, int(options.tile))
+                variants = _variants(vae, fast, direction, clip, int(options.tile))
                 figures, outputs = {}, {}
-                for name, work in contenders.items():
+                for name, work in variants.items():
                     figures[name], outputs[name] = _measure(work, options.runs)
                 if route.pytorch_calls:
                     raise SystemExit("The engine did not do the work. The log above says why.")
@@ -85,10 +85,10 @@ def compare(options: argparse.Namespace) -> None:
                 if options.json:
                     options.json.write_text(json.dumps(report, indent=1), encoding="utf-8")
                 if options.profile:
-                    _profile(contenders[ENGINE])
+                    _profile(variants[ENGINE])
 
 
-def _contenders(vae: Any, fast: Any, direction: str, clip: Clip, tile: int) -> dict[str, Callable[[], torch.Tensor]]:
+def _variants(vae: Any, fast: Any, direction: str, clip: Clip, tile: int) -> dict[str, Callable[[], torch.Tensor]]:
     (frames, width, height), generator = clip, torch.Generator().manual_seed(0)
     if direction == "encoder":
         method, samples = "encode", torch.rand(frames, height, width, 3, generator=generator)

@@ -13,22 +13,22 @@ import comfy.utils
 from ..arch import architecture_of
 from ..arch.base import Architecture
 from ..export.build import FIXED, REFIT
-from ..export.bundle_export import export_bundle
-from ..export.fp8 import fp8_matrices, require_transformer
-from ..export.graph import GraphSpec
+from ..export.bundle import export_bundle
+from ..export.meta_model import blueprint_of, make_meta_model, weights_of
 from ..export.naming import Naming
-from ..export.traced_names import traced_names
-from ..export.twin import blueprint_of, make_twin, weights_of
-from ..export.weights import refuse_packed_weights
-from ..runtime.bundle import Bundle
+from ..export.spec import GraphSpec
+from ..export.trace.traced_names import traced_names
+from ..export.weights.packing import packed_forms
+from ..export.weights.sources import model_weights, refuse_packed_weights
+from ..runtime.bundle.model import Bundle
 from ..runtime.errors import AnvilError, UnsupportedError
 from ..runtime.profile import Profile, Size
-from . import folders, obstacles
-from .engine_patcher import EnginePatcher
+from . import folders, unsupported
 from .feedback import announce, progress_bar
-from .loading import model_from_bundle
-from .settings import FP8_PRECISION, backend_for, engine_dtype
-from .tampering import ModuleWatch
+from .guards import ModuleWatch
+from .load.loading import model_from_bundle
+from .load.patcher import EnginePatcher
+from .settings import PACKED_PRECISIONS, backend_for, engine_dtype
 from .written import remember_export
 
 _ADVICE = "Take it out of the MODEL that goes to AnvilExport, or use AnvilAccelerate."
@@ -89,23 +89,23 @@ def export_file(
     refuse_engine(patcher)
     backend = backend_for(patcher, settings.backend)
     network, config = patcher.get_model_object("diffusion_model"), patcher.model.model_config.unet_config
-    obstacles.refuse(obstacles.in_patcher(patcher), _ADVICE)
+    unsupported.refuse(unsupported.in_patcher(patcher), _ADVICE)
     architecture = architecture_of(patcher.model, network, settings.controlnet)
     refuse_packed_weights(network)
     if settings.controlnet and not architecture.takes_control:
         raise UnsupportedError(f"A {architecture.name} network takes no ControlNet residuals. Turn `controlnet` off.")
-    if is_fp8 := settings.precision == FP8_PRECISION:
-        require_transformer(architecture)
     profile = settings.profile(architecture)
     dtype = engine_dtype(patcher.get_model_object("manual_cast_dtype") or network.dtype, settings.precision, backend)
-    twin = make_twin(type(network), config, dtype)
-    obstacles.refuse(obstacles.in_model_options(patcher, architecture), _ADVICE)
+    meta_model = make_meta_model(type(network), config, dtype)
+    unsupported.refuse(unsupported.in_model_options(patcher, architecture), _ADVICE)
 
     # Makes room, and takes other branches' object patches and injections off the shared network.
     comfy.model_management.unload_all_models()
-    spec = GraphSpec(architecture, twin, dtype, profile, weights_of(twin), fp8_matrices(twin) if is_fp8 else ())
-    watch = ModuleWatch(blueprint_of(twin), traced_names=functools.partial(traced_names, spec))
-    obstacles.refuse(watch.changes(network), _ADVICE)
+    byte = PACKED_PRECISIONS.get(settings.precision)
+    packed = packed_forms(architecture, meta_model, model_weights(patcher), byte) if byte else {}
+    spec = GraphSpec(architecture, meta_model, dtype, profile, weights_of(meta_model), packed)
+    watch = ModuleWatch(blueprint_of(meta_model), traced_names=functools.partial(traced_names, spec))
+    unsupported.refuse(watch.changes(network), _ADVICE)
     weight_mode = REFIT if settings.lora else FIXED
     bundle = export_bundle(
         patcher, spec, weight_mode, backend, folder, prefix, folders.cache(), progress_bar(), announce, naming
@@ -142,12 +142,14 @@ def _report(source: Any, bundle: Bundle, architecture: Architecture) -> None:
             f" The model's weights are {formats}, and the engine's are {manifest.precision}, in "
             f"{bundle.path.stat().st_size / 1e9:.1f} GB. The error is against what ComfyUI computes from that file."
         )
-        if architecture.takes_fp8 and "fp8" not in manifest.precision:
-            text += " Set `precision` to fp8 for an engine with one byte a weight."
+        if architecture.takes_fp8 and manifest.precision == manifest.dtype:
+            text += (
+                f" Set `precision` to {'int8' if 'int8' in formats else 'fp8'} for an engine with one byte a weight."
+            )
     if names:
         text += f" The file does not hold {', '.join(dict.fromkeys(names))}: add those nodes again after AnvilLoad."
     announce(text, level=logging.WARNING if names or formats else logging.INFO)
 
 
 def _foreign_wrappers(patcher: Any) -> Iterator[tuple[str, Any, Any]]:
-    return (entry for entry in obstacles.registered(patcher.wrappers) if entry[1] != obstacles.OUR_KEY)
+    return (entry for entry in unsupported.registered(patcher.wrappers) if entry[1] != unsupported.OUR_KEY)

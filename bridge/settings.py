@@ -4,16 +4,22 @@ from typing import Any
 
 import torch
 
-from ..runtime.backends import AUTO, install_command, open_backend
+from ..runtime.backends.choice import AUTO, install_command, open_backend
+from ..runtime.backends.ort import ONNXRUNTIME
+from ..runtime.backends.trt_library import CLASSIC
+from ..runtime.dtypes import FP8
 from ..runtime.engine import Backend
 from ..runtime.errors import AnvilError, UnsupportedError
-from ..runtime.ort_backend import ONNXRUNTIME
-from ..runtime.trt_library import CLASSIC
 from . import folders
 from .feedback import announce
 
-FP8_PRECISION = "fp8"  # for the blocks' matrix products; all else is as with auto
-PRECISIONS = {AUTO: None, "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, FP8_PRECISION: None}
+FP8_PRECISION, INT8_PRECISION = "fp8", "int8"
+PACKED_PRECISIONS = {
+    FP8_PRECISION: FP8,
+    INT8_PRECISION: torch.int8,
+}  # for the blocks' matmuls; all else is as with auto
+PRECISIONS = {AUTO: None, "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+PRECISIONS |= dict.fromkeys(PACKED_PRECISIONS)
 
 
 def backend_for(patcher: Any, name: str) -> Backend:
@@ -35,7 +41,7 @@ def engine_dtype(model_dtype: torch.dtype, precision: str, backend: Backend) -> 
         raise AnvilError(f"{backend.built_with} cannot compute in {precision}. Set `precision` to auto.")
     if dtype == torch.float32 and not backend.multiplies_in_fp32:
         raise UnsupportedError(
-            "On an RTX 20 series card, TensorRT-RTX has no matrix products in fp32, which this model would need. "
+            "On an RTX 20 series card, TensorRT-RTX has no matmuls in fp32, which this model would need. "
             f"Set `precision` to fp16 if it allows that, or install classic TensorRT:\n{install_command(CLASSIC)}"
         )
     return dtype

@@ -12,16 +12,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..benchmarks.comfyui import PACK, comfyui_version, command_calling
-from ..benchmarks.machine import driver_version
+from ..runtime.backends.installing import Python
 from ..runtime.errors import AnvilError
-from ..runtime.installing import Python
-from .host import add_folder_arguments, locate_comfyui
+from .comfyui import PACK, comfyui_version, command_calling, find_comfyui
+from .host import add_folder_arguments
 from .link import copies_in
+from .machine import driver_version
 from .reply import DONE, FAILED, Reply
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
-_OLDEST = {"onnx": (1, 19), "onnxscript": (0, 7, 2), "safetensors": (0, 4, 3), "numpy": (1, 25)}
+_OLDEST = {"onnx": (1, 19), "onnx-ir": (0, 1, 12), "safetensors": (0, 4, 3), "numpy": (1, 25)}
 _OLDEST_COMFYUI = (0, 30)
 _TRIAL_SECONDS = 600
 
@@ -61,7 +61,7 @@ def _as_text(finding: Finding) -> str:
 
 def _comfyui(options: argparse.Namespace) -> Iterator[Finding]:
     try:
-        comfyui = locate_comfyui(options.comfyui)
+        comfyui = find_comfyui(options.comfyui)
     except AnvilError as error:
         yield Finding("ComfyUI", PROBLEM, str(error))
         return
@@ -84,7 +84,7 @@ def _comfyui(options: argparse.Namespace) -> Iterator[Finding]:
 
 def _other_libraries(folders: list[Path]) -> Iterator[Finding]:
     try:
-        from ..runtime.native_libraries import foreign_libraries_in
+        from ..runtime.backends.native_libraries import foreign_libraries_in
     except ImportError:
         return  # this is not ComfyUI's Python, which the other findings say
     for path in (path for folder in folders for path in foreign_libraries_in(folder)):
@@ -112,9 +112,9 @@ def _machine(cpu: bool) -> Iterator[Finding]:
     try:
         import torch
 
-        from ..runtime.backends import flavours_for, install_command
+        from ..runtime.backends.choice import flavours_for, install_command
+        from ..runtime.backends.ort import ONNXRUNTIME
         from ..runtime.engine import TITLES
-        from ..runtime.ort_backend import ONNXRUNTIME
     except (ImportError, OSError) as error:
         yield Finding("PyTorch", PROBLEM, f"cannot be used ({error})", "Run this with ComfyUI's own Python.")
         return

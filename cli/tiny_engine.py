@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
+from ..runtime.backends.native_libraries import conflict_notice
+from ..runtime.backends.ort import ONNXRUNTIME, OnnxRuntimeBackend
+from ..runtime.backends.trt_backend import TensorRTBackend
+from ..runtime.backends.trt_library import RTX, load_library
 from ..runtime.cache import DiskCache
 from ..runtime.engine import Backend, ShapeRange
 from ..runtime.errors import BackendError
-from ..runtime.native_libraries import conflict_notice
-from ..runtime.ort_backend import ONNXRUNTIME, OnnxRuntimeBackend
+from ..runtime.onnx_writer import OnnxWriter
+from ..runtime.program.runner import Runner
 from ..runtime.progress import ignore_progress
-from ..runtime.trt_backend import TensorRTBackend
-from ..runtime.trt_library import RTX, load_library
 
 _WIDTH = 256
 _SHAPES = {"x": ShapeRange((1, _WIDTH), (4, _WIDTH), (8, _WIDTH))}
@@ -45,7 +47,9 @@ def try_out(backend: Backend) -> str:
             return "was imported. Without a GPU it cannot build."
         backend.build(_graph(dtype), _SHAPES, {"weight": first}, (), ignore_progress)
         return "built a tiny engine. Without a GPU it was not run."
-    engine = backend.load(backend.build(_graph(dtype), _SHAPES, {"weight": first}, ["weight"], ignore_progress), "tiny")
+    engine = Runner.load(
+        backend, backend.build(_graph(dtype), _SHAPES, {"weight": first}, ["weight"], ignore_progress), "tiny"
+    )
     try:
         worst = 0.0
         for weight in (first, second):
@@ -72,17 +76,10 @@ def _open(name: str, device: torch.device, cache: DiskCache) -> Backend:
 
 
 def _graph(dtype: torch.dtype) -> bytes:
-    import onnx.parser
-
-    kind = "float16" if dtype == torch.float16 else "float"
-    text = f"""
-        <ir_version: 10, opset_import: ["" : 23]>
-        tiny ({kind}[rows, {_WIDTH}] x, {kind}[{_WIDTH}, {_WIDTH}] weight) => ({kind}[rows, {_WIDTH}] output) {{
-            product = MatMul(x, weight)
-            output = Relu(product)
-        }}
-    """
-    return bytes(onnx.parser.parse_model(text).SerializeToString())
+    writer = OnnxWriter()
+    factors = writer.input("x", ["rows", _WIDTH], dtype), writer.input("weight", [_WIDTH, _WIDTH], dtype)
+    writer.output("output", writer.op("Relu", writer.op("MatMul", *factors)), [None, _WIDTH], dtype)
+    return writer.serialized()
 
 
 def _tell(**facts: Any) -> None:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection, Mapping
 
 import torch
 
-from ..runtime.bundle import Bundle, weight_digest
+from ..runtime.bundle.model import Bundle, weight_digest
 from ..runtime.dtypes import FP8, FROM_WIDER, scale_name
 from ..runtime.errors import AnvilError
+from ..runtime.packed import Packed
 
 _SAMPLES = 16
 
@@ -29,8 +30,9 @@ class BaseWeights:
             self._stored = self._read_stored(writable=False)
         return self._stored
 
-    def get(self, name: str) -> torch.Tensor:
-        return self._get(name, self.stored)
+    def get(self, name: str, device: torch.device | str = "cpu") -> torch.Tensor:
+        """An 8-bit matrix is unpacked on `device`."""
+        return self._get(name, self.stored, device)
 
     def writable(self, names: Collection[str]) -> dict[str, torch.Tensor]:
         """For other nodes, where a write to a read-only view would end the process."""
@@ -43,15 +45,24 @@ class BaseWeights:
         sections = (self._bundle.section(part, writable) for part in ("bound", "outside", "kept"))
         return {name: weight for section in sections for name, weight in section.items()}
 
-    def _get(self, name: str, stored: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    def _get(self, name: str, stored: Mapping[str, torch.Tensor], device: torch.device | str = "cpu") -> torch.Tensor:
         weight, origin = stored.get(name), self._bundle.manifest.weights[name].get("fp8")
         if weight is None or (weight.dtype == FP8 and origin == FROM_WIDER):  # a sum is to be rounded only once
             return self._from_source(name)
-        return weight.float() * stored[scale_name(name)] if weight.dtype == FP8 else weight
+        return matrix.to(device).unpacked() if weight.itemsize == 1 and (matrix := self.packed(name)) else weight
+
+    def packed(self, name: str) -> Packed | None:
+        """None unless the engine has this weight in one byte."""
+        entry = self._bundle.manifest.weights[name]
+        if "fp8" not in entry and "int8" not in entry:
+            return None
+        values = self.stored.get(name, torch.empty(0, dtype=FP8))
+        return Packed(values, self.stored[scale_name(name)], entry.get("int8", 0))
 
     def prove_source(self) -> None:
         """Refuse another checkpoint early, by a sample of its weights."""
-        names = [name for name, weight in self._bundle.manifest.weights.items() if not weight["patched"]]
+        weights = self._bundle.manifest.weights.items()  # An int8 matrix's digest depends on who unpacks it.
+        names = [name for name, weight in weights if not weight["patched"] and "int8" not in weight]
         for name in names[:: len(names) // _SAMPLES + 1]:
             self._from_source(name)
 

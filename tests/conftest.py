@@ -12,7 +12,7 @@ import torch
 
 runpy.run_path(str(Path(__file__).parents[1] / "run.py"))["import_pack"]()
 
-from comfyui_tensorrt_anvil.benchmarks.comfyui import import_comfyui  # noqa: E402
+from comfyui_tensorrt_anvil.cli.comfyui import import_comfyui  # noqa: E402
 
 pytest.register_assert_rewrite("support")
 
@@ -43,17 +43,12 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    reason = (
-        "run with `-m gpu`, which starts ComfyUI on the GPU" if torch.cuda.is_available() else "needs an NVIDIA GPU"
-    )
-    slow = ("full", "full_on_gpu") if on_gpu(config) else ("full",)
-    for item in items:
-        if item.get_closest_marker("gpu") and not on_gpu(config):
-            item.add_marker(pytest.mark.skip(reason=reason))
-        elif item.get_closest_marker("cards") and not config.option.cards:
-            item.add_marker(pytest.mark.skip(reason="runs with --cards"))
-        elif any(map(item.get_closest_marker, slow)) and not config.option.full:
-            item.add_marker(pytest.mark.skip(reason="runs with --full"))
+    """What this run is not for is deselected, so that a skip always means something."""
+    unwanted = {"gpu": not on_gpu(config), "cards": not config.option.cards, "full": not config.option.full}
+    unwanted["full_on_gpu"] = on_gpu(config) and not config.option.full
+    others = {item for item in items if any(unwanted.get(mark.name) for mark in item.iter_markers())}
+    config.hook.pytest_deselected(items=list(others))
+    items[:] = [item for item in items if item not in others]
     if on_gpu(config):
         start_longest_first(items, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
 
@@ -104,39 +99,3 @@ def empty_cache(tmp_path, monkeypatch):
 def log(caplog):
     caplog.set_level("INFO")
     return caplog
-
-
-@pytest.fixture
-def in_three_pieces(comfyui, monkeypatch):
-    """A narrow UNet is cut evenly and has its tokens first, as SDXL on TensorRT-RTX."""
-    pack = "comfyui_tensorrt_anvil"
-    monkeypatch.setattr(f"{pack}.export.cutting.ATTENTIONS_A_PIECE", 2)
-    monkeypatch.setattr(f"{pack}.runtime.ort_backend.OnnxRuntimeBackend.favours_short_graphs", True)
-    monkeypatch.setattr(f"{pack}.runtime.ort_backend.OnnxRuntimeBackend.tokens_first_in", (torch.float32,))
-
-
-@pytest.fixture
-def builder_log(target, comfyui, tmp_path, monkeypatch):
-    """Builds graphs, each with its shapes, for one series of RTX cards."""
-    from comfyui_tensorrt_anvil.runtime.cache import DiskCache
-    from comfyui_tensorrt_anvil.runtime.progress import ignore_progress
-    from comfyui_tensorrt_anvil.runtime.trt_backend import TensorRTBackend
-    from comfyui_tensorrt_anvil.runtime.trt_library import load_library
-
-    pytest.importorskip("tensorrt_rtx_bindings", reason="TensorRT-RTX has no build for this platform")
-    library, said = load_library("tensorrt_rtx"), []
-
-    def aim_and_list_kernels(config, *unused):
-        config.num_compute_capabilities, config.profiling_verbosity = 1, library.trt.ProfilingVerbosity.DETAILED
-        config.set_compute_capability(getattr(library.trt.ComputeCapability, target), 0)
-
-    def build(*graphs):
-        said.clear()
-        for graph, shapes in graphs:
-            rtx.build(graph, shapes, {}, (), ignore_progress)
-        return "".join(said)
-
-    monkeypatch.setattr(library, "configure", aim_and_list_kernels)
-    monkeypatch.setattr(type(library.logger), "log", lambda own, severity, message: said.append(message))
-    rtx = TensorRTBackend(library, torch.device("cpu"), DiskCache(tmp_path, 10**9))
-    return build

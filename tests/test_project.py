@@ -8,7 +8,7 @@ import pytest
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["nodes", "bridge", "export", "refit", "arch", "runtime"]
+LAYERS = ["nodes", "compat", "bridge", "export", "refit", "arch", "runtime"]
 # Saved workflows store widget values by position, so new inputs may only be added at the end.
 RELEASED = {
     "AnvilAccelerate": {
@@ -58,7 +58,7 @@ def test_the_requirements_leave_torch_alone_and_comfyui_reads_the_registry_field
         return [each.name for each in wanted if not each.marker or each.marker.evaluate(platform)]
 
     wheels = ["tensorrt-rtx-cu12-libs", "tensorrt-rtx-cu12-bindings"]
-    others = ["onnx", "onnxscript", "onnxruntime-gpu", "safetensors", "numpy", "blake3"]
+    others = ["onnx", "onnx-ir", "onnxruntime-gpu", "safetensors", "numpy", "blake3"]
     assert installed_on({"sys_platform": "win32", "platform_machine": "AMD64"}) == [*wheels, *others]
     assert installed_on({"sys_platform": "linux", "platform_machine": "x86_64"}) == [*wheels, "tensorrt-cu12", *others]
     assert {limit.operator for each in wanted for limit in each.specifier} == {">="}  # so nothing is downgraded

@@ -14,10 +14,10 @@ import torch
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.export.plain_attention import plain_attention_in, plain_options
-from comfyui_tensorrt_anvil.export.plain_forms import PlainForms
-from comfyui_tensorrt_anvil.export.twin import PlainOps
-from comfyui_tensorrt_anvil.runtime.trt_library import load_library
+from comfyui_tensorrt_anvil.export.meta_model import PlainOps
+from comfyui_tensorrt_anvil.export.trace.attention import plain_attention_in, plain_options
+from comfyui_tensorrt_anvil.export.trace.decompositions import Decompositions
+from comfyui_tensorrt_anvil.runtime.backends.trt_library import load_library
 
 from . import checkpoint as random_file
 from . import load_file, model_folder, run_node, unique
@@ -73,7 +73,7 @@ class _Whole(torch.nn.Module):
         self.network, self.arguments, self.constants = network, arguments, constants
 
     def forward(self, first, second, *others):
-        with PlainForms():
+        with Decompositions():
             return self.network(first, second, **dict(zip(self.arguments[2:], others, strict=True)), **self.constants)
 
 
@@ -128,6 +128,9 @@ def onnx_plan(kind, names=ORIGINAL, rows=None, cells=None, tokens=None, frames=N
         # TensorRT narrows the float64 of Flux's RoPE, where ONNX Runtime refuses to mix the two.
         for tensor in (attribute.t for attribute in node.attribute if attribute.t.data_type == onnx.TensorProto.DOUBLE):
             tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).astype("float32")))
+        # This exporter passes on movedim's negative axes, which ONNX does not allow.
+        for order in node.attribute if node.op_type == "Transpose" else ():
+            order.ints[:] = [axis % len(order.ints) for axis in order.ints]
         for target in node.attribute if node.op_type == "Cast" else ():
             target.i = onnx.TensorProto.FLOAT if target.i == onnx.TensorProto.DOUBLE else target.i
     return model.SerializeToString()
