@@ -78,6 +78,12 @@ class Symbols:
         self._conditions += list({guard.expr: None for guard in environment.guards})
         self._conditions += [sympy.Eq(*pair, evaluate=False) for pair in self._derived.items()]
         self.environment, self._made = None, []
+        # From a * b == a * c, PyTorch does not conclude that b == c. Neither could then be given a range alone.
+        for each in (each for each in self._conditions if isinstance(each, sympy.Eq) and each.rhs.is_Mul):
+            first, second = (each.lhs / each.rhs).xreplace(self._derived).as_numer_denom()
+            if first.is_Symbol and second.is_Symbol:
+                same = {first: second}
+                self._derived = {symbol: final.xreplace(same) for symbol, final in self._derived.items()} | same
 
     def numbers_in(self, values: list[Any]) -> tuple[Any, ...]:
         return tuple(map(values.__getitem__, self._indices))
