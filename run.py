@@ -71,7 +71,7 @@ def test(arguments: list[str]) -> int:
         return pytest(*arguments)
     status = pytest(*workers, *arguments)
     if not status and NEWER.is_dir():
-        again = ("--cards", "tests/export/test_rtx_cards.py", "tests/export/test_kitchen.py")
+        again = ("--cards", "-k", "rtx_cards or test_kitchen.py")
         status = pytest(*workers, *again, *arguments, PYTHONPATH=str(NEWER))
     return status or (pytest("-m", "gpu", *workers, *arguments) if torch.cuda.is_available() else 0)
 

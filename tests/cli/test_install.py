@@ -111,6 +111,7 @@ def test_the_published_pack_works_and_holds_nothing_that_runs_pip(comfyui, repos
     )
 
 
+@pytest.mark.full
 def test_installed_from_a_wheel(comfyui, repository, tmp_path):
     call("git", "clone", "-q", repository, "source", cwd=tmp_path)
     call(sys.executable, "-m", "pip", "wheel", *OFFLINE, tmp_path / "source", cwd=tmp_path)

@@ -191,6 +191,7 @@ def test_a_scaled_fp8_file_keeps_its_weights_and_scales_and_auto_says_that_it_do
 
 
 @pytest.mark.full_on_gpu
+@pytest.mark.full
 def test_accelerate_builds_once_and_leaves_the_16_bit_weights_unloaded(backend, log):
     model, lora = load("flux"), lora_file(kohya("flux"))
     fast = accelerate(model, backend, precision="fp8", on_unsupported="error")
@@ -297,6 +298,7 @@ def test_a_lora_goes_into_an_int8_engine_and_comes_out_exactly(backend, form):
 
 @pytest.mark.parametrize("form", [pytest.param("int8", marks=pytest.mark.full), "int8_convrot"])
 @pytest.mark.full_on_gpu
+@pytest.mark.full
 def test_a_lora_that_was_exported_in_int8_stays_under_a_later_one(backend, form):
     first, second = (lora_file(kohya("flux", seed)) for seed in (1, 2))
     model, unrounded = with_lora(load_quantized("flux", form), first), with_lora(load("flux"), first)

@@ -77,6 +77,7 @@ def test_refittable_subgraphs_get_no_second_profile(wrong_when_static, log):
     assert wrong_when_static and "builds without them" not in log.text
 
 
+@pytest.mark.full
 def test_a_vae_is_tuned_for_its_tile_and_a_first_clips_edge_or_else_not_at_all(wrong_when_static, empty_cache, log):
     with narrow_seedvr2():
         vae = load_vae("seedvr2")
