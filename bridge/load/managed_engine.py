@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from ...arch.base import Architecture, Network
-from ...export.resources import reserved_vram
 from ...export.weights.sources import PREFIX, WeightPatcher
 from ...refit.patched_engine import PatchedEngine
 from ...runtime.errors import AnvilError
@@ -37,7 +36,6 @@ class ManagedEngine(ABC):
     def runner(self) -> Runner:
         if self.resident is None:
             raise AnvilError("The engine was called while unloaded. Pass its MODEL to load_models_gpu() first.")
-        self.resident.runner.reserved_bytes = reserved_vram()
         return self.resident.runner
 
     @abstractmethod

@@ -8,6 +8,7 @@ import comfy.model_patcher
 import torch
 from comfy.patcher_extension import CallbacksMP
 
+from ...export.resources import reserved_vram
 from ...export.weights.sources import PREFIX, WeightPatcher
 from ...runtime.errors import UnsupportedError
 from .. import unsupported
@@ -52,6 +53,7 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
         device = device_to or self.load_device
         if self.engine.load(self.model.diffusion_model, device, lowvram_model_memory or math.inf):
             self.model.current_weight_patches_uuid = None
+        self.engine.runner.reserved_bytes = reserved_vram()
         self._apply_patches(device)
         self._move_the_rest(device)
         for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):

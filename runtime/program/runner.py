@@ -73,6 +73,7 @@ class Runner:
         self._attention: Callable[..., torch.Tensor] = attention
         self._programs: dict[Any, tuple[Program, dict[Any, Launcher]]] = {}  # by layout
         self._layout: Any = None  # of the latest call
+        self._like = torch.empty(0, device="meta")  # its result
         self._replay: Replay | None = None
         self._may_record = True  # in this sampler
         self.reserved_bytes = 0.0  # of VRAM, which a recording must leave free
