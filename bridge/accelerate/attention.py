@@ -21,7 +21,7 @@ _SHAPE, _CALLS = (2, 16, 4096, 64), 4
 def fastest_exact_attention(device: torch.device) -> Iterator[None]:
     order = getattr(comfy.ops, "SDPA_BACKEND_PRIORITY", [])  # it has none without a GPU
     before = list(order)
-    if device.type == "cuda" and SDPBackend.CUDNN_ATTENTION in order[1:] and _cudnn_is_faster(device, tuple(order)):
+    if device.type == "cuda" and SDPBackend.CUDNN_ATTENTION in order[1:] and cudnn_is_faster(device, tuple(order)):
         order.sort(key=lambda kernel: kernel != SDPBackend.CUDNN_ATTENTION)
     try:
         yield
@@ -30,7 +30,7 @@ def fastest_exact_attention(device: torch.device) -> Iterator[None]:
 
 
 @functools.cache
-def _cudnn_is_faster(device: torch.device, order: tuple[SDPBackend, ...]) -> bool:
+def cudnn_is_faster(device: torch.device, order: tuple[SDPBackend, ...]) -> bool:
     timings = Timings(key_of(torch.cuda.get_device_name(device), torch.__version__, order), folders.cache())
     if not timings.seconds:
         orders = {"own": list(order), "cudnn": [SDPBackend.CUDNN_ATTENTION, *order]}

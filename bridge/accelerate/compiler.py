@@ -25,6 +25,7 @@ from ...runtime.program.program import Program
 from ...runtime.program.subgraph import Subgraph
 from .. import folders
 from ..feedback import check_cancel, log
+from .attention import cudnn_is_faster
 from .kinds import Kind, Match, Traced, recent
 from .timings import Timings
 from .trial import Trial
@@ -64,6 +65,7 @@ class Compiler:
         self._insists = insists or not self._times
         self._kinds: OrderedDict[Any, dict[type, Kind]] = OrderedDict()  # by the latent's shape, if static
         self._unsaved: set[Subgraph] = set()
+        self._retired: list[Program | None] = []  # so that the next sampler finds their contexts
 
     def kind(self, module: torch.nn.Module, latent: torch.Size) -> Kind:
         """With static shapes, only what changes at one size of latent becomes symbolic: the prompt's length."""
@@ -79,8 +81,16 @@ class Compiler:
         return recent(choices, key, lambda: self._try(match, forms, trial(), counts_host), _KEPT_SIZES)  # type: ignore[no-any-return]
 
     def save_kernels(self) -> None:
+        self._retired.clear()
         while self._unsaved:
             self._unsaved.pop().save_kernels()
+
+    def forget_choices(self) -> None:
+        for kinds in self._kinds.values():
+            for kind in kinds.values():
+                for traced in kind._traces:
+                    self._retired += (each.program for each in traced.choices.values())
+                    traced.choices.clear()
 
     def _layer_forms(self, match: Match, mixes: list[Any]) -> list[Any]:
         """How each layer can run inside an engine in this call, if it can."""
@@ -226,3 +236,14 @@ def compiler_for(backend: Backend, static: bool, insists: bool) -> Compiler:
     settings = static, insists, ATTENTION.setting, MATMULS.setting
     key = backend.built_with, backend.device, folders.cache().folder, *settings
     return _compilers.get(key) or _compilers.setdefault(key, Compiler(backend, *settings))
+
+
+def forget_choices() -> None:
+    """Everything is timed again, on the engines that there are. For a benchmark that built them on a busy GPU."""
+    for compiler in _compilers.values():
+        compiler.forget_choices()
+    for entry in folders.cache().entries():
+        if entry.path.suffix == ".timings":
+            entry.path.unlink()
+    _pytorch_attends_faster.cache_clear()
+    cudnn_is_faster.cache_clear()
