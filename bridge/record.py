@@ -1,0 +1,79 @@
+"""What one of the pack's nodes did in one prompt. The page and API clients both read it as JSON."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+WORK, ON_ENGINES = "work", "work on engines"
+IN_PYTORCH_NS, ON_ENGINES_NS = "its nanoseconds in PyTorch", "its nanoseconds on engines"
+
+
+@dataclass
+class Record:
+    counts: Counter[str] = field(default_factory=Counter)
+    backend: str = ""
+    build_seconds: float = 0.0
+    doing: str = ""
+    error: str = ""
+    reasons: dict[str, list[str]] = field(default_factory=dict)  # each with the parts that it kept in PyTorch
+    notes: dict[str, bool] = field(default_factory=dict)  # True for a warning
+
+    def to_json(self) -> dict[str, Any]:
+        """The speed-up and the time saved cover the calls that were timed both ways, and are None without any."""
+        slow, fast, work = self.counts[IN_PYTORCH_NS], self.counts[ON_ENGINES_NS], self.counts[WORK]
+        is_timed = slow > 0 and fast > 0
+        speed_up, saved = (slow / fast, (slow - fast) / 1e9) if is_timed else (None, None)
+        share = 1 - self.counts[ON_ENGINES] / work if work else 1.0 if self.reasons else None
+        rows = {}
+        if speed_up is not None and saved is not None:
+            rows["Speed-up"] = f"{speed_up:.2f}x" + " in the part on engines" * bool(share)
+            rows["Time saved" if saved >= 0 else "Time lost"] = f"about {duration(abs(saved))}"
+        elif self.counts[ON_ENGINES]:
+            rows["Speed-up"] = "not measured, as PyTorch did not run"
+        if self.build_seconds:
+            runs = math.ceil(self.build_seconds / saved) if saved and saved > 0 else 0
+            rows["Build"] = duration(self.build_seconds) + f", repaid in {runs:,} such runs" * (runs > 1)
+        elif is_timed:
+            rows["Build"] = "none was needed"
+        if share is not None:
+            rows["In PyTorch"] = f"{percent(share)}% of the work"
+        if self.counts[ON_ENGINES]:
+            rows["Backend"] = self.backend
+        state, headline = self._verdict(share, speed_up)
+        reasons = [f"In PyTorch: {', '.join(parts)}. {reason}" for reason, parts in self.reasons.items()]
+        return {
+            "state": state,
+            "headline": headline,
+            "rows": rows,
+            "notes": [*reasons, *self.notes],
+            "speed_up": speed_up,
+            "seconds_saved": saved,
+            "build_seconds": self.build_seconds,
+            "pytorch_share": share,
+        }
+
+    def _verdict(self, share: float | None, speed_up: float | None) -> tuple[str, str]:
+        if self.error:
+            return "failed", self.error
+        if self.doing:
+            return "working", self.doing
+        if share:
+            return ("pytorch", "Nothing ran on engines.") if share == 1 else ("partial", "Ran partly in PyTorch.")
+        if speed_up is not None and speed_up < 1:
+            return "warning", "Ran on engines, which are slower than PyTorch here."
+        state = "warning" if any(self.notes.values()) else "success"
+        return state, "Ran on engines." if share == 0 else ""
+
+
+def percent(share: float) -> int:
+    """0 and 100 only for none and all."""
+    return round(100 * share) if share in (0, 1) else min(max(round(100 * share), 1), 99)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{max(round(seconds * 1e3), 1)} ms"
+    if seconds < 100:
+        return f"{seconds:.{int(seconds < 10)}f} s"
+    return f"{round(seconds) // 60} min {round(seconds) % 60} s"
