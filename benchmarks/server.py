@@ -37,6 +37,7 @@ class Outcome:
     seconds: dict[str, float] = field(default_factory=dict)  # by node
     texts: dict[str, list[str]] = field(default_factory=dict)
     progress: dict[str, list[int]] = field(default_factory=dict)
+    records: dict[str, dict[str, Any]] = field(default_factory=dict)  # each node's last status
 
 
 class Server:
@@ -92,6 +93,8 @@ class Server:
                     outcome.progress.setdefault(data["node"], []).append(data["value"])
                     if on_progress is not None:
                         on_progress(data["node"], data["value"])
+                elif kind == "anvil.status":
+                    outcome.records[data["node"]] = data
                 elif kind in ("execution_success", "execution_error", "execution_interrupted"):
                     outcome.status, outcome.error = kind.removeprefix("execution_"), data.get("exception_message", "")
                 elif kind == "executing":
