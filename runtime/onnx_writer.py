@@ -65,23 +65,27 @@ class OnnxWriter:
         It is spelled out, as TensorRT-RTX's own kernel is wrong for some numbers of pixels: by 5% at 7x7, 1.5% at
         13x13 and 0.3% at 33x33. A check at one or two sizes cannot rule that out for the others.
         """
-        op, constant, by_channel = self.op, self.constant, [channels, *[1] * (rank - 2)]
+        op, constant, width = self.op, self.constant, channels // groups
 
-        def mean(value: OnnxValue) -> OnnxValue:
-            """Each channel is reduced first, which reads an image in the layout that the convolutions give it."""
-            of_channels = op("ReduceMean", value, constant(list(range(2, rank))))
-            means = op(
-                "ReduceMean", op("Reshape", of_channels, constant([0, groups, channels // groups])), constant([2])
-            )
-            return op(
-                "Reshape", op("Expand", means, constant([1, groups, channels // groups])), constant([0, *by_channel])
-            )
+        def mean(value: OnnxValue, axes: Sequence[int]) -> OnnxValue:
+            return op("ReduceMean", value, constant(list(axes))) if axes else value
 
-        centred = op("Sub", self.cast(x, WIDE), mean(self.cast(x, WIDE)))
-        made = op("Div", centred, op("Sqrt", op("Add", mean(op("Mul", centred, centred)), constant(epsilon, WIDE))))
-        for kind, factor in factors.items():
-            made = op(kind, made, op("Reshape", self.cast(factor, WIDE), constant([1, *by_channel])))
-        return made
+        # With the channels last, and each row's statistics first, it takes half the time of the plain form.
+        wide = self.cast(op("Transpose", x, perm=[0, *range(2, rank), 1]), WIDE)
+        grouped = op("Reshape", wide, constant([0] * (rank - 1) + [groups, width]))
+        in_a_row, rows = [rank - 2, rank], range(1, rank - 2)
+        centred = op("Sub", grouped, row_means := mean(grouped, in_a_row))
+        apart = op("Sub", row_means, means := mean(row_means, rows))
+        variances = mean(op("Add", mean(op("Mul", centred, centred), in_a_row), op("Mul", apart, apart)), rows)
+        means, variances = (op("Reshape", each, constant([0, groups, 1])) for each in (means, variances))
+        given = {
+            kind: op("Reshape", self.cast(each, WIDE), constant([groups, width])) for kind, each in factors.items()
+        }
+        deviations = op("Sqrt", op("Add", variances, constant(epsilon, WIDE)))
+        scale = op("Div", given.get("Mul", constant([1.0] * width, WIDE)), deviations)
+        shift = op("Sub", given.get("Add", constant(0.0, WIDE)), op("Mul", means, scale))
+        scale, shift = (op("Reshape", each, constant([0, *[1] * (rank - 2), channels])) for each in (scale, shift))
+        return op("Transpose", op("Add", op("Mul", wide, scale), shift), perm=[0, rank - 1, *range(1, rank - 1)])
 
     def serialized(self) -> bytes:
         ir, parts = self._ir, {"nodes": self.tape.nodes, "initializers": self.tape.initializers}

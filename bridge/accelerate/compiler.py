@@ -5,6 +5,7 @@ import logging
 import math
 import re
 import time
+import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -64,6 +65,8 @@ class Compiler:
         self._times = backend.device.type == "cuda"
         self._insists = insists or not self._times
         self._kinds: OrderedDict[Any, dict[type, Kind]] = OrderedDict()  # by the latent's shape, if static
+        # By network, the kinds of call that a CUDA graph has answered rightly.
+        self.recorded: weakref.WeakKeyDictionary[Any, OrderedDict[Any, Any]] = weakref.WeakKeyDictionary()
         self._unsaved: set[Subgraph] = set()
         self._retired: list[Program | None] = []  # so that the next sampler finds their contexts
 
@@ -73,7 +76,10 @@ class Compiler:
         return kinds.get(type(module)) or kinds.setdefault(type(module), Kind(self.backend.device, self._static))
 
     def choose(self, match: Match, trial: Callable[[], Trial], conditions: Conditions) -> Choice:
-        forms = (*self._layer_forms(match, conditions.mixes[match.traced]), *self._attention_forms(match))
+        found = [match.values[node.args[0].index] for node in match.traced.trace.layers]
+        # Offloaded layers arrive one by one, each while the one before it computes.
+        may_enter = self._matmuls != PYTORCH and holes.are_resident(found, self.backend.device)
+        forms = (may_enter, *self._layer_forms(found, conditions.mixes[match.traced]), *self._attention_forms(match))
         counts_host = conditions.counts_host
         key, choices = (match.size, forms, counts_host), match.traced.choices
         if key in choices and choices[key].until < conditions.started:
@@ -92,11 +98,9 @@ class Compiler:
                     self._retired += (each.program for each in traced.choices.values())
                     traced.choices.clear()
 
-    def _layer_forms(self, match: Match, mixes: list[Any]) -> list[Any]:
-        """How each layer can run inside an engine in this call, if it can."""
-        found = [match.values[node.args[0].index] for node in match.traced.trace.layers]
-        # Offloaded layers arrive one by one, each while the one before it computes.
-        if self._matmuls != PYTORCH and holes.has_own_functions() and holes.are_resident(found, self.backend.device):
+    def _layer_forms(self, found: list[Any], mixes: list[Any]) -> list[Any]:
+        """How each layer uses its weights in this call, if that is known."""
+        if holes.has_own_functions():
             forms = [holes.form_of(layer, self.backend.takes_fp8) for layer in found]
             if forms not in mixes and (len(mixes) < _MOST_MIXES or self._matmuls == ENGINE):
                 mixes.append(forms)
@@ -111,25 +115,27 @@ class Compiler:
             yield holes.is_exact_attention(*(match.values[e.index] if isinstance(e, Source) else e for e in read))
 
     def _candidates(self, match: Match, forms: tuple[Any, ...]) -> dict[str, list[Node]]:
-        trace, inside = match.traced.trace, dict[Node, Any]()
-        for node, form in zip([*trace.layers, *trace.attentions], forms, strict=True):
+        trace, (may_enter, *others) = match.traced.trace, forms
+        known, inside = dict[Node, Any](), dict[Node, Any]()
+        for node, form in zip([*trace.layers, *trace.attentions], others, strict=True):
             if not (form and self.backend.multiplies_in(dtype := node.outputs[0].dtype)):
                 continue
             if node.op is holes.call_layer:
                 shape = holes.layer_shape(match.values[node.args[0].index])
                 if shape and shape[0] != holes.NORM and len(node.args) == 2 and not node.kwargs:
-                    inside[node] = shape, form
+                    known[node] = shape, form
             elif layers.has_onnx_form(node) and self._takes_attention(dtype):
                 inside[node] = None
-        attention = {node: None for node in inside if node.op is holes.attend and self._attention == ENGINE}
+        inside |= known if may_enter else {}
         wanted = {INSIDE: inside} if inside else {}
         if not inside or ENGINE not in (self._matmuls, self._attention):
-            wanted[BETWEEN] = attention
-        partitions = match.traced.partitions
-        for closed in wanted.values():
-            if (key := tuple(closed.items())) not in partitions:
-                partitions[key] = partition(trace, closed, self.backend)
-        steps = {name: partitions[tuple(closed.items())] for name, closed in wanted.items()}
+            wanted[BETWEEN] = {}
+        partitions, steps = match.traced.partitions, {}
+        for name, closed in wanted.items():
+            between = {node: each for node, each in known.items() if node not in closed}
+            if (key := (tuple(closed.items()), tuple(between.items()))) not in partitions:
+                partitions[key] = partition(trace, closed, self.backend, between)
+            steps[name] = partitions[key]
         return {name: each for name, each in steps.items() if _subgraphs(each)}
 
     def _takes_attention(self, dtype: torch.dtype) -> bool:
@@ -139,6 +145,7 @@ class Compiler:
         return can_measure and not _pytorch_attends_faster(self.backend, dtype)
 
     def _try(self, match: Match, forms: tuple[Any, ...], trial: Trial, counts_host: bool) -> Choice:
+        trial.announce(f"Checking {trial.title}.")
         try:
             with trial.apart():
                 return self._fastest(match, self._candidates(match, forms), trial, counts_host)

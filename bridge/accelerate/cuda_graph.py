@@ -3,22 +3,25 @@
 import contextlib
 import inspect
 import logging
+import threading
 import time
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.ldm.modules.attention
 import comfy.model_management
 import torch
+from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 
 from ...export.resources import reserved_vram
 from ...export.trace import holes
 from ...export.trace.functions import is_native, reached_by
 from ...export.trace.shadows import is_hooked
 from ...runtime.program.cuda_graphs import Replay, has_room_to_record
-from ...runtime.program.graph import mapped
+from ...runtime.program.graph import leaves, mapped
 from .compiler import explained
+from .kinds import recent
 from .pages import Pages, is_resident
 from .trial import distance
 from .unit import Run
@@ -27,19 +30,33 @@ logger = logging.getLogger(__name__)
 
 _WAITING = 0.85  # the host's share of a call, above which the GPU has waited for it
 _SAME = 2e-3  # a few kernels sum in no fixed order
+_KEPT_LAYOUTS = 8
+_ARGUMENTS = {
+    "_forward": ("x", "timesteps", "context", "y", "control", "transformer_options"),
+    "forward": ("x", "hint", "timesteps", "context", "y"),
+}
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 
 
-class GraphedUNet:
-    """A sampler's first call prepares the engines, and its second is timed and then recorded.
+class _Recording(NamedTuple):
+    like: Any  # its result, on the meta device
+    working_bytes: int
 
-    A replay runs no Python, so any call that differs from those, or that has a patch, ends it for that sampler.
+
+class GraphedUNet:
+    """Of a UNet, or of its ControlNet.
+
+    The first call prepares the engines, and the second is timed, recorded and compared. A later sampler with such calls
+    records its first at once. It cannot keep the graph, as ComfyUI gives small weights new addresses for each sampler.
+    A replay runs no Python, so any call that differs, or that has a patch, ends the replays for that sampler.
     """
 
-    def __init__(self, model: Any, run: Run) -> None:
-        self._network = model.diffusion_model
-        self._report, self._conditions = run.report, run.conditions
-        self._calls, self._is_over = 0, False
+    def __init__(self, network: torch.nn.Module, run: Run) -> None:
+        network = getattr(network, "diffusion_model", network)
+        self._network, self._run = network, run
+        self._entry = "_forward" if isinstance(network, UNetModel) else "forward"
+        self._recorded = run.compiler.recorded.setdefault(network, OrderedDict())
+        self._calls, self._is_over, self._counts_host = 0, False, False
         self._layout: Any = None
         self._state: _State | None = None
         self._replay: Replay | None = None
@@ -48,86 +65,106 @@ class GraphedUNet:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         own = vars(self._network)
-        is_free = own.setdefault("_forward", self) is self
+        is_free = own.setdefault(self._entry, self) is self
         try:
             yield
         finally:
             if is_free:
-                del own["_forward"]
+                del own[self._entry]
 
     def close(self) -> None:
+        self._is_over = self._counts_host = True
+        self._drop()
+
+    def _drop(self) -> None:
         state, replay, self._state, self._replay = self._state, self._replay, None, None
-        self._is_over = self._conditions.counts_host = True
         if state is not None:
             state.pages.close()
         if replay is not None:
             replay.close()
 
-    def __call__(
-        self,
-        x: Any,
-        timesteps: Any = None,
-        context: Any = None,
-        y: Any = None,
-        control: Any = None,
-        transformer_options: Any = None,
-        **extras: Any,
-    ) -> Any:
-        def run(given: Any) -> Any:
-            args, kwargs = mapped(lambda leaf: leaf, given)  # new lists, as a UNet empties those of the residuals
-            return type(self._network)._forward(self._network, *args, options, **kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(_ARGUMENTS[self._entry], args, strict=False)) | kwargs
+        options = {name: named.pop(name) for name in named.keys() & {"transformer_options"}}
 
-        given, options = ((x, timesteps, context, y, control), extras), transformer_options or {}
+        def run(given: Any) -> Any:
+            self._run.conditions.counts_host = self._counts_host
+            own = mapped(lambda leaf: leaf, given)  # new lists, as a UNet empties those of the residuals
+            return getattr(type(self._network), self._entry)(self._network, **own, **options)
+
         if self._is_over:
-            return run(given)
+            return run(named)
         self._calls += 1
-        layout = mapped(lambda leaf: (leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf, given)
-        is_patched = any(options.get(key) for key in ("patches", "patches_replace"))
+        device, set_up = named["x"].device, options.get("transformer_options") or {}
+        layout = mapped(lambda leaf: (leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf, named)
+        is_patched = any(set_up.get(key) for key in ("patches", "patches_replace"))
         # SageAttention's kernels go to the default stream whichever is current, so a CUDA graph would lack them.
-        is_exact = holes.is_exact_attention(comfy.ldm.modules.attention.optimized_attention, options, None)
-        is_steady = has_room_to_record(x.device, reserved_vram()) if self._calls == 1 else layout == self._layout
-        self._layout, self._conditions.counts_host = layout, False
+        is_exact = holes.is_exact_attention(comfy.ldm.modules.attention.optimized_attention, set_up, None)
+        is_steady = has_room_to_record(device, reserved_vram()) if self._calls == 1 else layout == self._layout
+        self._layout = layout
         if is_patched or not (is_exact and is_steady):
             self.close()
-        if self._is_over or self._calls == 1:
-            return run(given)
-        if self._calls == 2:
-            return self._timed(run, given)
+            return run(named)
+        if self._calls == 1 and not self._records_again(run, named, device):
+            return run(named)
+        if self._calls == 2 and self._replay is None:
+            return self._timed(run, named, device)
         if self._state is not None and self._replay is not None and self._state.holds():
             with self._state.pages.pinned() as is_whole:
                 if is_whole:
-                    self._report.counts.update(self._counted)
-                    return self._replay(given)
+                    self._run.report.counts.update(self._counted)
+                    return self._replay(named)
         self.close()
-        return run(given)
+        return run(named)
 
-    def _timed(self, run: Any, given: Any) -> Any:
-        x = given[0][0]
-        torch.cuda.synchronize(x.device)
+    @property
+    def _key(self) -> tuple[str, int]:
+        return repr(self._layout), threading.get_ident()  # cuDNN prepares its kernels for each thread
+
+    def _records_again(self, run: Any, given: Any, device: torch.device) -> bool:
+        known = self._recorded.get(self._key)
+        if known is None or not has_room_to_record(device, reserved_vram() + known.working_bytes):
+            return False
+        return self._records(run, given, device, known.like, lambda replay: True)
+
+    def _timed(self, run: Any, given: Any, device: torch.device) -> Any:
+        torch.cuda.synchronize(device)
         start, output = time.perf_counter(), run(given)
         queued = time.perf_counter() - start
-        torch.cuda.synchronize(x.device)
+        working_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        torch.cuda.synchronize(device)
+
+        def is_right(replay: Replay) -> bool:
+            pairs = zip(leaves(replay(given)), leaves(output), strict=True)
+            return all(distance(*pair) < _SAME for pair in pairs)
+
         if queued < _WAITING * (time.perf_counter() - start):
             self._is_over = True
-        elif not (has_room_to_record(x.device, reserved_vram()) and self._records(run, given, output)):
+        elif has_room_to_record(device, reserved_vram()) and self._records(run, given, device, output, is_right):
+            like = mapped(lambda leaf: leaf.to("meta"), output)
+            recent(self._recorded, self._key, lambda: _Recording(like, working_bytes), _KEPT_LAYOUTS)
+        else:
             self.close()
         return output
 
-    def _records(self, run: Any, given: Any, expected: torch.Tensor) -> bool:
-        """Whether it has a graph now, which gives what this call gave."""
-        if (state := _State.of(self._network, expected.device)) is None:
+    def _records(self, run: Any, given: Any, device: torch.device, like: Any, is_right: Any) -> bool:
+        """Whether it has a graph now."""
+        if (state := _State.of(self._network, device)) is None:
             return False
-        self._state, before = state, self._report.counts.copy()
+        report, has_graph = self._run.report, False
+        self._state, before, self._run.is_recording = state, report.counts.copy(), True
         try:
             with state.pages.pinned() as is_whole:
                 if is_whole:
-                    self._replay = Replay(run, given, expected)
-                return self._replay is not None and distance(self._replay(given), expected) < _SAME
+                    self._replay = Replay(run, given, like)
+                    has_graph = is_right(self._replay)
         except Exception as error:
-            logger.info("TensorRT Anvil: going on without a CUDA graph. %s", explained(error))
-            return False
+            logger.info("TensorRT Anvil: this call runs without a CUDA graph. %s", explained(error))
         finally:
-            self._counted, self._report.counts = self._report.counts - before, before
+            self._counted, report.counts, self._run.is_recording = report.counts - before, before, False
+        if not has_graph:
+            self._drop()
+        return has_graph
 
 
 class _State:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from ...arch.units import parts_of, work_of
-from ...runtime.errors import AnvilError, UnsupportedError
+from ...runtime.errors import AnvilError, BackendError, UnsupportedError
 from ..feedback import check_cancel
 from .compiler import TOO_LITTLE_MEMORY, Choice, Compiler, Conditions, explained
 from .kinds import Traced
-from .report import WORK, Report
+from .report import WORK, Report, title_of
 from .trial import Trial, run_program
 
 
@@ -27,13 +27,14 @@ class Run:
     stops: bool  # at a failed engine
     latent: torch.Size = field(default_factory=torch.Size)  # the shape of the present call's
     has_overflowed: bool = False
+    is_recording: bool = False  # a CUDA graph
     conditions: Conditions = field(default_factory=Conditions)
 
 
 class Unit:
     def __init__(self, module: torch.nn.Module, run: Run, is_part: bool = False) -> None:
         self.module, self._run, self._is_part = module, run, is_part
-        self._title, self._work = type(module).__name__, work_of(module)
+        self._title, self._work = title_of(module), work_of(module)
         self._uncounted = 0  # of the work in this call of its block, as a patch may call a part again and again
         self._latest: Traced | None = None
         self._passed_over: set[torch.Size] = set()  # the latents for which its own forward was chosen
@@ -61,6 +62,7 @@ class Unit:
                 return own_forward(*args, **kwargs)
 
         def trial() -> Trial:
+            self._refuse_if_recording()
             return Trial(trace, match.values, own_forward, compiler.backend.device, run.report.announce)
 
         choice = compiler.choose(match, trial, run.conditions)
@@ -68,7 +70,7 @@ class Unit:
             try:
                 result = run_program(choice.program, match.values)
             except Exception as error:
-                if compiler.backend.is_capturable and torch.cuda.is_current_stream_capturing():
+                if run.is_recording:
                     raise  # the recording's fault
                 self._give_up(choice, error)
             else:
@@ -78,7 +80,7 @@ class Unit:
         if choice.has_failed or not self._is_part:
             run.report.in_pytorch(self._title, choice.reason)
         if choice.has_failed and run.stops:
-            raise stopped(f"{self._title} cannot run on engines. {choice.reason}")
+            raise stopped(f"Engines cannot run {self._title}. {choice.reason}")
         self._passed_over.add(run.latent)
         return own_forward(*args, **kwargs)
 
@@ -87,7 +89,12 @@ class Unit:
         return [Unit(part, self._run, is_part=True) for part in parts_of(self.module)]
 
     def _announce_trace(self) -> None:
+        self._refuse_if_recording()
         self._run.report.announce(f"Tracing {self._title}.")
+
+    def _refuse_if_recording(self) -> None:
+        if self._run.is_recording:
+            raise BackendError("A block has to be checked first.")
 
     def _give_up(self, choice: Choice, error: Exception) -> None:
         """Until the next sampler. A program writes to its arguments last, so PyTorch can start again from them."""

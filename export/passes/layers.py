@@ -1,5 +1,6 @@
 """The ONNX forms of layers and attention, for where they run inside an engine."""
 
+import math
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from .onnx_graph import OnnxGraph
 # Q/DQ scales must be constants, so the true ones are applied before and after. These keep a sum within fp16's range.
 _UNITS = {FP8: 2.0**-8, torch.int8: 2.0**-7}
 _LEAST_ROW = 1e-20
+_GROUP, _COPIES = 256, 32
 _ATTENTION_NAMES = ("heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
 
 
@@ -73,16 +75,42 @@ def _packed_matmul(graph: OnnxGraph, rows: Any, x: Value, weights: list[Any], fo
         groups = op("Reshape", rows, constant([-1, form.rotation]))
         rows = op("Reshape", op("MatMul", groups, constant(rotation.tolist(), dtype)), constant([-1, x.shape[-1]]))
     if form.packed == FP8 and not form.scales_rows:
-        step = op("Div", others.pop() if form.has_input_scale else constant([1.0], WIDE), constant(unit, WIDE))
+        given = others.pop() if form.has_input_scale else None
+        rounded, step = _to_fp8(graph, rows, dtype, given), constant([1.0], WIDE) if given is None else given
     else:
-        largest = graph.cast(op("ReduceMax", op("Abs", rows), constant([1])), WIDE)
-        step = op("Div", op("Max", largest, constant(_LEAST_ROW, WIDE)), constant(LARGEST[form.packed] * unit, WIDE))
+        # In two steps, as TensorRT-RTX's one kernel for a long row's largest value and its rounding is 3 times slower.
+        group = math.gcd(x.shape[-1], _GROUP)
+        groups = op("ReduceMax", op("Abs", op("Reshape", rows, constant([-1, group]))), constant([1]))
+        largest = op("ReduceMax", op("Reshape", groups, constant([-1, x.shape[-1] // group])), constant([1]))
+        largest = op("Max", graph.cast(largest, WIDE), constant(_LEAST_ROW, WIDE))
+        step = op("Div", largest, constant(LARGEST[form.packed], WIDE))
+        scaled = op("Mul", graph.cast(rows, WIDE), op("Reciprocal", step))
+        rounded = op("QuantizeLinear", scaled, constant(1.0, WIDE), constant(0, form.packed))
     fixed = constant(unit, dtype), constant(0, form.packed)
-    rounded = op("QuantizeLinear", graph.cast(op("Div", graph.cast(rows, WIDE), step), dtype), *fixed)
     product = op("Gemm", op("DequantizeLinear", rounded, *fixed), op("DequantizeLinear", matrix, *fixed), transB=1)
-    by_channel = op("Mul", graph.cast(product, WIDE), op("Div", scale, constant(unit, WIDE)))
-    made = graph.cast(op("Mul", by_channel, step), dtype)
+    factors = [op("Div", scale, constant(unit**2, WIDE)), step]
+    if form.scales == 1:
+        factors[0] = _scalar(graph, factors[0])
+    if form.packed == FP8 and not form.scales_rows:
+        factors[1] = _scalar(graph, step)
+    made = graph.cast(op("Mul", op("Mul", graph.cast(product, WIDE), factors[0]), factors[1]), dtype)
     return op("Add", made, others[0]) if form.has_bias else made
+
+
+def lower_to_fp8(graph: OnnxGraph, result: Value, x: Value, scale: Value | None) -> Any:
+    return _to_fp8(graph, graph.values[x], x.dtype, scale and graph.values[scale])
+
+
+def _to_fp8(graph: OnnxGraph, x: Any, dtype: torch.dtype, scale: Any) -> Any:
+    if scale is not None:
+        x = graph.cast(graph.op("Mul", graph.cast(x, WIDE), _scalar(graph, graph.op("Reciprocal", scale))), dtype)
+    return graph.op("QuantizeLinear", x, graph.constant(1.0, dtype), graph.constant(0, FP8))
+
+
+def _scalar(graph: OnnxGraph, number: Any) -> Any:
+    """The same number, from a kernel of its own. One of TensorRT-RTX's that reads it as an input is 3 times slower."""
+    copies = graph.op("Expand", number, graph.constant([1, _COPIES]))
+    return graph.op("ReduceMax", copies, graph.constant([1]), keepdims=0)
 
 
 def attention_settings(call: Node) -> dict[str, Any]:

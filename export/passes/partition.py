@@ -11,19 +11,31 @@ from ...runtime.engine import Backend
 from ...runtime.program.graph import Node, Value, leaves
 from ...runtime.program.subgraph import Subgraph
 from ..trace import holes
+from ..trace.recorder import given
 from ..trace.tracer import Trace
 from ..trace.views import VIEWS, aten
-from . import layers
+from . import layers, operands
 from .lowering import Lowering, lowering_of
 from .onnx_graph import OnnxGraph
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_FASTER = (aten.native_layer_norm.default,)  # in an engine, even alone
 _FREE = (*VIEWS, aten._unsafe_view.default)
 
 
-def partition(trace: Trace, inside: Mapping[Node, Any], backend: Backend) -> list[Node]:
-    """`traced_forward` has the holes to close: each layer with its shape and form, and each attention."""
-    return _Partition(trace, inside, backend).steps
+def partition(
+    trace: Trace, inside: Mapping[Node, Any], backend: Backend, between: Mapping[Node, Any] | None = None
+) -> list[Node]:
+    """`inside` has the holes to close: each layer with its shape and form, and each attention.
+
+    `between` has the same for layers that stay holes, but whose operands the engines may prepare.
+    """
+    if not between:
+        return _Partition(trace, inside, backend).steps
+    copy, nodes = operands.rewritten(trace, between)
+    steps = _Partition(copy, {nodes[node]: each for node, each in inside.items()}, backend).steps
+    results = dict(zip(leaves(trace.result), leaves(copy.result), strict=True))
+    return steps + [Node(given, (new,), {}, [old]) for old, new in results.items() if isinstance(old, Value)]
 
 
 class _Partition:
@@ -42,7 +54,7 @@ class _Partition:
         last_read = {each: index for index, stage in enumerate(stages) for node in stage for each in self._reads(node)}
         last_read |= dict.fromkeys(map(self._base, results), len(stages))
         for index, stage in enumerate(stages):
-            is_fused = index % 2 and (len(stage) > 1 or any(node in inside for node in stage))
+            is_fused = index % 2 and (len(stage) > 1 or any(node in inside or node.op in _FASTER for node in stage))
             if is_fused:
                 outputs = [node.outputs[0] for node in stage if last_read.get(node.outputs[0], 0) > index]
                 self._add_subgraph(stage, outputs, multiplies=any(node in inside for node in stage))
@@ -60,8 +72,10 @@ class _Partition:
         if node in inside and node.op in layers.OF_A_NETWORK:
             self._lowered[node] = layers.OF_A_NETWORK[node.op], node
         elif node in inside:
-            given = (list(node.args[2:5]), {**layers.attention_settings(node), "transformer_options": None})
-            self._lowered[node] = layers.lower_attention, Node(node.op, given)
+            arguments = (list(node.args[2:5]), {**layers.attention_settings(node), "transformer_options": None})
+            self._lowered[node] = layers.lower_attention, Node(node.op, arguments)
+        elif node.op is holes.to_fp8:
+            self._lowered[node] = layers.lower_to_fp8, node
         elif (lowering := lowering_of(node)) and self._suits_an_engine(node):
             self._lowered[node] = lowering, node
         return [node]
@@ -114,11 +128,11 @@ class _Partition:
         graph = OnnxGraph(inputs)
 
         def lower(node: Node) -> None:
-            lowering, given = self._lowered[node]
-            for value in given.inputs:
+            lowering, call = self._lowered[node]
+            for value in call.inputs:
                 if value not in graph.values:
                     lower(value.node)
-            graph.values[node.outputs[0]] = lowering(graph, node.outputs[0], *given.args, **given.kwargs)
+            graph.values[node.outputs[0]] = lowering(graph, node.outputs[0], *call.args, **call.kwargs)
 
         for node in nodes:
             lower(node)

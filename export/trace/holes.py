@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import comfy.ldm.modules.attention
 import comfy.ops
+import comfy_kitchen
 import torch
 from comfy.quant_ops import QuantizedTensor
 from torch.nn import functional
@@ -51,6 +52,31 @@ def call_layer(layer: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     return layer.forward(*args, **kwargs)
 
 
+def activated_linear(layer: torch.nn.Module, x: torch.Tensor, activation: str) -> Any:
+    return comfy.ops.linear_input_act(layer, x, activation)
+
+
+def input_scale(layer: Any, device: torch.device) -> torch.Tensor:
+    scale = getattr(layer, "input_scale", None)
+    return _one(device) if scale is None else scale.to(device, torch.float32).view(1)
+
+
+def to_fp8(x: torch.Tensor, scale: torch.Tensor | None) -> Any:
+    return comfy_kitchen.quantize_per_tensor_fp8(x.contiguous(), _one(x.device) if scale is None else scale, FP8)
+
+
+def fp8_linear(layer: Any, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Of rows that are rounded already."""
+    device = rows.device
+    weight, bias, _ = cast = comfy.ops.cast_bias_weight(layer, device=device, offloadable=True, **_packed(layer, dtype))
+    try:
+        matrix, scale = _values_and_scale(weight, device)
+        made = torch._scaled_mm(rows.flatten(0, -2), matrix.t(), input_scale(layer, device), scale, bias, None, dtype)
+        return made.view(*rows.shape[:-1], -1)
+    finally:
+        comfy.ops.uncast_bias_weight(layer, *cast)
+
+
 def attend(function: Callable[..., Any], container: Any, q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
     return function(*(map(container, (q, k, v)) if container else (q, k, v)), *args, **kwargs)
 
@@ -63,8 +89,9 @@ def is_exact_attention(function: Any, options: Any, preferred: Any) -> bool:
 
 
 def has_own_functions() -> bool:
-    """Whether those that the layers call are PyTorch's."""
-    return _are_native(functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
+    """Whether those that the layers call are PyTorch's and ComfyUI's."""
+    convolutions = functional.conv1d, functional.conv2d, functional.conv3d
+    return _are_native(functional.linear, *convolutions, comfy.ops.linear_input_act)
 
 
 def weight_of(layer: Any) -> Any:
@@ -123,13 +150,27 @@ def cast_weights(held: Held, layer: Any, dtype: torch.dtype, device: torch.devic
 
 def packed_weights(held: Held, layer: Any, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
     """The 8-bit values, their scales, and any bias and input scale."""
-    settings = {"bias_dtype": dtype, "compute_dtype": dtype, "want_requant": True}
-    weight, *others = cast_weights(held, layer, layer.weight.dtype, device, **settings)
+    weight, *others = cast_weights(held, layer, device=device, **_packed(layer, dtype))
+    matrix, scale = _values_and_scale(weight, device)
+    if matrix.dtype == FP8 and getattr(layer, "input_scale", None) is not None:
+        others.append(input_scale(layer, device))
+    return [matrix, scale, *others]
+
+
+def _packed(layer: Any, dtype: torch.dtype) -> dict[str, Any]:
+    """The settings of a cast that leaves the weight in 8 bits, with any LoRA."""
+    return {"dtype": layer.weight._params.orig_dtype, "bias_dtype": dtype, "compute_dtype": dtype, "want_requant": True}
+
+
+def _values_and_scale(weight: Any, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     if not isinstance(weight, QuantizedTensor):
         raise UnsupportedError("ComfyUI has widened a layer's 8-bit weights.")
-    if (scale := getattr(layer, "input_scale", None)) is not None and weight._qdata.dtype == FP8:
-        others.append(scale.to(device, torch.float32).view(1))
-    return [weight._qdata, weight._params.scale.to(device, torch.float32).view(-1), *others]
+    return weight._qdata, weight._params.scale.to(device, torch.float32).view(-1)
+
+
+@functools.cache
+def _one(device: torch.device) -> torch.Tensor:
+    return torch.ones(1, device=device)
 
 
 def release(held: Held) -> None:

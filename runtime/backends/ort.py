@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from packaging.version import Version
 
+from ..dtypes import FP8
 from ..engine import CONSTANT, Backend, BuiltWith, Engine, Launcher, Plan, Shape, ShapeRange
 from ..errors import AnvilError, BackendError, ShortageError
 from ..onnx_writer import OnnxWriter
@@ -25,8 +26,8 @@ _TYPES = {
     "tensor(float)": (torch.float32, 1),
     "tensor(float16)": (torch.float16, 10),
     "tensor(bfloat16)": (torch.bfloat16, 16),
-    "tensor(float8e4m3fn)": (torch.float8_e4m3fn, 17),
-    "tensor(uint8)": (torch.float8_e4m3fn, 2),  # an FP8 input's bytes, in the first release's plans
+    "tensor(float8e4m3fn)": (FP8, 17),
+    "tensor(uint8)": (FP8, 2),  # an FP8 input's bytes, in the first release's plans
     "tensor(int8)": (torch.int8, 3),
     "tensor(int32)": (torch.int32, 6),
     "tensor(int64)": (torch.int64, 7),
@@ -166,7 +167,8 @@ class OnnxRuntimeEngine(Engine):
         except Exception as error:
             raise _failure("run", error, "Export the model again.") from error
         outputs = zip(self.output_names, binding.copy_outputs_to_cpu(), strict=True)
-        return {name: torch.from_numpy(values).to(self.device) for name, values in outputs}
+        made = {name: torch.from_numpy(values).to(self.device) for name, values in outputs}
+        return {name: each.view(FP8) if each.dtype == torch.uint8 else each for name, each in made.items()}
 
     def close(self) -> None:
         self._session, self._constants = None, {}

@@ -8,7 +8,7 @@ import torch
 from ..engine import Engine, Shape, ShapeRange
 from ..errors import REEXPORT
 from .trt_kernels import Kernels
-from .trt_launcher import TensorRTLauncher
+from .trt_launcher import TensorRTLauncher, blocking_stream
 from .trt_library import Library
 
 
@@ -19,7 +19,7 @@ class TensorRTEngine(Engine):
         self._config: Any = None
         self._latest: tuple[Any, TensorRTLauncher] | None = None  # of `run`, with its shapes
         with torch.cuda.device(device):
-            self._stream = torch.cuda.Stream(device)
+            self._stream = blocking_stream(device)
             self._runtime, self._engine = library.deserialize(plan.numpy().data, device)
         names, output = list(self._engine), library.trt.TensorIOMode.OUTPUT
         self.output_names = [name for name in names if self._engine.get_tensor_mode(name) == output]

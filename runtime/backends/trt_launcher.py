@@ -1,5 +1,7 @@
 """Launches an engine at one set of shapes, on tensors that it reads in place."""
 
+import ctypes
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +13,15 @@ from .trt_library import Library
 
 _ALIGNMENT = 256  # bytes, of every address that TensorRT is given
 _LAUNCH_ADVICE = "Close other programs that use the GPU, or use another size, an engine for just this size, or PyTorch."
+
+
+@functools.cache
+def blocking_stream(device: torch.device) -> torch.cuda.Stream:
+    """Stands in for the default stream, on which TensorRT may stall the host. CUDA itself keeps the two in order."""
+    handle = ctypes.c_void_p()
+    with torch.cuda.device(device):
+        torch.cuda.check_error(torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
+    return torch.cuda.ExternalStream(handle.value, device)
 
 
 class TensorRTLauncher(Launcher):
@@ -48,12 +59,7 @@ class TensorRTLauncher(Launcher):
         context.set_device_memory(scratch.data_ptr(), self._scratch_bytes)
         if not all(map(context.set_tensor_address, self._names, map(torch.Tensor.data_ptr, tensors))):
             self._library.check(False, "use a tensor's memory")
-        if (stream := torch.cuda.current_stream(device)).cuda_stream != 0:
-            self._enqueue(stream)
-        else:  # Given the default stream, TensorRT stalls the host. Fences keep the same order without that.
-            self._side_stream.wait_stream(stream)
-            self._enqueue(self._side_stream)
-            stream.wait_stream(self._side_stream)
+        self._enqueue(torch.cuda.current_stream(device).cuda_stream or self._side_stream.cuda_stream)
         return outputs
 
     def _readable(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -61,9 +67,9 @@ class TensorRTLauncher(Launcher):
         tensor = (tensor if tensor.is_cpu and tensor.is_pinned() else tensor.to(self._device)).contiguous()
         return tensor.to(self._device, copy=True) if tensor.data_ptr() % _ALIGNMENT else tensor
 
-    def _enqueue(self, stream: torch.cuda.Stream) -> None:
+    def _enqueue(self, stream: int) -> None:
         try:
-            self._library.check(self.context.execute_async_v3(stream.cuda_stream), "run the engine", _LAUNCH_ADVICE)
+            self._library.check(self.context.execute_async_v3(stream), "run the engine", _LAUNCH_ADVICE)
         except BackendError:
             if not torch.cuda.is_current_stream_capturing():
                 torch.cuda.synchronize(self._device)  # the kernels before the failed one still use the call's memory

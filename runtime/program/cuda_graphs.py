@@ -17,19 +17,19 @@ _SPARE_VRAM = 4 * 2**30
 class Replay:
     """`work(given)` as a CUDA graph, for later arguments of the same shapes."""
 
-    def __init__(self, work: Callable[[Any], torch.Tensor], given: Any, like: torch.Tensor) -> None:
-        """`like` has the result's shape and dtype."""
+    def __init__(self, work: Callable[[Any], Any], given: Any, like: Any) -> None:
+        """`like` is a result, whose tensors may be on the meta device."""
         self._device = _tensors_in(given)[0].device
         with torch.inference_mode(False):  # so that callers in either mode can write to them
             own = pytree.tree_map_only(torch.Tensor, torch.empty_like, given)
-            self._inputs, self._output = _tensors_in(own), torch.empty_like(like, device=self._device)
-        self._graph = captured(lambda: self._output.copy_(work(own)))
+            self._inputs = _tensors_in(own)
+            self._output = pytree.tree_map_only(torch.Tensor, lambda t: torch.empty_like(t, device=self._device), like)
+        self._graph = captured(lambda: _copy(work(own), _tensors_in(self._output)))
 
-    def __call__(self, given: Any) -> torch.Tensor:
-        for buffer, tensor in zip(self._inputs, _tensors_in(given), strict=True):
-            buffer.copy_(tensor)
+    def __call__(self, given: Any) -> Any:
+        _copy(given, self._inputs)
         self._graph.replay()
-        return self._output.clone()
+        return pytree.tree_map_only(torch.Tensor, torch.clone, self._output)
 
     def close(self) -> None:
         torch.cuda.synchronize(self._device)
@@ -74,3 +74,8 @@ def free_pinned_memory() -> None:
 
 def _tensors_in(given: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(given) if isinstance(leaf, torch.Tensor)]
+
+
+def _copy(given: Any, buffers: list[torch.Tensor]) -> None:
+    for buffer, tensor in zip(buffers, _tensors_in(given), strict=True):
+        buffer.copy_(tensor)

@@ -93,13 +93,13 @@ def test_a_vae_keeps_the_fast_kernel_only_where_it_is_narrow_and_so_has_many_pix
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("channels", [128, 320])
+@pytest.mark.parametrize("channels", [128, 320, 640])
 def test_tensorrt_rtx_is_right_at_any_number_of_pixels(comfyui, channels):
     backend = open_backend("tensorrt_rtx", torch.device("cuda", 0), folders.cache())
     graph = norm_graph((2, channels, "height", "width"), torch.float16)
     sides = {"x": ShapeRange(*((2, channels, side, side) for side in (2, 16, 64)))}
     engine = backend.load(backend.build(graph, sides, {}, (), ignore_progress), f"norm{channels}")
-    for side in (7, 13, 33):
+    for side in (2, 7, 13, 33, 48, 64):
         values, expected = drawn((2, channels, side, side))
         assert relative_error(engine.run(values)["y"], expected) < 0.002
     engine.close()

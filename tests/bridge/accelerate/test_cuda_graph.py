@@ -1,5 +1,7 @@
 """A UNet whose calls are replayed as one CUDA graph, which runs no Python and so must notice each change."""
 
+import sys
+
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
@@ -22,20 +24,18 @@ def replays(comfyui, monkeypatch):
     """Counts the calls that a graph has answered since it was last asked."""
     answered = []
 
-    class Counted(cuda_graph.Replay):
-        is_checked = False  # the first replay is only compared with the call that was recorded
+    replay = cuda_graph.Replay.__call__
 
-        def __call__(self, given):
-            answered.append(self.is_checked)
-            self.is_checked = True
-            return super().__call__(given)
+    def counted(own, given):
+        answered.append(sys._getframe(1).f_code.co_name == "__call__")  # and not the comparison after a recording
+        return replay(own, given)
 
     def count():
         found = sum(answered)
         answered.clear()
         return found
 
-    monkeypatch.setattr(cuda_graph, "Replay", Counted)
+    monkeypatch.setattr(cuda_graph.Replay, "__call__", counted)
     monkeypatch.setattr(cuda_graph, "_WAITING", 0)  # or other tests on the same GPU would decide
     return count
 
@@ -52,7 +52,8 @@ def test_each_sampler_replays_with_its_own_prompt_size_and_lora(kind, replays):
     for strength, settings in ((0, {}), (1, {}), (-1, {}), (0, {"positive": prompt(model, 3)}), (0, {"width": 72})):
         pair = (with_lora(each, name, strength) for each in (fast, model))
         pictures.append(on_engines(*pair, steps=STEPS, **settings))
-        assert replays() == STEPS - BEFORE_THE_GRAPH
+        is_new = len(pictures) == 1 or "width" in settings
+        assert replays() == STEPS - BEFORE_THE_GRAPH * is_new
     for changed in pictures[1:4]:
         assert_differs(changed, pictures[0])
 

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import comfy.model_management
 import pytest
 import torch
 
@@ -39,7 +40,7 @@ def cannot_run(*tensors):
 
 @pytest.mark.cards
 @pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize("name", ["sd15", "int8_convrot", slow("fp8_scaled"), slow("h3"), slow("ltxv")])
+@pytest.mark.parametrize("name", ["sd15", "int8_convrot", slow("fp8_scaled"), slow("fp8_mixed"), slow("h3"), slow("ltxv")])
 def test_the_subgraphs_build_for_each_series_of_rtx_cards(comfyui, empty_cache, monkeypatch, log, name, card):
     """With the layers inside them and between them. The quantized forms are Flux's."""
     pytest.importorskip("tensorrt_rtx_bindings", reason="TensorRT-RTX has no build for this platform")
@@ -47,6 +48,7 @@ def test_the_subgraphs_build_for_each_series_of_rtx_cards(comfyui, empty_cache, 
     rtx.is_capturable = False
     rtx.load = lambda *plan: SimpleNamespace(launcher=lambda *shapes: cannot_run, save_kernels=lambda: None)
     monkeypatch.setattr(accelerator, "backend_for", lambda *given: rtx)
+    monkeypatch.setattr(comfy.model_management, "supports_fp8_compute", lambda device: rtx.takes_fp8)
     network = NETWORKS.get(name)
     if network and not network.available():
         pytest.skip("needs a newer ComfyUI")
