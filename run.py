@@ -1,4 +1,4 @@
-"""Runs the demo, the tests, the linters or a benchmark, in a virtual environment that it sets up in .venv.
+"""Runs the demo, the tests, the linters or the benchmark, in a virtual environment that it sets up in .venv.
 
 `run.py trt-anvil` is that command for a copy that pip has not installed. It uses this Python as it is, as every
 command does in the published pack, which has no set-up.
@@ -31,14 +31,6 @@ SOURCE = (
     "benchmarks",
     "cli",
 )
-SCRIPTS = {
-    "demo": "demo",
-    "bench-refit": "refit",
-    "bench-routes": "routes",
-    "bench-sizes": "sizes",
-    "bench-startup": "startup",
-    "bench-vae": "vae",
-}
 
 
 def import_pack() -> None:
@@ -93,7 +85,7 @@ def lint(arguments: list[str]) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-setup", action="store_true", help="use this Python as it is")
-    parser.add_argument("command", choices=["test", "lint", "bench", *SCRIPTS, "trt-anvil"])
+    parser.add_argument("command", choices=["test", "lint", "bench", "demo", "trt-anvil"])
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for the command: try `demo --help`")
     options = parser.parse_args()
     import_pack()
@@ -107,8 +99,8 @@ def main() -> int:
     if options.command in ("bench", "trt-anvil"):
         subcommand = ["bench"] if options.command == "bench" else []
         return int(importlib.import_module(f"{PACKAGE}.cli").main([*subcommand, *options.arguments]))
-    if options.command in SCRIPTS:
-        return int(importlib.import_module(f"{PACKAGE}.benchmarks.{SCRIPTS[options.command]}").main(options.arguments))
+    if options.command == "demo":
+        return int(importlib.import_module(f"{PACKAGE}.benchmarks.demo").main(options.arguments))
     return {"test": test, "lint": lint}[options.command](options.arguments)
 
 

@@ -18,16 +18,23 @@ from .stand_ins.models import MODELS
 Weights = dict[str, torch.Tensor]
 
 
-def weight_shapes(kind: str, full_size: bool = False) -> dict[str, torch.Size]:
-    config = _config(kind, full_size)
+def weight_shapes(kind: str, full_size: bool = False, **changes: int) -> dict[str, torch.Size]:
+    config = _config(kind, full_size, **changes)
     config.custom_operations = PlainOps
     network = config.get_model({}, device=META).diffusion_model
     return {name: weight.shape for name, weight in network.state_dict().items()}
 
 
-def random_weight(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
+def controlnet_shapes(kind: str, full_size: bool = False) -> dict[str, torch.Size]:
+    """For a UNet."""
+    config = {name: value for name, value in _config(kind, full_size).unet_config.items() if name != "out_channels"}
+    network = comfy.cldm.cldm.ControlNet(**config, hint_channels=3, operations=PlainOps, device=META)
+    return {name: weight.shape for name, weight in network.state_dict().items()}
+
+
+def random_weight(name: str, shape: torch.Size, seed: int, device: torch.device | str = "cpu") -> torch.Tensor:
     """Activations stay near 1, and no bias is zero, so that a lost weight shows."""
-    values = torch.randn(shape, generator=_generator(name, seed))
+    values = torch.randn(shape, generator=_generator(name, seed, device), device=device)
     if name.startswith("motion_encoder."):  # Wan Animate's, which scales its own weights, and blurs with `kernel`
         return values.abs_().div_(values.sum()) if name.endswith("kernel") else values * (0.1 if "bias" in name else 1)
     if len(shape) > 1:
@@ -37,35 +44,31 @@ def random_weight(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
 
 
 def random_checkpoint(kind: str, seed: int = 0, full_size: bool = False) -> Weights:
-    return _drawn(kind, weight_shapes(kind, full_size), seed, full_size)
+    shapes = weight_shapes(kind, full_size)
 
-
-def random_controlnet(kind: str, seed: int = 3, full_size: bool = False) -> Weights:
-    config = _config(kind, full_size).unet_config
-    if "num_res_blocks" not in config:
-        raise SystemExit(f"A random ControlNet is only for the UNets, and not for {kind}.")
-    config = {name: value for name, value in config.items() if name != "out_channels"}
-    network = comfy.cldm.cldm.ControlNet(**config, hint_channels=3, operations=PlainOps, device=META)
-    return _drawn(kind, {name: weight.shape for name, weight in network.state_dict().items()}, seed, full_size)
-
-
-def _config(kind: str, full_size: bool) -> Any:
-    model = MODELS[kind]
-    return getattr(comfy.supported_models, model.config_class)(model.full if full_size else model.narrow)
-
-
-def _drawn(kind: str, shapes: dict[str, torch.Size], seed: int, full_size: bool) -> Weights:
-    supported = getattr(comfy.supported_models, MODELS[kind].config_class).supported_inference_dtypes
-
-    def draw(name: str, shape: torch.Size) -> torch.Tensor:
-        return random_weight(name, shape, seed).to(supported[0])
+    def draw(name: str) -> torch.Tensor:
+        return random_weight(name, shapes[name], seed).to(stored_dtype(kind))
 
     with ThreadPoolExecutor() as pool:
-        weights = dict(zip(shapes, pool.map(draw, shapes, shapes.values()), strict=True))
-    markers = dict(MODELS[kind].markers)
+        return {**markers(kind, full_size), **dict(zip(shapes, pool.map(draw, shapes), strict=True))}
+
+
+def markers(kind: str, full_size: bool) -> Weights:
+    """The keys by which ComfyUI knows the model, where its weights do not say."""
+    found = dict(MODELS[kind].markers)
     if not (full_size and MODELS[kind].detectable):
-        markers[f"full_{kind}" if full_size else f"narrow_{kind}"] = 0
-    return {**{name: torch.tensor([value], dtype=supported[0]) for name, value in markers.items()}, **weights}
+        found[f"full_{kind}" if full_size else f"narrow_{kind}"] = 0
+    return {name: torch.tensor([value], dtype=stored_dtype(kind)) for name, value in found.items()}
+
+
+def stored_dtype(kind: str) -> Any:
+    return getattr(comfy.supported_models, MODELS[kind].config_class).supported_inference_dtypes[0]
+
+
+def _config(kind: str, full_size: bool, **changes: int) -> Any:
+    model = MODELS[kind]
+    config = model.full if full_size else model.narrow
+    return getattr(comfy.supported_models, model.config_class)({**config, **changes})
 
 
 def random_lora(
@@ -99,5 +102,5 @@ def save(weights: Weights, path: Path) -> Path:
     return path
 
 
-def _generator(name: str, seed: int) -> torch.Generator:
-    return torch.Generator().manual_seed(zlib.crc32(f"{name} {seed}".encode()))
+def _generator(name: str, seed: int, device: torch.device | str = "cpu") -> torch.Generator:
+    return torch.Generator(device).manual_seed(zlib.crc32(f"{name} {seed}".encode()))

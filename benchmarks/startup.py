@@ -1,6 +1,5 @@
 """What loading the pack adds to ComfyUI's start, in seconds and in modules."""
 
-import argparse
 import asyncio
 import json
 import os
@@ -14,35 +13,21 @@ from pathlib import Path
 from typing import Any
 
 from ..cli.comfyui import FOLDER_NAME, command_calling, copy_pack, find_comfyui, import_comfyui
-from ..cli.machine import describe_machine
-
-_TARGET_SECONDS = 0.3
 
 
-def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="run.py bench-startup", description=__doc__)
-    parser.add_argument("--runs", type=int, choices=range(1, 100), default=5, metavar="N", help="after the first")
-    options = parser.parse_args(arguments)
-    print(json.dumps(describe_machine(find_comfyui(), cpu=True)), flush=True)
+def startup_figures(runs: int, comfyui: Path) -> dict[str, float]:
+    """The first start compiles the pack's bytecode."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as base:
-        first, *later = (start(Path(base)) for _ in range(options.runs + 1))
-    seconds, cpu, comfyui = (
-        statistics.median(each[name] for each in later) for name in ("seconds", "cpu_seconds", "comfyui_seconds")
-    )
-    slowest = max(each["seconds"] for each in later)
-    print(f"First start, which compiles the pack's bytecode: {first['seconds']:.3f} s")
-    print(f"Later starts: {seconds:.3f} s (median of {len(later)}, slowest {slowest:.3f}; target {_TARGET_SECONDS})")
-    print(f"CPU time: {first['cpu_seconds']:.3f} s at the first start, and {cpu:.3f} s later")
-    print(f"ComfyUI's own imports and nodes: {comfyui:.1f} s, to which the pack adds {seconds / comfyui:.1%}")
-    print(f"Modules that only the pack needs: {', '.join(first['imported']) or 'none'}")
-    return 0
+        first, *later = (start(Path(base), comfyui=comfyui) for _ in range(runs + 1))
+    medians = {name: statistics.median(each[name] for each in later) for name in ("seconds", "comfyui_seconds")}
+    return {**medians, "first_seconds": first["seconds"]}
 
 
-def start(base: Path, environment: Mapping[str, str] | None = None) -> dict[str, Any]:
+def start(base: Path, environment: Mapping[str, str] | None = None, comfyui: Path | None = None) -> dict[str, Any]:
     """Load ComfyUI and then the pack in a new process."""
     if not (pack := base / "custom_nodes" / FOLDER_NAME).exists():
         copy_pack(pack)
-    command = command_calling("benchmarks.startup.load_here", base, find_comfyui())
+    command = command_calling("benchmarks.startup.load_here", base, find_comfyui(comfyui))
     variables = {**os.environ, **(environment or {})}
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", env=variables)
     if result.returncode:

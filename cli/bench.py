@@ -1,54 +1,60 @@
-"""Time ComfyUI as it comes, torch.compile with and without a CUDA graph, AnvilLoad and AnvilAccelerate."""
+"""Time the pack against ComfyUI and torch.compile, with the same attention kernel."""
 
 import argparse
-import dataclasses
 import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from ..benchmarks.sampler.entries import (
-    ALL_PARTS,
+from ..benchmarks.subjects import (
     COLD,
-    ENGINES,
+    EXPORTED,
+    FORMATS,
     KERNELS,
     PARTS,
+    STARTUP,
+    STEADY,
     SUBJECTS,
     USUAL_SUBJECTS,
     VARIANTS,
     WARM,
+    Job,
     Settings,
     Subject,
-    parts_of,
 )
 from ..runtime.errors import AnvilError
 from .arguments import positive, require_checkpoint
-from .comfyui import import_comfyui
 from .host import add_comfyui_argument, find_comfyui, require_gpu
 from .machine import describe_machine
 from .reply import FAILED, Reply
 
-_NARROW_PIXELS, _NARROW_FRAMES = 128, 9
-_SIZES = {"width": "in pixels", "height": "in pixels", "frames": "for a video model", "tokens": "in each prompt"}
-_COUNTS = {"steps": "of a sampler", "runs": "samplers to time", "calls": "denoiser calls to time"}
+_SIZES = {
+    "width": "in pixels",
+    "height": "in pixels",
+    "frames": "of a clip",
+    "tokens": "in each prompt",
+    "batch": "pictures in a sampler",
+    "vram": "in GB, to stand in for a smaller card: another process holds the rest",
+}
+_COUNTS = {"steps": "of a sampler", "runs": "to time", "calls": "to profile"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_argument_group("what to measure")
     source = what.add_mutually_exclusive_group()
+    parts = "; ".join(f"{name}: {text}" for name, text in PARTS.items())
     for group, flags, choices, default, text in (
-        (source, "--models", SUBJECTS, USUAL_SUBJECTS, "with random weights: %(choices)s (default: all but flux)"),
-        (what, "--variants --contenders", VARIANTS, VARIANTS, "%(choices)s (default: all)"),
-        (
-            what,
-            "--parts",
-            ALL_PARTS,
-            PARTS,
-            "cold and warm first image, steady sampling, an engine's host time, kernels (default: all but kernels)",
-        ),
+        (source, "--models", SUBJECTS, USUAL_SUBJECTS, "with random weights: %(choices)s"),
+        (what, "--formats", FORMATS, FORMATS, "of a transformer's weights; fp8 is scaled, and int8 is ConvRot"),
+        (what, "--variants --contenders", VARIANTS, [e for e in VARIANTS if e not in EXPORTED], "%(choices)s"),
+        (what, "--parts", PARTS, (COLD, STEADY, KERNELS), parts),
     ):
+        text += f" (default: {' '.join(default)})"
         group.add_argument(
             *flags.split(), nargs="+", choices=list(choices), default=list(default), metavar="NAME", help=text
         )
     source.add_argument("--checkpoint", type=Path, metavar="FILE", help="a checkpoint or diffusion model, instead")
+    what.add_argument("--full-depth", action="store_true", help="all of a random transformer's blocks, and not a few")
     what.add_argument("--narrow", action="store_true", help="tiny random models, to try the benchmark itself")
     what.add_argument("--again", action="store_true", help="drop what --output holds of the chosen parts first")
 
@@ -56,68 +62,75 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, text in _SIZES.items():
         how.add_argument(f"--{name}", type=positive, metavar="N", help=f"{text} (default: by model)")
     how.add_argument("--cfg", type=float, metavar="X", help="1 samples one row, and others two (default: by model)")
-    for name, text in _COUNTS.items():
-        default = getattr(Settings, name)
-        how.add_argument(f"--{name}", type=positive, default=default, metavar="N", help=f"{text} (default: {default})")
-    how.add_argument("--backend", default=Settings.backend, help="as on the nodes (default: auto)")
-    how.add_argument("--precision", default=Settings.precision, help="of the engines, such as fp8 (default: auto)")
-    how.add_argument(
-        "--jobs", type=positive, default=1, metavar="N", help="servers that build and compile side by side (default: 1)"
-    )
+    for name, usual in vars(Settings()).items():
+        kind, text = (positive, _COUNTS[name]) if name in _COUNTS else (str, "as on the nodes")
+        how.add_argument(f"--{name.replace('_', '-')}", type=kind, default=usual, help=f"{text} (default: {usual})")
+    how.add_argument("--jobs", type=positive, default=1, metavar="N", help="processes that get ready side by side")
+    how.add_argument("--timeout", type=positive, default=1800, metavar="S", help="for one variant (default: 1800)")
     how.add_argument("--cpu", action="store_true", help="run on the CPU, where the engines are ONNX Runtime's")
 
-    parser.add_argument(
-        "--output",
-        type=Path,
-        default=Path("anvil-bench"),
-        metavar="DIR",
-        help="for results.json, table.md and chart.svg; it goes on from what is there (default: anvil-bench)",
-    )
-    parser.add_argument("--folder", type=Path, metavar="DIR", help="keep weights, engines and caches for the next time")
+    text = "for results.json, table.md and chart.svg; it goes on from what is there (default: anvil-bench)"
+    parser.add_argument("--output", type=Path, default=Path("anvil-bench"), metavar="DIR", help=text)
+    parser.add_argument("--folder", type=Path, metavar="DIR", help="keep engines and caches for the next time")
     add_comfyui_argument(parser)
 
 
 def run(options: argparse.Namespace) -> Reply:
-    subjects = _subjects(options)
-    if not any(part in options.parts for variant in options.variants for part in parts_of(variant)):
-        raise AnvilError(f"Only an engine has the part `host`. Add one of {', '.join(ENGINES)} to --variants.")
-    if options.jobs > 1 and {COLD, WARM} & set(options.parts):
-        raise AnvilError(
-            f"--jobs is {options.jobs}, but a first image needs the machine to itself. Add `--parts steady host`."
-        )
-    if options.cpu and KERNELS in options.parts:
-        raise AnvilError("The part `kernels` times a GPU. Leave it out, or --cpu.")
-    comfyui = find_comfyui(options.comfyui)
+    subjects, comfyui = dict(_subjects(options)), find_comfyui(options.comfyui)
+    wanted = {name: _parts(subject, options) for name, subject in subjects.items()}
+    if not any(wanted.values()) and STARTUP not in options.parts:
+        raise AnvilError("None of these models has those --formats, --variants and --parts. Leave one flag out.")
     if not options.cpu:
         require_gpu("--cpu --narrow tries the benchmark on ONNX Runtime.")
-    from ..benchmarks.sampler.results import Results
-    from ..benchmarks.sampler.run import Environment
-    from ..benchmarks.sampler.schedule import Schedule, run_schedule
-    from ..benchmarks.sampler.table import report
+    elif any(subject.vram for subject in subjects.values()):
+        raise AnvilError("A limit on VRAM needs a GPU. Leave out --cpu, or --vram and flux_12gb.")
+    from ..benchmarks.report.results import Results
+    from ..benchmarks.report.table import report
+    from ..benchmarks.schedule import Schedule, split
+    from ..benchmarks.startup import startup_figures
     from ..runtime.backends.choice import require_backend_name
 
     require_backend_name(options.backend)
-    settings = Settings(options.steps, options.runs, options.calls, options.backend, options.precision)
+    settings = Settings(**{name: getattr(options, name) for name in vars(Settings())})
     results = Results(options.output.absolute(), describe_machine(comfyui, options.cpu), settings)
-    checkpoint = options.checkpoint and options.checkpoint.absolute()
-    variants = list(dict.fromkeys(options.variants))
-    schedule = Schedule(subjects, checkpoint, variants, options.parts, options.again, options.folder)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as unused:
-        # This process only draws weights and compares latents. The servers have the GPU.
-        import_comfyui(Path(unused), cpu=True, comfyui=comfyui)
-        failures = run_schedule(schedule, Environment(comfyui, options.cpu, settings, options.jobs), results)
+    found = {name: results.enter(name, subject) for name, subject in subjects.items() if wanted[name]}
+    chosen = [(name, variant, part) for name in found for variant, parts in wanted[name].items() for part in parts]
+    for name, variant, part in chosen:
+        if options.again or "failed" in found[name].get(variant, {}).get(part, {}):
+            found[name].get(variant, {}).pop(part, None)
+    results.save()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        folder, checkpoint = (options.folder or Path(temporary)).absolute(), options.checkpoint
+        shared = str(comfyui), str(checkpoint.absolute()) if checkpoint else "", options.cpu, options.jobs > 1
+        # A warm start is a second process, on the caches of the first.
+        for is_warm in (False, True):
+            left: dict[str, dict[str, list[str]]] = {}
+            for name, variant, part in chosen:
+                if (part == WARM) == is_warm and part not in found[name].get(variant, {}):
+                    left.setdefault(name, {}).setdefault(variant, []).append(part)
+            jobs = [Job(name, subjects[name], left[name], settings, str(folder / name), *shared) for name in left]
+            Schedule(results, options.jobs, options.timeout).run([each for job in jobs for each in split(job)])
+    if STARTUP in options.parts and (options.again or STARTUP not in results.data):
+        results.data[STARTUP] = startup_figures(options.runs, comfyui)
+        results.save()
     data, text = {"folder": results.folder, **results.data}, f"{report(results.data)}\n\nSaved in {results.folder}"
-    if failures:
-        return Reply(
-            {"error": "\n".join(failures), **data}, f"{text}\nFailed: {len(failures)}, as listed above.", FAILED
-        )
+    if errors := {error for n, variant, part in chosen if (error := found[n][variant][part].get("failed"))}:
+        return Reply({"error": "\n".join(errors), **data}, f"{text}\nresults.json has the failures in full.", FAILED)
     return Reply(data, text)
 
 
-def _subjects(options: argparse.Namespace) -> dict[str, Subject]:
+def _parts(subject: Subject, options: argparse.Namespace) -> dict[str, list[str]]:
+    """By variant."""
+    chosen = set(options.parts) - ({KERNELS} if options.cpu else set())
+    variants = [each for each in VARIANTS if each in options.variants and each in subject.variants]
+    return {each: sorted(parts) for each in variants if (parts := chosen & subject.parts_of(each))}
+
+
+def _subjects(options: argparse.Namespace) -> Iterator[tuple[str, Subject]]:
+    """With one format each, by their names in the results."""
     given = {name: value for name in (*_SIZES, "cfg") if (value := getattr(options, name)) is not None}
     if options.checkpoint is None:
-        subjects = {name: _narrowed(SUBJECTS[name]) if options.narrow else SUBJECTS[name] for name in options.models}
+        subjects = {name: SUBJECTS[name].narrowed() if options.narrow else SUBJECTS[name] for name in options.models}
     elif options.narrow:
         raise AnvilError("--narrow makes random models small, and cannot change a checkpoint. Leave one of them out.")
     else:
@@ -125,10 +138,11 @@ def _subjects(options: argparse.Namespace) -> dict[str, Subject]:
         from ..refit.fingerprint import file_fingerprint
 
         name = options.checkpoint.name
-        subjects = {name: Subject(name, checkpoint=file_fingerprint(options.checkpoint))}
-    return {name: dataclasses.replace(subject, **given) for name, subject in subjects.items()}
-
-
-def _narrowed(subject: Subject) -> Subject:
-    frames = min(subject.frames, _NARROW_FRAMES)
-    return dataclasses.replace(subject, width=_NARROW_PIXELS, height=_NARROW_PIXELS, frames=frames, narrow=True)
+        subjects = {name: Subject(name, "", checkpoint=file_fingerprint(options.checkpoint))}
+    for name, subject in subjects.items():
+        if options.full_depth and subject.depth:
+            name, subject = f"{name}-full", replace(subject, depth={})
+        for form in subject.formats:
+            if form in ("", *options.formats):
+                parts = name, form, options.vram and f"{options.vram}gb"
+                yield "-".join(filter(None, parts)), replace(subject, formats=(form,), **given)

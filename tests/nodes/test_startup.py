@@ -1,9 +1,8 @@
-"""What the pack asks of ComfyUI's start. `run.py bench-startup` measures the time."""
+"""What the pack asks of ComfyUI's start. `trt-anvil bench --parts startup` measures the time."""
 
 import os
 import re
 import shutil
-import subprocess
 import sys
 
 import pytest
@@ -11,7 +10,6 @@ import pytest
 from comfyui_tensorrt_anvil.benchmarks import prompts
 from comfyui_tensorrt_anvil.benchmarks.server import running_server
 from comfyui_tensorrt_anvil.benchmarks.startup import start
-from comfyui_tensorrt_anvil.cli.comfyui import PACK
 
 from support import SIDE, checkpoint
 
@@ -46,10 +44,3 @@ def test_a_server_with_broken_backends_says_what_to_install_and_goes_on(comfyui,
         assert "a library is missing" in error and re.search(r'pip install .*"onnxruntime>=', error)
         outcome = server.run({"model": prompts.unet_loader(source.name), **prompts.sampling("model", SIDE, SIDE)})
         assert server.latent(outcome).isfinite().all()
-
-
-@pytest.mark.full
-def test_the_benchmark():
-    command = [sys.executable, PACK / "run.py", "--no-setup", "bench-startup", "--runs", "1"]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert re.search(r"First start.*: \d\.\d+ s\nLater starts: \d\.\d+ s", output)

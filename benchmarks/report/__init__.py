@@ -1,0 +1,33 @@
+"""Reads figures out of results in which any of them may be missing."""
+
+from typing import Any
+
+from ..subjects import ACCELERATE, FORMATS, STEADY
+
+Data = dict[str, Any]
+
+
+def figure(model: Data, variant: str, part: str, name: str = "seconds") -> Any:
+    return model["variants"].get(variant, {}).get(part, {}).get(name)
+
+
+def ratio(above: float | None, below: float | None) -> float | None:
+    return None if above is None or not below else above / below
+
+
+def speed(model: Data, *peers: str, part: str = STEADY, name: str = "seconds", of: str = ACCELERATE) -> float | None:
+    """Against the fastest of those peers that were measured."""
+    theirs = [seconds for peer in peers if (seconds := figure(model, peer, part, name))]
+    return ratio(min(theirs, default=None), figure(model, of, part, name))
+
+
+def title(model: Data) -> str:
+    subject = model["subject"]
+    blocks = "+".join(map(str, subject["depth"].values()))
+    more = blocks and f"{blocks} blocks", subject["narrow"] and "narrow", subject["vram"] and f"{subject['vram']:g} GB"
+    return ", ".join(filter(None, (subject["title"], FORMATS.get(subject["formats"][0]), *more)))
+
+
+def hardware(data: Data) -> str:
+    machine = data["machine"]
+    return f"{machine['gpu'] or 'No GPU (ONNX Runtime, not TensorRT)'}, {machine['cpu']}"

@@ -1,0 +1,137 @@
+"""The subjects, variants and parts that a benchmark is made of. Needs only the standard library."""
+
+from dataclasses import dataclass, field, replace
+
+PYTORCH, ATTENTION, ACCELERATE, LOAD, LOAD_RANGE = "pytorch", "attention", "accelerate", "load", "load_range"
+COMPILE_BLOCKS, COMPILE, COMPILE_GRAPH = "compile_blocks", "compile", "compile_graph"
+VARIANTS = {
+    PYTORCH: "ComfyUI as it comes",
+    ATTENTION: "ComfyUI, fastest attention",
+    COMPILE_BLOCKS: "torch.compile, each block",
+    COMPILE: "TorchCompileModel",
+    COMPILE_GRAPH: "torch.compile in a CUDA graph",
+    ACCELERATE: "Anvil Accelerate",
+    LOAD: "Anvil Load",
+    LOAD_RANGE: "Anvil Load, a range of sizes",
+}
+COMPILED, EXPORTED = (COMPILE_BLOCKS, COMPILE, COMPILE_GRAPH), (LOAD, LOAD_RANGE)
+
+COLD, WARM, STEADY, KERNELS, LORA, STARTUP = "cold", "warm", "steady", "kernels", "lora", "startup"
+PARTS = {
+    COLD: "the first picture with empty caches",
+    WARM: "the first picture after a restart",
+    STEADY: "time, peak VRAM and error",
+    KERNELS: "GPU time",
+    LORA: "a change of LoRA",
+    STARTUP: "what the pack adds to ComfyUI's start",
+}
+KERNEL_KINDS = ("matmuls", "attention", "convolutions", "rest")
+
+UNQUANTIZED, FP8, INT8 = "16", "fp8", "int8"
+FORMATS = {UNQUANTIZED: "16-bit", FP8: "fp8", INT8: "int8"}
+SAMPLER, WORKFLOWS = "sampler", ("picture_workflow", "clip_workflow")
+_NARROW_PIXELS, _NARROW_FRAMES = 128, 9
+_OURS = (PYTORCH, ACCELERATE)
+_ALL_BUT_GRAPH = tuple(variant for variant in VARIANTS if variant != COMPILE_GRAPH)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model, and the picture or clip that it is asked for."""
+
+    title: str
+    kind: str  # of random weights
+    width: int = 1024
+    height: int = 1024
+    frames: int = 1
+    tokens: int = 77
+    cfg: float = 2.0
+    batch: int = 1
+    task: str = SAMPLER  # a key of worker.tasks.TASKS
+    depth: dict[str, int] = field(default_factory=dict)  # fewer blocks than the real model has
+    formats: tuple[str, ...] = ("",)
+    variants: tuple[str, ...] = tuple(VARIANTS)
+    controlnet: bool = False
+    vram: float | None = None  # in GB
+    checkpoint: str = ""  # the file's fingerprint; empty for random weights
+    narrow: bool = False
+
+    @property
+    def is_unet(self) -> bool:
+        return self.kind in ("sd15", "sdxl")
+
+    def narrowed(self) -> "Subject":
+        sides = {"width": _NARROW_PIXELS, "height": _NARROW_PIXELS, "frames": min(self.frames, _NARROW_FRAMES)}
+        return replace(self, **sides, depth={}, narrow=True)  # type: ignore[arg-type]
+
+    def parts_of(self, variant: str) -> set[str]:
+        parts = {COLD, WARM, STEADY} | (set() if self.task in WORKFLOWS else {KERNELS})
+        return parts | ({LORA} if self.task == SAMPLER and self.kind and variant not in COMPILED else set())
+
+
+def _transformer(title: str, kind: str, *sizes: int, tokens: int, cfg: float = 1.0, **depth: int) -> Subject:
+    subject = Subject(title, kind, *sizes, tokens=tokens, cfg=cfg, depth=depth)  # type: ignore[misc, arg-type]
+    return replace(subject, formats=tuple(FORMATS), variants=_ALL_BUT_GRAPH)
+
+
+_FLUX = _transformer("Flux", "flux", tokens=256, depth=3, depth_single_blocks=6)
+_USUAL = {
+    "sd15": Subject("SD1.5", "sd15", 512, 512),
+    "sdxl": Subject("SDXL", "sdxl"),
+    "z_image": _transformer("Z-Image", "z_image", tokens=96, n_layers=6),
+    "flux": _FLUX,
+    "qwen_image": _transformer("Qwen-Image", "qwen_image", tokens=96, num_layers=6),
+    "wan": _transformer("Wan 1.3B", "wan", 832, 480, 33, tokens=512, cfg=2.0, num_layers=4),
+    "h3": _transformer("MiniMax H3", "h3", 768, 512, 49, tokens=256, num_layers=3),
+}
+USUAL_SUBJECTS = tuple(_USUAL)
+SUBJECTS = {
+    **_USUAL,
+    "ltx2": _transformer("LTX-2, 4 blocks", "ltx2_shallow", 768, 512, 49, tokens=256),
+    "sd35_medium": _transformer("SD3.5 Medium", "sd35_medium", tokens=154, cfg=2.0),
+    "anima": _transformer("Anima", "anima", tokens=77, cfg=2.0),
+    "flux_shallow": replace(_FLUX, depth={"depth": 5, "depth_single_blocks": 10}),
+    "flux_12gb": replace(_FLUX, depth={}, formats=(INT8,), variants=(ATTENTION, *_OURS), vram=12.0),
+    "sdxl_controlnet": Subject("SDXL with a ControlNet", "sdxl", variants=(ATTENTION, *_OURS), controlnet=True),
+    "esrgan": Subject("ESRGAN 4x", "esrgan", task="upscale", variants=(COMPILE_BLOCKS, *_OURS)),
+    "rife": Subject("RIFE's node", "rife", 1920, 1080, 17, task="interpolate", variants=_OURS),
+    "rife_network": Subject("RIFE's network", "rife", 1920, 1080, 17, task="interpolator_network", variants=_OURS),
+    "wan_decode": Subject("Wan's VAE, decode", "wan", 832, 480, 81, task="decode", variants=_OURS),
+    "seedvr2_decode": Subject("SeedVR2's VAE, decode", "seedvr2", 512, 512, 21, task="decode", variants=_OURS),
+    "seedvr2_encode": Subject("SeedVR2's VAE, encode", "seedvr2", 512, 512, 21, task="encode", variants=_OURS),
+    "sdxl_workflow": Subject(
+        "Workflow: SDXL, ControlNet, hires pass, 4x upscale", "sdxl", task=WORKFLOWS[0], variants=_OURS, controlnet=True
+    ),
+    "wan_workflow": replace(
+        Subject("Workflow: Wan 1.3B at 4 steps, decode, RIFE", "wan", 832, 480, 81, tokens=512, cfg=1.0),
+        task=WORKFLOWS[1],
+        formats=(INT8,),
+        variants=_OURS,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    steps: int = 20
+    runs: int = 3  # that are timed
+    calls: int = 2  # that are profiled
+    backend: str = "auto"
+    precision: str = "auto"
+    on_unsupported: str = "pytorch"
+    shapes: str = "any"
+
+
+@dataclass(frozen=True)
+class Job:
+    """What one worker process measures."""
+
+    name: str  # in the results
+    subject: Subject
+    parts: dict[str, list[str]]  # by variant, in the order of VARIANTS
+    settings: Settings
+    folder: str
+    comfyui: str
+    checkpoint: str
+    cpu: bool
+    is_shared: bool  # other workers get ready meanwhile
