@@ -126,7 +126,8 @@ class Compiler:
                     known[node] = shape, form
             elif layers.has_onnx_form(node) and self._takes_attention(dtype):
                 inside[node] = None
-        inside |= known if may_enter else {}
+        products = (node for node in trace.products if self.backend.multiplies_in(node.outputs[0].dtype))
+        inside |= {**known, **dict.fromkeys(products)} if may_enter else {}
         wanted = {INSIDE: inside} if inside else {}
         if not inside or ENGINE not in (self._matmuls, self._attention):
             wanted[BETWEEN] = {}
@@ -238,9 +239,9 @@ def _pytorch_attends_faster(backend: Backend, dtype: torch.dtype) -> bool:
 _compilers: dict[Any, Compiler] = {}
 
 
-def compiler_for(backend: Backend, static: bool, insists: bool) -> Compiler:
+def compiler_for(backend: Backend, static: bool, insists: bool, matmuls: str | None = None) -> Compiler:
     """One for all nodes with these settings, so that what it has found lasts as long as the process."""
-    settings = static, insists, ATTENTION.setting, MATMULS.setting
+    settings = static, insists, ATTENTION.setting, matmuls or MATMULS.setting
     key = backend.built_with, backend.device, folders.cache().folder, *settings
     return _compilers.get(key) or _compilers.setdefault(key, Compiler(backend, *settings))
 

@@ -7,7 +7,6 @@ import torch
 from torch.nn import functional
 
 from ...runtime.dtypes import FP8
-from ...runtime.errors import UnsupportedError
 from ...runtime.onnx_writer import SWAP_HEADS_AND_TOKENS, WIDE
 from ...runtime.packed import LARGEST, rotation_matrix
 from ...runtime.program.graph import Node, Value
@@ -50,11 +49,10 @@ def lower_layer(graph: OnnxGraph, result: Value, x: Value, weights: list[Value],
 
 
 def _convolution(graph: OnnxGraph, result: Value, x: Value, *arguments: Any) -> Any:
-    filters, bias, stride, padding, dilation, is_transposed, _, groups = arguments
-    if is_transposed:
-        raise UnsupportedError("It has a transposed convolution.")
+    filters, bias, stride, padding, dilation, is_transposed, extra, groups = arguments
     settings = {"kernel_shape": filters.shape[2:], "strides": stride, "pads": padding * 2, "dilations": dilation}
-    return graph.op("Conv", *(graph.values[each] for each in (x, filters, bias) if each), group=groups, **settings)
+    kind, settings = ("ConvTranspose", {**settings, "output_padding": extra}) if is_transposed else ("Conv", settings)
+    return graph.op(kind, *(graph.values[each] for each in (x, filters, bias) if each), group=groups, **settings)
 
 
 def _linear(graph: OnnxGraph, result: Value, x: Value, weights: list[Value], form: Form | None = None) -> Any:
@@ -144,5 +142,6 @@ OF_A_NETWORK: dict[Any, Lowering] = {
     functional.linear: lambda graph, result, x, *weights: _linear(graph, result, x, list(weights)),
     packed_linear: _linear,
     aten.convolution.default: _convolution,
+    aten.bmm.default: lambda graph, result, *factors: graph.op("MatMul", *map(graph.values.get, factors)),
     attention: _attention,
 }

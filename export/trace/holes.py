@@ -41,7 +41,9 @@ def layer_shape(module: Any) -> tuple[Any, ...] | None:
         is_linear = not module._modules or type(module).__name__.endswith("Linear")
         return (LINEAR, own["in_features"], own["out_features"]) if is_linear else None
     if isinstance(module, torch.nn.modules.conv._ConvNd):
-        if module.transposed or isinstance(module.padding, str) or origin(module).startswith("comfy.ldm"):
+        # LTX's VAE pads by reflection, which an engine can fuse with the steps before it.
+        is_special = module.transposed or isinstance(module.padding, str) or module.padding_mode == "reflect"
+        if is_special or origin(module).startswith(("comfy.ldm", "spandrel")):
             return None
         names = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups")
         return (CONVOLUTION, *(own[name] for name in names))

@@ -22,6 +22,7 @@ from .decompositions import Decompositions
 from .guards import Guards
 from .recorder import Recorder
 from .sizes import Symbols
+from .views import aten
 
 # Their parts are slower, or depend on the device.
 _WHOLE_FUNCTIONS = (functional.scaled_dot_product_attention, functional.interpolate, functional.group_norm)
@@ -39,6 +40,11 @@ class Trace:
     @functools.cached_property
     def layers(self) -> list[Node]:
         return [node for node in self.nodes if node.op is holes.call_layer]
+
+    @functools.cached_property
+    def products(self) -> list[Node]:
+        """The convolutions and matmuls that are not the whole of a layer."""
+        return [node for node in self.nodes if node.op in (aten.convolution.default, aten.bmm.default)]
 
     @functools.cached_property
     def attentions(self) -> list[Node]:
