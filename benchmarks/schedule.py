@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,7 +20,7 @@ import torch
 
 from ..cli.comfyui import command_calling
 from .report.results import Results
-from .subjects import COLD, COMPILE_BLOCKS, COMPILED, EXPORTED, SAMPLER, Job
+from .subjects import COLD, COMPILE_BLOCKS, COMPILED, EXPORTED, SAMPLER, WARM, Job
 from .vram import family_of, leaving_free
 
 _CACHES = ("ANVIL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
@@ -60,8 +61,10 @@ class Schedule:
 
     def _complete(self, job: Job) -> None:
         """After a variant has failed, the others get a new process: it may have left the GPU unusable."""
-        if any(COLD in parts for parts in job.parts.values()):
+        if COLD in chain(*job.parts.values()):
             shutil.rmtree(job.folder, ignore_errors=True)
+        elif WARM in chain(*job.parts.values()) and not all(Path(job.folder, name).exists() for name in job.parts):
+            self._attempt(dataclasses.replace(job, parts={variant: [] for variant in job.parts}))  # fills the caches
         left = {variant: list(parts) for variant, parts in job.parts.items()}
         while (left := {variant: parts for variant, parts in left.items() if parts}) and not self._stopped.is_set():
             self._attempt(dataclasses.replace(job, parts=left))

@@ -31,8 +31,9 @@ UNQUANTIZED, FP8, INT8 = "16", "fp8", "int8"
 FORMATS = {UNQUANTIZED: "16-bit", FP8: "fp8", INT8: "int8"}
 SAMPLER, WORKFLOWS = "sampler", ("picture_workflow", "clip_workflow")
 _NARROW_PIXELS, _NARROW_FRAMES = 128, 9
+_Size = tuple[int, int, int]  # width, height, frames
+_PICTURE = (1024, 1024, 1)
 _OURS = (PYTORCH, ACCELERATE)
-_ALL_BUT_GRAPH = tuple(variant for variant in VARIANTS if variant != COMPILE_GRAPH)
 
 
 @dataclass(frozen=True)
@@ -61,17 +62,16 @@ class Subject:
         return self.kind in ("sd15", "sdxl")
 
     def narrowed(self) -> "Subject":
-        sides = {"width": _NARROW_PIXELS, "height": _NARROW_PIXELS, "frames": min(self.frames, _NARROW_FRAMES)}
-        return replace(self, **sides, depth={}, narrow=True)  # type: ignore[arg-type]
+        frames = min(self.frames, _NARROW_FRAMES)
+        return replace(self, width=_NARROW_PIXELS, height=_NARROW_PIXELS, frames=frames, depth={}, narrow=True)
 
     def parts_of(self, variant: str) -> set[str]:
         parts = {COLD, WARM, STEADY} | (set() if self.task in WORKFLOWS else {KERNELS})
-        return parts | ({LORA} if self.task == SAMPLER and self.kind and variant not in COMPILED else set())
+        return parts | ({LORA} if self.task == SAMPLER and variant not in COMPILED else set())
 
 
-def _transformer(title: str, kind: str, *sizes: int, tokens: int, cfg: float = 1.0, **depth: int) -> Subject:
-    subject = Subject(title, kind, *sizes, tokens=tokens, cfg=cfg, depth=depth)  # type: ignore[misc, arg-type]
-    return replace(subject, formats=tuple(FORMATS), variants=_ALL_BUT_GRAPH)
+def _transformer(title: str, kind: str, tokens: int, size: _Size = _PICTURE, cfg: float = 1.0, **depth: int) -> Subject:
+    return Subject(title, kind, *size, tokens, cfg, depth=depth, formats=tuple(FORMATS))
 
 
 _FLUX = _transformer("Flux", "flux", tokens=256, depth=3, depth_single_blocks=6)
@@ -81,13 +81,13 @@ _USUAL = {
     "z_image": _transformer("Z-Image", "z_image", tokens=96, n_layers=6),
     "flux": _FLUX,
     "qwen_image": _transformer("Qwen-Image", "qwen_image", tokens=96, num_layers=6),
-    "wan": _transformer("Wan 1.3B", "wan", 832, 480, 33, tokens=512, cfg=2.0, num_layers=4),
-    "h3": _transformer("MiniMax H3", "h3", 768, 512, 49, tokens=256, num_layers=3),
+    "wan": _transformer("Wan 1.3B", "wan", tokens=512, size=(832, 480, 33), cfg=2.0, num_layers=4),
+    "h3": _transformer("MiniMax H3", "h3", tokens=256, size=(768, 512, 49), num_layers=3),
 }
 USUAL_SUBJECTS = tuple(_USUAL)
 SUBJECTS = {
     **_USUAL,
-    "ltx2": _transformer("LTX-2, 4 blocks", "ltx2_shallow", 768, 512, 49, tokens=256),
+    "ltx2": _transformer("LTX-2, 4 blocks", "ltx2_shallow", tokens=256, size=(768, 512, 49)),
     "sd35_medium": _transformer("SD3.5 Medium", "sd35_medium", tokens=154, cfg=2.0),
     "anima": _transformer("Anima", "anima", tokens=77, cfg=2.0),
     "flux_shallow": replace(_FLUX, depth={"depth": 5, "depth_single_blocks": 10}),

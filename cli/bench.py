@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..benchmarks.subjects import (
     COLD,
+    COMPILE_GRAPH,
     EXPORTED,
     FORMATS,
     KERNELS,
@@ -43,13 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_argument_group("what to measure")
     source = what.add_mutually_exclusive_group()
     parts = "; ".join(f"{name}: {text}" for name, text in PARTS.items())
+    variants = "%(choices)s (default: all but the last two, and compile_graph only for sd15 and sdxl)"
     for group, flags, choices, default, text in (
         (source, "--models", SUBJECTS, USUAL_SUBJECTS, "with random weights: %(choices)s"),
         (what, "--formats", FORMATS, FORMATS, "of a transformer's weights; fp8 is scaled, and int8 is ConvRot"),
-        (what, "--variants --contenders", VARIANTS, [e for e in VARIANTS if e not in EXPORTED], "%(choices)s"),
+        (what, "--variants --contenders", VARIANTS, (), variants),
         (what, "--parts", PARTS, (COLD, STEADY, KERNELS), parts),
     ):
-        text += f" (default: {' '.join(default)})"
+        text += f" (default: {' '.join(default)})" if default else ""
         group.add_argument(
             *flags.split(), nargs="+", choices=list(choices), default=list(default), metavar="NAME", help=text
         )
@@ -122,7 +124,8 @@ def run(options: argparse.Namespace) -> Reply:
 def _parts(subject: Subject, options: argparse.Namespace) -> dict[str, list[str]]:
     """By variant."""
     chosen = set(options.parts) - ({KERNELS} if options.cpu else set())
-    variants = [each for each in VARIANTS if each in options.variants and each in subject.variants]
+    named = options.variants or VARIANTS.keys() - {*EXPORTED, *(() if subject.is_unet else [COMPILE_GRAPH])}
+    variants = [each for each in VARIANTS if each in named and each in subject.variants]
     return {each: sorted(parts) for each in variants if (parts := chosen & subject.parts_of(each))}
 
 

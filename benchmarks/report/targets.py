@@ -68,7 +68,7 @@ def _of_sampler(data: Data, model: Data, subject: Subject) -> Iterator[Target]:
     yield Target("A sampler against the sum of its calls", ratio(share, data["settings"]["steps"]), 1.1, is_cost=True)
     what = "The first picture" + ", on a busy machine" * bool(figure(model, ACCELERATE, COLD, "machine_was_busy"))
     floor, goal = (60, 20) if subject.is_unet else (30, 10)
-    yield Target(what, figure(model, ACCELERATE, COLD), floor, goal, " s", True)
+    yield Target(what, figure(model, ACCELERATE, COLD), None if subject.checkpoint else floor, goal, " s", True)
 
 
 def _of_node(model: Data, subject: Subject) -> Iterator[Target]:

@@ -5,6 +5,7 @@ import gc
 import re
 import statistics
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management as memory
@@ -60,8 +61,9 @@ class _Worker:
         self._expected = self._task.run(self._made[PYTORCH])
         for variant in self._job.parts:
             with self._running(variant):
-                making, self._made[variant] = timed(lambda: self._task.variant(variant))  # noqa: B023
-                running, _ = timed(lambda: self._task.run(self._made[variant], is_brief=True))  # noqa: B023
+                making, self._made[variant] = timed(self._task.variant, variant)
+                running, _ = timed(self._task.run, self._made[variant], is_brief=True)
+            Path(self._job.folder, variant).touch()  # its caches are filled
             for part in {COLD, WARM}.intersection(self._job.parts[variant]):
                 self._send(variant, part, {"seconds": making + running, "machine_was_busy": self._job.is_shared})
 
@@ -76,7 +78,7 @@ class _Worker:
 
     def profile(self) -> None:
         with _profiler():  # the first takes seconds to start
-            timed(lambda: torch.ones(1, device=self._device))
+            timed(torch.ones, 1, device=self._device)
         profiles = {}
         with self.alone():
             for variant in self.wanting(KERNELS):
@@ -102,7 +104,7 @@ class _Worker:
         seconds = []
         with polling(meter.read) as readings:
             for _ in range(self._job.settings.runs):
-                took, output = timed(lambda: self._task.run(made))
+                took, output = timed(self._task.run, made)
                 seconds.append(took)
         if not output.isfinite().all():
             raise RuntimeError("Its result holds NaN or infinity, so its times mean nothing.")

@@ -10,7 +10,7 @@ import comfy.sd
 import torch
 from comfy.nested_tensor import NestedTensor
 
-from ..random_weights import attention_and_feed_forward, random_lora, weight_shapes
+from ..random_weights import attention_and_feed_forward, random_lora
 from ..stand_ins import random_conditioning
 from ..subjects import ACCELERATE, COMPILE, COMPILE_BLOCKS, COMPILE_GRAPH, EXPORTED, LOAD_RANGE, Job
 from . import weights
@@ -74,12 +74,12 @@ class Sampling(Task):
 
     def lora_change(self, made: Any) -> float:
         """What a sampler takes longer when the one before it had another LoRA."""
-        shapes = weight_shapes(self.subject.kind, not self.subject.narrow, **self.subject.depth)
+        shapes = {name: each.shape for name, each in self._model.model.diffusion_model.named_parameters()}
         for seed in (1, 2):
             lora = random_lora(shapes, attention_and_feed_forward(shapes), _LORA_RANK, seed)
             self._patched.append(comfy.sd.load_lora_for_models(made, None, lora, 1.0, 0)[0])
         first, second = self._patched[-2:]
-        _, changed, same = (timed(lambda e=e: self.run(e, is_brief=True))[0] for e in (first, second, second))  # type: ignore[misc]
+        _, changed, same = (timed(self.run, each, is_brief=True)[0] for each in (first, second, second))
         return changed - same
 
     def _timed_call(self, apply_model: Any, call: dict[str, Any]) -> torch.Tensor:

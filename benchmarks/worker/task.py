@@ -45,7 +45,7 @@ class Task:
     def profile(self, made: Any, profiler: Any) -> int:
         """How many times the work was done under the profiler."""
         with profiler:
-            timed(lambda: self.run(made))
+            timed(self.run, made)
         return 1
 
     def details(self, made: Any) -> dict[str, Any]:
@@ -76,10 +76,10 @@ async def _register(node_id: str) -> None:
         nodes.NODE_CLASS_MAPPINGS.update({e.GET_SCHEMA().node_id: e for e in await AnvilExtension().get_node_list()})
 
 
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+def timed(work: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[float, Any]:
     memory.synchronize()
     started = time.perf_counter()
-    result = work()
+    result = work(*args, **kwargs)
     memory.synchronize()
     return time.perf_counter() - started, result
 

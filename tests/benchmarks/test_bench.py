@@ -53,7 +53,7 @@ def test_it_measures_saves_and_goes_on_where_it_was(tmp_path):
     [
         (("--checkpoint", "none.safetensors"), "There is no file"),
         (("--checkpoint", __file__, "--narrow"), "cannot change a checkpoint"),
-        (("--models", "flux", "--variants", "compile_graph"), "None of these models has"),
+        (("--models", "esrgan", "--variants", "load"), "None of these models has"),
         (("--vram", 8), "needs a GPU"),
         (("--backend", "other"), "other"),
     ],
@@ -122,6 +122,14 @@ def test_a_checkpoint_cold_and_warm_behind_each_node(tmp_path):
         assert figures.keys() == {"cold", "warm", "steady"} and 0 < figures["steady"]["error"] < EXACT
     cold, warm = (tmp_path / "logs" / f"{file.name}-accelerate.log").read_text().split("'steady'")
     assert "Building engines" in cold and "'warm'" in warm and "Building engines" not in warm
+
+
+@pytest.mark.full
+def test_a_warm_start_alone_fills_the_caches_first(tmp_path):
+    result = bench(tmp_path, "--narrow", "--models", "sd15", "--variants", "accelerate", "--parts", "warm")
+    _, first, second = (tmp_path / "logs" / "sd15-accelerate.log").read_text().split("('turn',)")
+    assert "Building engines" in first and "Building engines" not in second and "'warm'" in second
+    assert figures_of(result, "sd15")["accelerate"].keys() == {"warm"}
 
 
 @pytest.mark.full
