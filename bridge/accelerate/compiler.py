@@ -6,7 +6,7 @@ import math
 import re
 import time
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,6 +37,7 @@ INSIDE, BETWEEN = "layers inside the engines", "layers between the engines"
 TOO_LITTLE_MEMORY = "There was too little memory for its engines. Use a smaller size or batch, or close other programs."
 _NO_MEMORY = re.compile("out ?of ?memory", re.IGNORECASE)  # in TensorRT's messages
 _KEPT_SIZES, _KEPT_STATIC_SIZES = 16, 4
+_MOST_LOSSES, _CLEARLY = 2, 1.2
 _MOST_MIXES = 2  # of weight formats that get engines of their own. A mixed file may have another in each block.
 
 
@@ -45,6 +46,7 @@ class Conditions:
     """Of one sampler."""
 
     started: float = field(default_factory=time.time)
+    until: float = math.inf  # when the first of its choices expires
     counts_host: bool = True  # not where a CUDA graph hides the host's time
     mixes: dict[Traced, list[Any]] = field(default_factory=lambda: defaultdict(list))
 
@@ -67,6 +69,7 @@ class Compiler:
         self._kinds: OrderedDict[Any, dict[type, Kind]] = OrderedDict()  # by the latent's shape, if static
         # By network, the kinds of call that a CUDA graph has answered rightly.
         self.recorded: weakref.WeakKeyDictionary[Any, OrderedDict[Any, Any]] = weakref.WeakKeyDictionary()
+        self._losses: Counter[Any] = Counter()  # in a row, of a candidate on a class of block
         self._unsaved: set[Subgraph] = set()
         self._retired: list[Program | None] = []  # so that the next sampler finds their contexts
 
@@ -84,7 +87,9 @@ class Compiler:
         key, choices = (match.size, forms, counts_host), match.traced.choices
         if key in choices and choices[key].until < conditions.started:
             del choices[key]
-        return recent(choices, key, lambda: self._try(match, forms, trial(), counts_host), _KEPT_SIZES)  # type: ignore[no-any-return]
+        choice: Choice = recent(choices, key, lambda: self._try(match, forms, trial(), counts_host), _KEPT_SIZES)
+        conditions.until = min(conditions.until, choice.until)
+        return choice
 
     def save_kernels(self) -> None:
         self._retired.clear()
@@ -92,6 +97,8 @@ class Compiler:
             self._unsaved.pop().save_kernels()
 
     def forget_choices(self) -> None:
+        self.recorded.clear()
+        self._losses.clear()
         for kinds in self._kinds.values():
             for kind in kinds.values():
                 for traced in kind._traces:
@@ -161,25 +168,32 @@ class Compiler:
             return Choice(None, "It has no steps that an engine could fuse.")
         timings = Timings(key_of(self._timings_key(match, candidates), counts_host), folders.cache())
         is_known = bool(timings.seconds)
-        names = sorted(timings.seconds.keys() & candidates, key=timings.seconds.__getitem__) or list(candidates)
+        # A UNet has a dozen widths of one block, and a candidate costs seconds for each.
+        losses = {name: (type(match.values[0]), name, counts_host) for name in candidates}
+        hopeless = [name for name in candidates if self._losses[losses[name]] >= _MOST_LOSSES]
+        known = sorted(timings.seconds.keys() & candidates, key=timings.seconds.__getitem__)
+        names = list(dict.fromkeys([*known, *sorted(candidates, key=hopeless.__contains__)]))
         if is_known and not self._insists and timings.seconds[PYTORCH] <= timings.seconds[names[0]]:
             return _slower(timings, names[0])
         programs, failure = {}, None
         for name in names:
+            if programs and (is_known or not self._times or name in hopeless):
+                break
             try:
                 programs[name] = trial.checked(self._program(match, candidates[name], trial))
             except AnvilError as error:
                 log(f"{trial.title} cannot run with its {name}. {(failure := error)}", logging.WARNING)
-            if programs and (is_known or not self._times):
-                break
         if failure and not programs:
             raise failure
-        if not is_known:
+        if not (is_known and programs.keys() <= timings.seconds.keys()):
             samples = {name: trial.timed(each, counts_host) for name, each in {PYTORCH: None, **programs}.items()}
             timings.record(samples, lacks_some=failure is not None and explained(failure) == TOO_LITTLE_MEMORY)
             log(f"{trial.title} takes {timings}.")
         best = min(programs, key=timings.seconds.__getitem__)
         seconds = timings.seconds[PYTORCH], timings.seconds[best]
+        for name in programs if len(programs) > 1 else ():
+            has_lost = timings.seconds[name] > _CLEARLY * seconds[1]
+            self._losses[losses[name]] = (self._losses[losses[name]] + 1) * has_lost
         if seconds[0] <= seconds[1] and not self._insists:
             return _slower(timings, best)
         return Choice(programs[best], seconds=seconds, until=timings.until)

@@ -41,6 +41,7 @@ _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pr
 class _Recording(NamedTuple):
     like: Any  # its result, on the meta device
     working_bytes: int
+    until: float  # when a block's choice expires
 
 
 class GraphedUNet:
@@ -123,7 +124,9 @@ class GraphedUNet:
 
     def _records_again(self, run: Any, given: Any, device: torch.device) -> bool:
         known = self._recorded.get(self._key)
-        if known is None or not has_room_to_record(device, reserved_vram() + known.working_bytes):
+        if known is None or known.until < self._run.conditions.started:
+            return False
+        if not has_room_to_record(device, reserved_vram() + known.working_bytes):
             return False
         return self._records(run, given, device, known.like, lambda replay: True)
 
@@ -142,7 +145,9 @@ class GraphedUNet:
             self._is_over = True
         elif has_room_to_record(device, reserved_vram()) and self._records(run, given, device, output, is_right):
             like = mapped(lambda leaf: leaf.to("meta"), output)
-            recent(self._recorded, self._key, lambda: _Recording(like, working_bytes), _KEPT_LAYOUTS)
+            self._recorded.pop(self._key, None)
+            made = _Recording(like, working_bytes, self._run.conditions.until)
+            recent(self._recorded, self._key, lambda: made, _KEPT_LAYOUTS)
         else:
             self.close()
         return output

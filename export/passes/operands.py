@@ -59,10 +59,11 @@ def _convolution(call: Node, shape: tuple[Any, ...], form: Form) -> Value:
     """Given any other layout, cuDNN copies its input and its result. PyTorch adds a bias in a pass of its own."""
     x, (result,) = call.args[1], call.outputs
     filters, *bias = weights_node(call, shape, form).outputs
-    if x.order != _CHANNELS_LAST:
+    order = None if shape[3] == (1, 1) and x.order is None else _CHANNELS_LAST  # that one is a matmul
+    if x.order != order:
         x = _like(x, aten.clone.default, x, order=_CHANNELS_LAST)
         x.node.kwargs["memory_format"] = torch.channels_last
-    made = _like(result, functional.conv2d, x, filters, None, *shape[4:], order=_CHANNELS_LAST)
+    made = _like(result, functional.conv2d, x, filters, None, *shape[4:], order=order)
     return _like(result, aten.add.Tensor, made, reshape(bias[0], (shape[2], 1, 1))) if bias else made
 
 

@@ -96,6 +96,11 @@ def has_own_functions() -> bool:
     return _are_native(functional.linear, *convolutions, comfy.ops.linear_input_act)
 
 
+def has_kitchen_kernels(device: torch.device) -> bool:
+    """ComfyUI turns them off before PyTorch for CUDA 13."""
+    return device.type == "cuda" and bool(comfy_kitchen.registry.is_available("cuda"))
+
+
 def weight_of(layer: Any) -> Any:
     """None for a wrapper around another layer."""
     return getattr(layer, "weight", None)

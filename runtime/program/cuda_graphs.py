@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -52,6 +53,13 @@ def captured(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 work()
+            except BaseException as error:
+                # Its frames hold tensors from the graph's memory. Freeing one after the recording aborts the process.
+                cause: BaseException | None = error
+                while cause is not None:
+                    traceback.clear_frames(cause.__traceback__)
+                    cause = cause.__context__
+                raise
             finally:
                 torch._C._cuda_clearCublasWorkspaces()
                 graph.capture_end()

@@ -40,7 +40,9 @@ def cannot_run(*tensors):
 
 @pytest.mark.cards
 @pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize("name", ["sd15", "int8_convrot", slow("fp8_scaled"), slow("fp8_mixed"), slow("h3"), slow("ltxv")])
+@pytest.mark.parametrize(
+    "name", ["sd15", "int8_convrot", slow("fp8_scaled"), slow("fp8_mixed"), slow("h3"), slow("ltxv")]
+)
 def test_the_subgraphs_build_for_each_series_of_rtx_cards(comfyui, empty_cache, monkeypatch, log, name, card):
     """With the layers inside them and between them. The quantized forms are Flux's."""
     pytest.importorskip("tensorrt_rtx_bindings", reason="TensorRT-RTX has no build for this platform")
