@@ -26,11 +26,11 @@ import torch
 from ..cli.comfyui import FOLDER_NAME, PACK, copy_pack, find_comfyui, this_python
 
 Prompt = dict[str, dict[str, Any]]
-_TEXT_MESSAGE = 3  # of the websocket's binary messages, the kind that is text for a node
 
 
 @dataclass
 class Outcome:
+    prompt_id: str = ""
     status: str = ""  # success, error or interrupted
     error: str = ""
     outputs: dict[str, Any] = field(default_factory=dict)
@@ -78,16 +78,13 @@ class Server:
             aiohttp.ClientSession() as session,
             session.ws_connect(f"ws://{self._address}/ws?clientId={client}") as events,
         ):
-            prompt_id = self.request("/prompt", {"prompt": prompt, "client_id": client})["prompt_id"]
+            outcome.prompt_id = self.request("/prompt", {"prompt": prompt, "client_id": client})["prompt_id"]
             async for message in events:
                 if message.type == aiohttp.WSMsgType.BINARY:
-                    if int.from_bytes(message.data[:4], "big") == _TEXT_MESSAGE:
-                        end = 8 + int.from_bytes(message.data[4:8], "big")
-                        outcome.texts.setdefault(message.data[8:end].decode(), []).append(message.data[end:].decode())
                     continue
                 event = message.json()
                 kind, data = event["type"], event["data"]
-                if data.get("prompt_id") != prompt_id:
+                if data.get("prompt_id") != outcome.prompt_id:
                     continue
                 if kind == "progress":
                     outcome.progress.setdefault(data["node"], []).append(data["value"])
@@ -95,13 +92,14 @@ class Server:
                         on_progress(data["node"], data["value"])
                 elif kind == "anvil.status":
                     outcome.records[data["node"]] = data
+                    outcome.texts.setdefault(data["node"], []).append(" ".join([data["headline"], *data["notes"]]))
                 elif kind in ("execution_success", "execution_error", "execution_interrupted"):
                     outcome.status, outcome.error = kind.removeprefix("execution_"), data.get("exception_message", "")
                 elif kind == "executing":
                     if running is not None:
                         outcome.seconds[running[0]] = time.perf_counter() - running[1]
                     if data["node"] is None:
-                        outcome.outputs = self.request(f"/history/{prompt_id}")[prompt_id]["outputs"]
+                        outcome.outputs = self.request(f"/history/{outcome.prompt_id}")[outcome.prompt_id]["outputs"]
                         return outcome
                     running = (data["node"], time.perf_counter())
         raise RuntimeError(f"ComfyUI stopped during the prompt:\n{self.log()[-4000:]}")

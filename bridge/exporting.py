@@ -12,6 +12,7 @@ import comfy.utils
 
 from ..arch import architecture_of
 from ..arch.base import Architecture
+from ..export.authors import author_of
 from ..export.build import FIXED, REFIT
 from ..export.bundle import export_bundle
 from ..export.meta_model import blueprint_of, make_meta_model, weights_of
@@ -23,15 +24,16 @@ from ..export.weights.sources import model_weights, refuse_packed_weights
 from ..runtime.bundle.model import Bundle
 from ..runtime.errors import AnvilError, UnsupportedError
 from ..runtime.profile import Profile, Size
+from ..runtime.wording import size_text
 from . import folders, unsupported
-from .feedback import announce, progress_bar
+from .feedback import Status, announce, current_node, progress_bar
 from .guards import ModuleWatch
 from .load.loading import model_from_bundle
 from .load.patcher import EnginePatcher
 from .settings import PACKED_PRECISIONS, backend_for, engine_dtype
 from .written import remember_export
 
-_ADVICE = "Take it out of the MODEL that goes to AnvilExport, or use AnvilAccelerate."
+_ADVICE = "Take it out of the MODEL that goes to this node, or put AnvilAccelerate in this node's place."
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ def export_model(patcher: Any, settings: ExportSettings) -> tuple[EnginePatcher,
     """The engine as a MODEL, and its name for AnvilLoad."""
     bundle = export_file(patcher, settings, *folders.export_target(settings.filename_prefix))
     exported = model_from_bundle(bundle, patcher)
+    exported.engine.is_exports_output = True
     _carry_sampler_settings(patcher, exported)
     return exported, folders.engine_name(bundle.path)
 
@@ -107,8 +110,9 @@ def export_file(
     watch = ModuleWatch(blueprint_of(meta_model), traced_names=functools.partial(traced_names, spec))
     unsupported.refuse(watch.changes(network), _ADVICE)
     weight_mode = REFIT if settings.lora else FIXED
+    status, cache = Status(current_node()), folders.cache()
     bundle = export_bundle(
-        patcher, spec, weight_mode, backend, folder, prefix, folders.cache(), progress_bar(), announce, naming
+        patcher, spec, weight_mode, backend, folder, prefix, cache, progress_bar(), status.note, status.building, naming
     )
     remember_export(bundle.path)
     _report(patcher, bundle, architecture)
@@ -128,27 +132,26 @@ def _carry_sampler_settings(source: Any, exported: EnginePatcher) -> None:
 
 
 def _report(source: Any, bundle: Bundle, architecture: Architecture) -> None:
-    names = [name for name in source.model_options if name != "transformer_options"]
-    names += [
-        *source.model_options["transformer_options"],
-        *(owner or kind for kind, owner, _ in _foreign_wrappers(source)),
-    ]
     manifest = bundle.manifest
-    text = (
+    announce(
         f"{bundle.path.name}: {manifest.built_with}, {manifest.precision}, error against PyTorch {manifest.error:.2g}."
     )
     if formats := manifest.source["quantized"]:
-        text += (
-            f" The model's weights are {formats}, and the engine's are {manifest.precision}, in "
-            f"{bundle.path.stat().st_size / 1e9:.1f} GB. The error is against what ComfyUI computes from that file."
+        text = (
+            f"The model's weights are {formats}, and the engine's are {manifest.precision}, in "
+            f"{size_text(bundle.path.stat().st_size)}. The error is against what ComfyUI computes from that file."
         )
         if architecture.takes_fp8 and manifest.precision == manifest.dtype:
-            text += (
-                f" Set `precision` to {'int8' if 'int8' in formats else 'fp8'} for an engine with one byte a weight."
-            )
-    if names:
-        text += f" The file does not hold {', '.join(dict.fromkeys(names))}: add those nodes again after AnvilLoad."
-    announce(text, level=logging.WARNING if names or formats else logging.INFO)
+            byte = "int8" if "int8" in formats else "fp8"
+            text += f" Set `precision` to {byte} in AnvilExport for an engine with one byte a weight."
+        announce(text, logging.WARNING)
+    options = {**source.model_options, **source.model_options["transformer_options"]}
+    del options["transformer_options"]
+    code = [(key, each) for key, value in options.items() for each in (value if type(value) is list else [value])]
+    code += [(owner or kind, wrapper) for kind, owner, wrapper in _foreign_wrappers(source)]
+    if names := dict.fromkeys(author_of(each, key) or key for key, each in code):
+        again = "that node" if len(names) == 1 else "those nodes"
+        announce(f"The file does not hold {', '.join(names)}: add {again} again after the loader.", logging.WARNING)
 
 
 def _foreign_wrappers(patcher: Any) -> Iterator[tuple[str, Any, Any]]:

@@ -1,11 +1,9 @@
-"""Progress bars, Cancel, and messages on a node."""
+"""Progress bars, Cancel, and what a node says."""
 
 import contextlib
 import logging
-import re
 import sys
 import time
-from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,26 +12,16 @@ import comfy.utils
 from comfy_execution.progress import get_progress_state
 from comfy_execution.utils import get_executing_context
 
+from ..export.authors import title_of_node
 from ..runtime.errors import AnvilError
 from ..runtime.progress import OnProgress
+from ..runtime.wording import plain
+from . import prompts
 from .record import Record
 
 logger = logging.getLogger(__name__)
 
 _STEPS = 200
-# The browser reads a node's text as HTML with automatic links, or with Nodes 2.0 as Markdown.
-_MARKUP = re.compile(
-    r"""(?P<setting>`[a-z]+(?:_[a-z]+)*`)
-    | [&<\[*~`\\@] | ^[#>+-]
-    | (?<![a-z0-9])_ | _(?![a-z0-9])  # within a word it means nothing
-    | :(?=//) | (?<=www)\.""",
-    re.IGNORECASE | re.VERBOSE | re.ASCII,
-)
-
-
-_KEPT_PROMPTS = 1000
-_records: OrderedDict[str, dict[str, Record]] = OrderedDict()  # by prompt, then by node
-published: dict[str, dict[str, dict[str, Any]]] = {}  # the same as JSON, which other threads may read
 
 
 def current_node() -> str | None:
@@ -46,26 +34,23 @@ def current_prompt() -> str | None:
     return None if context is None else context.prompt_id
 
 
-def announce(text: str, node: str | None = None, level: int = logging.INFO) -> None:
-    """Say it in the log, and on the given node or the one that is running."""
-    Status(node or current_node()).note(text, level)
+def current_title(otherwise: str) -> str:
+    entry = _running_prompt().get(current_node() or "")
+    return title_of_node(entry) if entry else otherwise
+
+
+def _running_prompt() -> prompts.Prompt:
+    prompt: prompts.Prompt = get_progress_state().dynprompt.get_original_prompt()
+    return prompt
+
+
+def announce(text: str, level: int = logging.INFO) -> None:
+    """Say it in the log, and on the node that is running."""
+    Status(current_node()).note(text, level)
 
 
 def log(text: str, level: int = logging.INFO) -> None:
-    logger.log(level, "TensorRT Anvil: %s", text)
-
-
-def show(text: str, node: str | None) -> None:
-    server = prompt_server()
-    if server is not None and node is not None:
-        message = without_markup(text).encode(errors="replace")  # a file's name need not be valid Unicode
-        # Only to whoever queued the prompt: in another browser, the same id is another node.
-        server.send_progress_text(message, node, server.client_id)
-
-
-def without_markup(text: str) -> str:
-    """Messages quote files, whose names and contents must not become links, pictures or formatting."""
-    return _MARKUP.sub(lambda found: found["setting"] or f"&#{ord(found[0])};", " ".join(text.split()))
+    logger.log(level, "TensorRT Anvil: %s", plain(text))
 
 
 def prompt_server() -> Any | None:
@@ -74,36 +59,38 @@ def prompt_server() -> Any | None:
 
 
 class Status:
-    """A node's voice. It lives with the node's output, and writes to the record of whichever prompt is running."""
+    """The running node's voice. It lives on with that node's output, and writes to each later prompt's record."""
 
     def __init__(self, node: str | None) -> None:
-        self._node, self._text = node, ""
+        prompt, self._prompt_id = _running_prompt(), get_progress_state().prompt_id
+        self._names = [node] if node in prompt and node else []
+        self._kind, self._key = prompt.get(node or "", {}).get("class_type"), prompts.signature(prompt, node or "")
+        self._made_in, self._sent = (self._prompt_id, node), dict[str, Any]()
+        with prompts.lock:
+            self._lasting = prompts.lasting_notes(self._key, self._prompt_id)
 
     @contextlib.contextmanager
     def record(self) -> Iterator[Record]:
         """To change it."""
-        prompt, server = get_progress_state().prompt_id, prompt_server()
-        if server is None or self._node is None:
+        if (prompt_id := get_progress_state().prompt_id) != self._prompt_id:
+            # ComfyUI's cache may have given the output to another workflow, where the node has another id.
+            alike = [node for node, entry in _running_prompt().items() if entry["class_type"] == self._kind]
+            self._names = [node for node in alike if prompts.signature(_running_prompt(), node) == self._key]
+            self._prompt_id, self._sent = prompt_id, {}
+        if (server := prompt_server()) is None or not self._names:
             yield Record()
             return
-        yield (record := _records.setdefault(prompt, {}).setdefault(self._node, Record()))
-        data = record.to_json()
-        if published.get(prompt, {}).get(self._node) != data:
-            published[prompt] = {**published.get(prompt, {}), self._node: data}
-            server.send_sync("anvil.status", {"prompt_id": prompt, "node": self._node, **data}, server.client_id)
-        if len(_records) > _KEPT_PROMPTS:
-            del published[_records.popitem(last=False)[0]]
+        with prompts.lock:
+            yield (record := prompts.record_for(prompt_id, self._names, self._key))
+            record.used_by, data = current_node(), record.to_json()
+        if data != self._sent:
+            self._sent = data
+            server.send_sync("anvil.status", {"prompt_id": prompt_id, "node": self._names[0], **data}, server.client_id)
 
     def show(self, text: str) -> None:
         """What it is doing just now, or nothing."""
         with self.record() as record:
             record.doing = text
-        self.say(text)
-
-    def say(self, text: str) -> None:
-        if text and text != self._text:
-            self._text = text
-            show(text, self._node)
 
     def announce(self, text: str) -> None:
         log(text)
@@ -115,7 +102,8 @@ class Status:
             if text not in record.notes:
                 log(text, level)
             record.notes[text] = level >= logging.WARNING
-        self.say(text)
+            if (self._prompt_id, current_node()) == self._made_in:
+                self._lasting[text] = record.notes[text]
 
     @contextlib.contextmanager
     def building(self, text: str) -> Iterator[None]:

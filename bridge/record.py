@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..runtime.wording import plain
+
 WORK, ON_ENGINES = "work", "work on engines"
 IN_PYTORCH_NS, ON_ENGINES_NS = "its nanoseconds in PyTorch", "its nanoseconds on engines"
 
@@ -16,6 +18,9 @@ class Record:
     build_seconds: float = 0.0
     doing: str = ""
     error: str = ""
+    used_by: str | None = None  # the node that was running at the latest change
+    stop: str = ""  # why that node did not finish
+    is_idle: bool = False  # ComfyUI had its output already, and nothing used it
     reasons: dict[str, list[str]] = field(default_factory=dict)  # each with the parts that it kept in PyTorch
     notes: dict[str, bool] = field(default_factory=dict)  # True for a warning
 
@@ -30,7 +35,7 @@ class Record:
             rows["Speed-up"] = f"{speed_up:.2f}x" + " in the part on engines" * bool(share)
             rows["Time saved" if saved >= 0 else "Time lost"] = f"about {duration(abs(saved))}"
         elif self.counts[ON_ENGINES]:
-            rows["Speed-up"] = "not measured, as PyTorch did not run"
+            rows["Speed-up"] = "not measured, as PyTorch did not run beside it"
         if self.build_seconds:
             runs = math.ceil(self.build_seconds / saved) if saved and saved > 0 else 0
             rows["Build"] = duration(self.build_seconds) + f", repaid in {runs:,} such runs" * (runs > 1)
@@ -38,15 +43,15 @@ class Record:
             rows["Build"] = "none was needed"
         if share is not None:
             rows["In PyTorch"] = f"{percent(share)}% of the work"
-        if self.counts[ON_ENGINES]:
+        if self.counts[ON_ENGINES] and self.backend:
             rows["Backend"] = self.backend
         state, headline = self._verdict(share, speed_up)
         reasons = [f"In PyTorch: {', '.join(parts)}. {reason}" for reason, parts in self.reasons.items()]
         return {
             "state": state,
-            "headline": headline,
+            "headline": plain(headline),
             "rows": rows,
-            "notes": [*reasons, *self.notes],
+            "notes": list(map(plain, [*reasons, *self.notes])),
             "speed_up": speed_up,
             "seconds_saved": saved,
             "build_seconds": self.build_seconds,
@@ -56,13 +61,17 @@ class Record:
     def _verdict(self, share: float | None, speed_up: float | None) -> tuple[str, str]:
         if self.error:
             return "failed", self.error
+        if self.stop:
+            return "stopped", self.stop
         if self.doing:
             return "working", self.doing
         if share:
             return ("pytorch", "Nothing ran on engines.") if share == 1 else ("partial", "Ran partly in PyTorch.")
         if speed_up is not None and speed_up < 1:
             return "warning", "Ran on engines, which are slower than PyTorch here."
-        state = "warning" if any(self.notes.values()) else "success"
+        state = "warning" if any(self.notes.values()) else "idle" if self.is_idle else "success"
+        if self.is_idle:
+            return state, "Nothing ran here this time."
         return state, "Ran on engines." if share == 0 else ""
 
 

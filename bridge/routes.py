@@ -1,8 +1,10 @@
-"""What the pack's browser scripts ask of the server."""
+"""What the pack's browser scripts and API clients ask of the server."""
 
 import asyncio
 import dataclasses
+import functools
 from pathlib import Path
+from typing import Any
 
 import comfy.model_management
 import comfy.supported_models
@@ -13,13 +15,21 @@ from ..runtime.bundle.summary import Summary, summarize
 from ..runtime.bundle.vae import open_vae_file
 from ..runtime.errors import AnvilError, BundleError
 from ..runtime.vae.layout import DIRECTIONS
-from . import folders
+from . import folders, prompts
 from .feedback import prompt_server
 
 
 def register_routes() -> None:
     if (server := prompt_server()) is not None:
         server.routes.get("/anvil/summary")(_get_summary)
+        server.routes.get("/anvil/status/{prompt_id}")(functools.partial(_get_status, server.prompt_queue))
+
+
+async def _get_status(queue: Any, request: web.Request) -> web.Response:
+    prompt_id = request.match_info["prompt_id"]
+    if (status := prompts.status_of(queue, prompt_id)) is None:
+        return web.json_response({"error": f"No prompt '{prompt_id}' is running or in the history."}, status=404)
+    return web.json_response(status, headers={"Cache-Control": "no-store"})
 
 
 async def _get_summary(request: web.Request) -> web.Response:

@@ -32,8 +32,7 @@ class LegacyEngine(ManagedEngine):
 
     def __init__(self, file: LegacyFile, plan: Runner, architecture: LegacyArchitecture, source: Source | str) -> None:
         """`plan` is the file's, loaded. Where there is no `source`, that argument says why."""
-        advice = f"{file.path.name} comes from an earlier pack. Remove that, or use AnvilAccelerate instead."
-        super().__init__(architecture, file.plan.length, advice)
+        super().__init__(architecture, file.plan.length)
         self._file, self._source = file, source
         self._inputs, self._profile = architecture.inputs, architecture.profile()
         self._proven: set[str] = set()
@@ -49,6 +48,10 @@ class LegacyEngine(ManagedEngine):
         return True
 
     def run(self, call: Call) -> torch.Tensor:
+        with self.reported():
+            return self._run(call)
+
+    def _run(self, call: Call) -> torch.Tensor:
         found = [
             *unsupported.in_options(call.get("transformer_options", {}), self.architecture),
             *unsupported.in_arguments({name: call[name] for name in call if name != "control"}, self.architecture),
@@ -56,7 +59,7 @@ class LegacyEngine(ManagedEngine):
         self.refuse(found + ["the input 'control' (a ControlNet or T2I-Adapter)"] * has_control(call))
         run = functools.partial(run_on_engine, self.architecture, None, self.runner, self._profile)
         output = run(call)
-        require_finite(output, call, "Export the checkpoint again, or use AnvilAccelerate in this loader's place.")
+        require_finite(output, call, f"Export the checkpoint again, or {self.use_accelerate}.")
         if self.prediction is not None:
             self.prediction.require_match(run, call)
         return output

@@ -1,5 +1,8 @@
 """What the earlier packs' export nodes do: an Anvil bundle, under the name and in the folder that they would use."""
 
+import contextlib
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +46,17 @@ class Request(NamedTuple):
     frames: int
 
 
+@contextlib.contextmanager
+def _without_anvils_settings() -> Iterator[None]:
+    try:
+        yield
+    except AnvilError as error:
+        if not re.search(r"\b(precision|backend|lora off)\b", str(error)):
+            raise
+        raise type(error)(f"{error} This node lacks that setting, so use AnvilExport in its place.") from error
+
+
+@_without_anvils_settings()
 def export_as_original(patcher: Any, request: Request, static: bool) -> None:
     architecture = _architecture(patcher)
     folder, prefix = _target(request.filename_prefix)
@@ -61,6 +75,7 @@ def export_as_original(patcher: Any, request: Request, static: bool) -> None:
     export_file(patcher, settings, folder, prefix, lambda attempt: f"{stem}_{attempt:05}_.engine")
 
 
+@_without_anvils_settings()
 def export_as_reforge(model_name: str, request: Request, lora: bool) -> None:
     folder, prefix = _target(request.filename_prefix)
     patcher = _load_model(model_name)

@@ -45,5 +45,5 @@ class LegacyNetwork(torch.nn.Module):
         except AttributeError:
             raise AttributeError(
                 f"An earlier pack's engine has no '{name}', as it shows none of its layers. Remove the node that asks "
-                "for it, or use AnvilAccelerate on the checkpoint."
+                "for it, or use AnvilAccelerate on the checkpoint in place of the engine's loader."
             ) from None

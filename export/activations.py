@@ -12,6 +12,7 @@ from ..arch.base import Draw, forward_method, standing_in
 from ..runtime.engine import Backend
 from ..runtime.errors import ShortageError
 from ..runtime.splitter import tensors_in
+from ..runtime.wording import size_text
 from .meta_model import META, borrowing, make_meta_model, weights_of
 from .resources import ram_with_swap
 from .spec import GraphSpec
@@ -25,8 +26,8 @@ def require_room_for_check(spec: GraphSpec, backend: Backend, device: torch.devi
     if needed > (free := comfy.model_management.get_free_memory(device) if on_gpu else ram_with_swap()):
         raise ShortageError(
             f"Checking an engine at {size.width}x{size.height} with a batch of {size.rows} needs at least "
-            f"{needed / 1e9:.1f} GB of {'VRAM' if on_gpu else 'RAM'} ({free / 1e9:.1f} GB free), so nothing was built. "
-            "Choose a smaller `width`, `height`, `frames` or `batch_size`."
+            f"{size_text(needed)} of {'VRAM' if on_gpu else 'RAM'} ({size_text(free)} free), so nothing was built. "
+            "Choose a smaller size, clip or batch."
         )
 
 

@@ -1,5 +1,6 @@
 """A MODEL to a bundle file."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable
@@ -24,7 +25,7 @@ from .weights.effective import EffectiveWeights
 from .weights.sources import ModelWeight, WeightPatcher, model_weights
 
 
-@within_memory("building the engine", "export a smaller size, range or batch_size")
+@within_memory("building the engine", "export a smaller size, range or batch")
 def export_bundle(
     patcher: Any,
     spec: GraphSpec,
@@ -35,6 +36,7 @@ def export_bundle(
     cache: DiskCache,
     on_progress: OnProgress,
     announce: Callable[[str], None],
+    building: Callable[[str], contextlib.AbstractContextManager[None]],
     naming: Naming | None = None,
 ) -> Bundle:
     """The same export twice builds once. Without `naming`, the name ends in a digest of the weights and settings."""
@@ -56,8 +58,8 @@ def export_bundle(
     formats = sorted({sources[name].quantization for name in weights} - {""})
     checkpoint = _checkpoint_of(patcher)
     model_name = re.sub(r"[^\w.-]+", "_", checkpoint.stem)[:40] if checkpoint else description["config"]
-    naming = naming or by_identity((prefix, model_name, spec.profile.label()), identity, ".bundle")
-    with cache.building(identity, lambda: on_progress(0.02)):
+    naming = naming or by_identity((prefix, model_name, spec.profile.label("-to-")), identity, ".bundle")
+    with cache.building(identity, lambda: on_progress(0.02)), contextlib.ExitStack() as stack:
         path, state = free_or_same(folder, naming, identity, cache)
         if state == SAME:
             announce("An earlier export of this model has the same settings, so nothing was built.")
@@ -65,6 +67,7 @@ def export_bundle(
 
         require_room(needs, backend.device, folder, path.name)
         require_room_for_check(spec, backend, patcher.load_device)
+        stack.enter_context(building(f"Building the engine with {backend.built_with}."))
         packed = weights.packed(part_of(on_progress, 0.02, 0.04))
         reference = functools.partial(in_comfyui, patcher) if formats else None
         progress = part_of(on_progress, 0.04, 0.97)

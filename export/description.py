@@ -111,7 +111,7 @@ def _known_name(cls: type, known: Iterable[type]) -> str:
         return cls.__name__
     raise UnsupportedError(
         f"The model uses {cls.__module__}.{cls.__qualname__}, which is not one of ComfyUI's own classes and cannot be "
-        "stored in a bundle. Move the node that sets it to after AnvilLoad, or use AnvilAccelerate."
+        "stored in a bundle. Move the node that sets it to after AnvilLoad, or use AnvilAccelerate instead."
     )
 
 
@@ -167,7 +167,7 @@ def _encode(value: Any, path: str, tensors: Tensors) -> Any:
         return {key: _encode(item, f"{path}.{key}", tensors) for key, item in value.items()}
     raise UnsupportedError(
         f"The model's {path} is a {type(value).__name__}, which cannot be stored in a bundle. "
-        "Move the node that sets it to after AnvilLoad, or use AnvilAccelerate."
+        "Move the node that sets it to after AnvilLoad, or use AnvilAccelerate instead."
     )
 
 

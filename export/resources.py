@@ -15,6 +15,7 @@ from comfy.cli_args import args
 
 from ..runtime.errors import ShortageError
 from ..runtime.files import remove_abandoned, try_writing
+from ..runtime.wording import size_text
 
 _GB = 10**9
 # Lower bounds, so that nothing that could fit is refused: the exporter's RAM, and the kernels' and activations' VRAM.
@@ -60,9 +61,7 @@ def require_room(needs: Needs, device: torch.device, folder: Path, name: str = "
     if device.type == "cuda":
         resources.append(("VRAM", needs.vram, comfy.model_management.get_free_memory(device)))
     short = [
-        f"{needed / _GB:.1f} GB of {what} ({free / _GB:.1f} GB free)"
-        for what, needed, free in resources
-        if needed > free
+        f"{size_text(needed)} of {what} ({size_text(free)} free)" for what, needed, free in resources if needed > free
     ]
     if short:
         raise ShortageError(
@@ -83,7 +82,7 @@ def within_memory(doing: str, advice: str) -> Iterator[None]:
         comfy.model_management.soft_empty_cache()
         memory = "RAM" if in_ram else "VRAM"
         raise ShortageError(
-            f"{memory} ran out while {doing}. Close other programs that use it, or {advice}. ({error!r:.300})"
+            f"{memory} ran out while {doing}. Close other programs that use it, or {advice}."
         ) from error
 
 

@@ -99,7 +99,7 @@ class AnvilExport(io.ComfyNode):
             ],
             outputs=[
                 io.Model.Output(tooltip="The engine, ready to sample with."),
-                io.String.Output(display_name="engine_name", tooltip="The file's name, as AnvilLoad lists it."),
+                io.String.Output(display_name="engine_name", tooltip="The file's name, as Load Engine lists it."),
             ],
         )
 

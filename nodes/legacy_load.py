@@ -7,8 +7,8 @@ from comfy_api.latest import io
 from ..bridge import folders
 from ..compat.kinds import ORIGINAL_TYPES, REFORGE_TYPES, kind_named
 from ..compat.loading import file_names, load_file, type_by_name
-from ..runtime.errors import AnvilError
 from ..runtime.files import stamp_of
+from .files import FileInput, Names
 from .inputs import CATEGORY
 
 _DESCRIPTION = "Runs workflows that were saved with {}. For new ones, use Load Engine (TensorRT Anvil)."
@@ -17,23 +17,20 @@ _TYPE_TOOLTIP = "The model that an earlier pack's file was made from. This pack'
 _OUTPUT_TOOLTIP = "The engine, ready to sample with."
 
 
+class _NamesAsType(Names):
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self))  # ComfyUI hashes a V3 input's type
+
+    def __ne__(self, linked: object) -> bool:
+        """Any link is taken."""
+        return False
+
+
 class _ListedChoice(io.Combo.Input):
     """Has its options in the place of its type, as V1 nodes do. SwarmUI reads its list of engines from there."""
 
-    def get_io_type(self) -> tuple[str, ...]:
-        return tuple(self.options)  # ComfyUI hashes a V3 input's type
-
-
-def _validate(setting: str, name: str | None, model_type: str | None) -> bool | str:
-    """Unlike ComfyUI's check, this takes either slash and either pack's types. A linked input is None."""
-    try:
-        if name is not None:
-            folders.engine_path(str(name), setting)
-        if model_type is not None:
-            kind_named(str(model_type))
-    except AnvilError as error:
-        return str(error)
-    return True
+    def get_io_type(self) -> Any:
+        return self.options
 
 
 def _fingerprint(name: str | None) -> Any:
@@ -49,16 +46,11 @@ class OriginalLoader(io.ComfyNode):
             description=_DESCRIPTION.format("ComfyUI_TensorRT"),
             is_deprecated=True,
             inputs=[
-                _ListedChoice("unet_name", options=file_names(), tooltip=_FILE_TOOLTIP),
-                _ListedChoice("model_type", options=list(ORIGINAL_TYPES), tooltip=_TYPE_TOOLTIP),
+                _ListedChoice("unet_name", options=_NamesAsType(file_names()), tooltip=_FILE_TOOLTIP),
+                _ListedChoice("model_type", options=_NamesAsType(ORIGINAL_TYPES, kind_named), tooltip=_TYPE_TOOLTIP),
             ],
             outputs=[io.Model.Output(tooltip=_OUTPUT_TOOLTIP)],
         )
-
-    @classmethod
-    def validate_inputs(cls, input_types: Any, unet_name: str | None = None, model_type: str | None = None) -> Any:
-        # Taking `input_types` turns off ComfyUI's check of links, which cannot read a tuple.
-        return _validate("unet_name", unet_name, model_type)
 
     @classmethod
     def fingerprint_inputs(cls, unet_name: str | None = None, model_type: str | None = None) -> Any:
@@ -80,15 +72,13 @@ class ReforgeLoader(io.ComfyNode):
             is_output_node=True,
             is_deprecated=True,
             inputs=[
-                io.Combo.Input("model_path", options=file_names(), tooltip=_FILE_TOOLTIP),
-                io.Combo.Input("model_type", list(REFORGE_TYPES), default="SDXL", tooltip=_TYPE_TOOLTIP + by_name),
+                FileInput("model_path", options=Names(file_names()), tooltip=_FILE_TOOLTIP),
+                FileInput(
+                    "model_type", Names(REFORGE_TYPES, kind_named), default="SDXL", tooltip=_TYPE_TOOLTIP + by_name
+                ),
             ],
             outputs=[io.Model.Output("engine", display_name="MODEL", tooltip=_OUTPUT_TOOLTIP)],
         )
-
-    @classmethod
-    def validate_inputs(cls, model_path: str | None = None, model_type: str | None = None) -> bool | str:
-        return _validate("model_path", model_path, model_type)
 
     @classmethod
     def fingerprint_inputs(cls, model_path: str | None = None, model_type: str | None = None) -> Any:

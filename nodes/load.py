@@ -4,9 +4,9 @@ from comfy_api.latest import io
 
 from ..bridge import folders
 from ..bridge.load.loading import load_model
-from ..runtime.errors import AnvilError
 from ..runtime.files import stamp_of
-from .inputs import CATEGORY, link_problem
+from .files import FileInput, Names
+from .inputs import CATEGORY
 
 
 class AnvilLoad(io.ComfyNode):
@@ -16,9 +16,11 @@ class AnvilLoad(io.ComfyNode):
             node_id="AnvilLoad",
             display_name="Load Engine (TensorRT Anvil)",
             category=CATEGORY,
-            description="Loads an engine from AnvilExport as an ordinary model. The stock LoRA nodes work after it.",
+            description="Loads a file from Export Engine as an ordinary model. The stock LoRA nodes work after it.",
             inputs=[
-                io.Combo.Input("engine_name", options=folders.engine_names(), tooltip="A bundle in a tensorrt folder."),
+                FileInput(
+                    "engine_name", options=Names(folders.engine_names()), tooltip="A bundle in a tensorrt folder."
+                ),
                 io.Model.Input(
                     "model",
                     optional=True,
@@ -28,18 +30,6 @@ class AnvilLoad(io.ComfyNode):
             ],
             outputs=[io.Model.Output(tooltip="The engine, ready to sample with.")],
         )
-
-    @classmethod
-    def validate_inputs(cls, input_types: dict[str, str], engine_name: str | None = None) -> bool | str:
-        """Unlike ComfyUI's check, this lets AnvilExport's name be linked in, and takes either slash."""
-        if problem := link_problem(input_types, engine_name="STRING", model="MODEL"):
-            return problem
-        try:
-            if engine_name is not None:
-                folders.engine_path(str(engine_name))
-        except AnvilError as error:
-            return str(error)
-        return True
 
     @classmethod
     def fingerprint_inputs(cls, engine_name: str | None = None, model: Any = None) -> Any:

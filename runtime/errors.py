@@ -1,10 +1,15 @@
 """The pack's errors. Each message gives the cause, the values and the next step."""
 
+from .wording import plain
+
 REEXPORT = "Export the model again on this machine."
 
 
 class AnvilError(RuntimeError):
     """Anything that the pack refuses or fails to do."""
+
+    def __str__(self) -> str:
+        return plain(super().__str__())
 
 
 class BackendError(AnvilError):
@@ -40,4 +45,9 @@ class NotFiniteError(UnsupportedError):
 
 
 class OutOfProfileError(UnsupportedError):
-    """A call's size lies outside the range that the engine was built for."""
+    """A call's size or inputs lie outside what the engine was built for."""
+
+    def __init__(self, message: str, settings: str = "") -> None:
+        """`settings` are AnvilExport's, for an engine that takes the call."""
+        super().__init__(message)
+        self.settings = settings

@@ -8,6 +8,7 @@ import torch
 
 from .errors import ShortageError
 from .program.cuda_graphs import free_pinned_memory
+from .wording import size_text
 
 _ALIGNMENT = 256
 # PyTorch rounds pinned blocks up to a power of two, so matrices share blocks of such a size.
@@ -36,14 +37,14 @@ def _pinned(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     free_pinned_memory()  # a load that failed may have left some
     total = left = sum(sizes.values())
     if total > (free := psutil.virtual_memory().available):
-        raise _shortage(total, f"only {free / 1e9:.1f} GB of RAM are free to hold them")
+        raise _shortage(total, f"only {size_text(free)} of RAM are free to hold them")
     block, copies = torch.empty(0, dtype=torch.uint8), {}
     for name, weight in weights.items():
         if len(block) < sizes[name]:
             try:
                 block = torch.empty(max(min(left, _BLOCK_BYTES), sizes[name]), dtype=torch.uint8, pin_memory=True)
             except RuntimeError as error:  # Windows pins only a part of its RAM
-                raise _shortage(total, f"only {(total - left) / 1e9:.1f} GB of RAM could be pinned for them") from error
+                raise _shortage(total, f"only {size_text(total - left)} of RAM could be pinned for them") from error
         copies[name] = block[: weight.nbytes].view(weight.dtype).view(weight.shape).copy_(weight)
         block, left = block[sizes[name] :], left - sizes[name]
     return copies
@@ -51,6 +52,6 @@ def _pinned(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 def _shortage(size: int, cause: str) -> ShortageError:
     return ShortageError(
-        f"{size / 1e9:.1f} GB of the engine's weights do not fit in VRAM, and {cause}. "
-        "Close other programs, or use a smaller model or `precision`."
+        f"{size_text(size)} of the engine's weights do not fit in VRAM, and {cause}. "
+        "Close other programs, or export a smaller model or one with 8-bit weights."
     )

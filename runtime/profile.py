@@ -32,6 +32,12 @@ _AXES = {
 _LIMITS = {**dict.fromkeys(_AXES, (0, 2**31)), "rows": (1, 4096), "frames": (1, 2**20)}
 
 
+def export_settings(size: Size, **others: object) -> str:
+    """With all of the size, as the advice must also work on a new node, whose defaults are another."""
+    settings = {"width": size.width, "height": size.height, **({"frames": size.frames} if size.frames > 1 else {})}
+    return ", ".join(f"{name} = {value}" for name, value in (settings | others).items())
+
+
 @dataclass(frozen=True)
 class Profile:
     min: Size
@@ -45,7 +51,7 @@ class Profile:
                 setting, value = (lower, low) if low > tuned else (upper, high)
                 raise AnvilError(
                     f"The engine is to be tuned for {what.format(tuned)}, but {setting} is {value}. "
-                    f"Set {setting} so that the range includes {tuned}."
+                    f"Set {setting} so that the range includes {tuned}, or tune for a value within it."
                 )
 
     @property
@@ -60,21 +66,19 @@ class Profile:
         outside = self._axes_outside(size)
         if not outside:
             return
-        problems, settings = [], []
+        problems, settings = [], {}
         for axis in outside:
             what, lower, upper = _AXES[axis]
             asked = getattr(size, axis)
-            problems.append(f"{what.format(asked)} (it takes {self._span(axis, ' to ')})")
-            if setting := lower if asked < getattr(self.min, axis) else upper:
-                settings.append(f"{setting} = {asked}")
-        advice = f"Export again with {', '.join(settings)}, or use" if settings else "Use"
+            problems.append(f"{what.format(asked)} (it takes {self.span(axis)})")
+            settings[(lower if asked < getattr(self.min, axis) else upper) or ""] = asked
         raise OutOfProfileError(
-            f"This engine cannot run {size.width}x{size.height} with {' and '.join(problems)}. "
-            f"{advice} AnvilAccelerate, which takes any size."
+            f"This engine cannot run {size.width}x{size.height} with {' and '.join(problems)}.",
+            "" if "" in settings else export_settings(size, **settings),
         )
 
-    def label(self) -> str:
-        return f"{self._span('width', '-')}x{self._span('height', '-')}"
+    def label(self, separator: str = " to ") -> str:
+        return separator.join(dict.fromkeys(f"{end.width}x{end.height}" for end in (self.min, self.max)))
 
     def to_json(self) -> dict[str, dict[str, int]]:
         return {"min": self.min._asdict(), "opt": self.opt._asdict(), "max": self.max._asdict()}
@@ -91,6 +95,6 @@ class Profile:
         spans = zip(Size._fields, self.min, size, self.max, strict=True)
         return [axis for axis, low, asked, high in spans if axis != "rows" and not low <= asked <= high]
 
-    def _span(self, axis: str, separator: str) -> str:
+    def span(self, axis: str) -> str:
         low, high = getattr(self.min, axis), getattr(self.max, axis)
-        return str(low) if low == high else f"{low}{separator}{high}"
+        return str(low) if low == high else f"{low} to {high}"

@@ -11,6 +11,11 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+export function facts(rows) {
+  const cells = Object.entries(rows).flatMap(([label, value]) => [element("dt", "", label), element("dd", "", value)]);
+  return element("dl", "", ...cells);
+}
+
 export function after(owner, method, action) {
   const original = owner[method];
   owner[method] = function (...args) {
@@ -20,10 +25,10 @@ export function after(owner, method, action) {
   };
 }
 
-export function addPanel(node, name, className, options = {}) {
+export function addPanel(node, name, className) {
   const content = element("div", className);
   let height = 0;
-  const getHeight = () => height + 2 * MARGIN;
+  const getHeight = () => height && height + 2 * MARGIN;
   const widget = node.addDOMWidget(name, "anvil_panel", element("div", "anvil-panel", content), {
     serialize: false, // keeps it out of the API prompt
     hideInPanel: true,
@@ -31,7 +36,6 @@ export function addPanel(node, name, className, options = {}) {
     margin: MARGIN,
     getMinHeight: getHeight,
     getMaxHeight: getHeight,
-    ...options,
   });
   widget.serialize = false; // and this out of the saved workflow
   new ResizeObserver(() => {
@@ -40,4 +44,13 @@ export function addPanel(node, name, className, options = {}) {
     node.setDirtyCanvas(true, true);
   }).observe(content);
   return content;
+}
+
+// After an undo or a change of tab, Nodes 2.0 goes on showing the elements of the earlier node with that id.
+export function replaceStalePanels(node) {
+  const drawn = document.querySelector(`.lg-node[data-node-id="${CSS.escape(node.id)}"]`);
+  for (const { type, element: own } of node.widgets) {
+    const shown = type === "anvil_panel" && drawn?.querySelector(`.${own.firstChild.className}`)?.parentElement;
+    if (shown && shown !== own) shown.replaceWith(own);
+  }
 }

@@ -1,48 +1,69 @@
-// What a node is doing. The front end's own box for this shows two lines, which cuts off most reasons.
-import { api } from "../../scripts/api.js";
+// What a node did in its workflow's latest prompt.
 import { app } from "../../scripts/app.js";
-import { addPanel, after } from "./panel.js";
+import { addPanel, element, facts } from "./panel.js";
 
-// The front end writes a node's text to the widget of this name, and adds its own box if there is none.
-const WIDGET = "$$node-text-preview";
-
-// The server escapes markup, for the sake of that box.
-const unescaped = (text) => text.replace(/&#(\d+);/g, (_, code) => String.fromCharCode(code));
+// Each state has a sign as well as a colour.
+const LOOKS = {
+  working: ["…", "#3b7dd8"],
+  success: ["✓", "#2e8b4a"],
+  warning: ["!", "#a86f00"],
+  partial: ["◐", "#a86f00"],
+  pytorch: ["○", "#b85415"],
+  failed: ["✕", "#d1392f"],
+  stopped: ["■", "#666"],
+  idle: ["–", "#666"],
+};
 
 const panels = new WeakMap();
-let spokeInThisRun = new WeakSet();
-let stopped; // the panel of the node that ended the latest run
+const cards = new Map(); // A subgraph node takes no panel, so its status hangs below it.
 
 export function addStatus(node) {
-  const content = addPanel(node, WIDGET, "anvil-status", {
-    setValue(value) {
-      content.textContent = unescaped(String(value ?? ""));
-      spokeInThisRun.add(node);
-    },
-  });
-  content.role = "status";
-  panels.set(node, content);
-  // An export names its files, even if ComfyUI answers from its cache and it says nothing.
-  after(node, "onExecuted", (output) => {
-    const said = spokeInThisRun.has(node) ? content.textContent : "";
-    const names = (output?.text ?? []).flatMap((text) => text.split("\n")).filter((name) => !said.includes(name));
-    content.textContent = [said, ...names].join("\n").trim();
-  });
+  panels.set(node, Object.assign(addPanel(node, "anvil_status", "anvil-status"), { role: "status" }));
 }
 
-// Or the node would go on saying that it is building.
-function showStop({ node_id, node_type }, text) {
-  const node = app.canvas.graph.getNodeById(String(node_id).split(":").at(-1));
-  stopped = node?.type === node_type ? panels.get(node) : undefined;
-  stopped?.replaceChildren(text);
+// With a title it folds to one line.
+function section(record, title) {
+  const [sign, colour] = LOOKS[record.state];
+  const [headline, ...notes] = record.headline ? [record.headline, ...record.notes] : record.notes;
+  if (!headline) return [];
+  const line = (tag, text) => element(tag, "anvil-headline", element("span", "", sign), text);
+  const body = [facts(record.rows), ...notes.map((note) => element("p", "", note))];
+  const speed = record.speed_up ? `${record.speed_up.toFixed(2)}x. ` : "";
+  const made = title
+    ? element("details", "", line("summary", `${title}: ${speed}${headline}`), element("section", "", ...body))
+    : element("section", "", line("p", headline), ...body);
+  made.dataset.state = record.state;
+  made.style.setProperty("--anvil-state", colour);
+  return [made];
 }
 
-api.addEventListener("execution_start", () => {
-  spokeInThisRun = new WeakSet();
-  stopped?.replaceChildren(); // a loader that succeeds may say nothing
-  stopped = undefined;
-});
-api.addEventListener("execution_interrupted", ({ detail }) => showStop(detail, "Cancelled."));
-api.addEventListener("execution_error", ({ detail }) =>
-  showStop(detail, `Stopped. ${detail.exception_message.trim()}`),
-);
+function titleOf(node, path, isOneOfMany) {
+  if (node !== path.at(-1)) return path.at(-1).title.replace(" (TensorRT Anvil)", "");
+  return isOneOfMany && `In ${path.at(-2).title} #${path.at(-2).id}`;
+}
+
+// `uses` has, for each node, a path and a record for every time that it, or a node inside it, is in the workflow.
+export function drawStatus(uses) {
+  for (const [node, card] of cards) if (!uses.has(node) && cards.delete(node)) card.remove();
+  for (const [node, all] of uses) {
+    if (node.isSubgraphNode() && !cards.has(node)) {
+      cards.set(node, app.canvas.canvas.parentElement.appendChild(element("div", "anvil-panel anvil-card")));
+    }
+    const known = all.filter(({ record }) => record);
+    const parts = known.map(({ record, path }) => [record, titleOf(node, path, all.length > 1)]);
+    const panel = panels.get(node) ?? cards.get(node);
+    if (panel.drawn === (panel.drawn = JSON.stringify(parts))) continue; // or selected text would be lost
+    panel.replaceChildren(...parts.flatMap((part) => section(...part)));
+  }
+  placeCards();
+}
+
+export function placeCards() {
+  const { graph, ds } = app.canvas;
+  for (const [node, card] of cards) {
+    const [left, top, width, height] = node.boundingRect;
+    card.hidden = node.graph !== graph;
+    card.style.width = `${Math.max(width, 240)}px`;
+    card.style.transform = `scale(${ds.scale}) translate(${left + ds.offset[0]}px, ${top + height + ds.offset[1]}px)`;
+  }
+}

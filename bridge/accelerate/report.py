@@ -49,8 +49,8 @@ class Report:
 
     def announce(self, text: str) -> None:
         """Of tracing, building or checking. The time until the next result counts as the build's."""
+        log(text)
         self._record(text)
-        self._status.announce(text)
         self._building_since = time.perf_counter()
 
     def reasons(self) -> str:
@@ -58,8 +58,6 @@ class Report:
 
     def show_progress(self) -> None:
         self._record("Running.")
-        route = f"on engines, with {self._backend}" if self.share else "in PyTorch"
-        self._status.say(f"Running {route}. {self.reasons()}".strip())
 
     def conclude(self) -> None:
         """Also after an error or Cancel."""
@@ -67,8 +65,7 @@ class Report:
         slow, fast = self.counts[IN_PYTORCH_NS], self.counts[ON_ENGINES_NS]
         speed = f", which measured {slow / fast:.2f}x PyTorch's speed" if slow and fast else ""
         text = f"{percent(self.share)}% of the blocks' work ran on engines{speed}, with {self._backend}."
-        log(text := f"{text if self.share else 'Nothing ran on engines.'} {self.reasons()}".strip())
-        self._status.say(text)
+        log(f"{text if self.share else 'Nothing ran on engines.'} {self.reasons()}".strip())
 
     def _record(self, doing: str) -> None:
         with self._status.record() as record:

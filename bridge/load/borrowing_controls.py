@@ -31,13 +31,13 @@ def _fill_in_values(
         )
 
 
-def refuse_control_loras(conds: Any) -> None:
+def refuse_control_loras(conds: Any, use_accelerate: str) -> None:
     for cond in (cond for group in conds.values() for cond in group):
         control = cond.get("control")
         while control is not None:
             if isinstance(control, comfy.controlnet.ControlLora):
                 raise UnsupportedError(
                     "A Control-LoRA runs on the model's own PyTorch weights, which an engine does not have. "
-                    "Use a full ControlNet, or AnvilAccelerate."
+                    f"Use a full ControlNet, or {use_accelerate}."
                 )
             control = control.previous_controlnet

@@ -33,8 +33,9 @@ from ...runtime.profile import Profile
 from ...runtime.program.cuda_graphs import free_pinned_memory
 from ...runtime.program.runner import Runner, staging_bytes
 from ...runtime.splitter import Call
+from ...runtime.wording import counted, size_text
 from .. import folders, unsupported
-from ..feedback import announce, check_cancel
+from ..feedback import check_cancel, log
 from ..guards import ModuleWatch
 from .dynamic_kernels import dynamic_kernels_notice
 from .managed_engine import ManagedEngine
@@ -43,8 +44,6 @@ from .placeholders import Placeholder
 from .source import base_weights
 
 _WAVERING_BYTES = 2**28
-_ADVICE = "Remove it, or use AnvilAccelerate, which takes any patch."
-_OVERFLOW_ADVICE = "Lower the strength, or use AnvilAccelerate in AnvilLoad's place, which runs such calls in PyTorch."
 
 
 def backend_for_bundle(bundle: Bundle, device: torch.device) -> Backend:
@@ -63,7 +62,7 @@ class BundleEngine(ManagedEngine):
     def __init__(self, bundle: Bundle, model: Any, source: Any | None) -> None:
         self.bundle, manifest, network = bundle, bundle.manifest, model.diffusion_model
         size = sum(tensor.nbytes for name in ("plan", "bound", "outside") for tensor in bundle.section(name).values())
-        super().__init__(architecture_named(manifest.architecture, model, manifest.control), size, _ADVICE)
+        super().__init__(architecture_named(manifest.architecture, model, manifest.control), size)
         weights = weights_of(network)
         self.base = base_weights(bundle, {name: weight.dtype for name, weight in weights.items()}, source)
         matrices = (tensor for tensor in bundle.section("bound").values() if tensor.ndim == 2)
@@ -80,9 +79,9 @@ class BundleEngine(ManagedEngine):
             return False
         self.unload()
         backend, name = backend_for_bundle(self.bundle, device), self.bundle.path.name
-        doing = f"loading {name}, of which {self._least_bytes / 1e9:.1f} GB cannot be streamed from RAM"
+        doing = f"loading {name}, of which {size_text(self._least_bytes)} cannot be streamed from RAM"
         try:
-            with within_memory(doing, "use AnvilAccelerate, with which ComfyUI offloads as usual"):
+            with within_memory(doing, f"{self.use_accelerate}, with which ComfyUI offloads as usual"):
                 bound = place(
                     self.bundle.section("bound"), backend.device, self._bytes_within(room) - self._least_bytes
                 )
@@ -99,8 +98,9 @@ class BundleEngine(ManagedEngine):
         }
         self._lending.enter_context(borrowing(network, lent.__getitem__))
         if streamed := self._streamed_bytes:
-            text = f"VRAM is short, so {streamed / 1e9:.1f} GB of {name} are streamed from RAM, which is slower."
-            announce(text, self.node, logging.WARNING)
+            text = f"VRAM is short, so {size_text(streamed)} of {name} are streamed from RAM, which is slower."
+            log(text, logging.WARNING)
+            self._notes["streaming"] = text, logging.WARNING
         return True
 
     @functools.cached_property
@@ -127,8 +127,8 @@ class BundleEngine(ManagedEngine):
         if self.bundle.manifest.weight_mode == FIXED:
             raise UnsupportedError(
                 f"{self.bundle.path.name} was exported with `lora` off, so it cannot take patches for "
-                f"{len(keys)} weights. Export again with `lora` on (`enable_lora` on TensorRTExporterNode), "
-                "or put the LoRA before AnvilExport."
+                f"{counted(len(keys), 'weight')}. Turn `lora` on in AnvilExport, or put the LoRA before that node. "
+                "Run it, and use its new file."
             )
 
     def base_weights(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
@@ -154,6 +154,10 @@ class BundleEngine(ManagedEngine):
             self.base.close_source()
 
     def run(self, network: Network, call: Call) -> torch.Tensor:
+        with self.reported():
+            return self._run(network, call)
+
+    def _run(self, network: Network, call: Call) -> torch.Tensor:
         self.refuse(
             [
                 *unsupported.in_options(call.get("transformer_options", {}), self.architecture),
@@ -165,12 +169,12 @@ class BundleEngine(ManagedEngine):
         of_flag = follow_attention_flag(runner)
         with self._rope.lent_to(call) as call, self.watch.checked_after(network, self.refuse):
             output = run_on_engine(self.architecture, network, runner, profile, call)
-        require_finite(output, call, _OVERFLOW_ADVICE)
+        require_finite(output, call, f"Lower the strength, or {self.use_accelerate}.")
         of_size = dynamic_kernels_notice(self.architecture, self._backend, profile, self.architecture.size(call))
         for notice in (of_flag, of_size):
             if notice and notice not in self._noticed:
                 self._noticed.add(notice)
-                announce(notice, self.node, logging.WARNING)
+                self.status.note(notice, logging.WARNING)
         return output
 
     def release(self) -> None:
@@ -179,7 +183,7 @@ class BundleEngine(ManagedEngine):
         self._rope.clear()
         if self.resident is not None and not self.bundle.container.is_unchanged():
             text = f"{self.bundle.path.name} has changed on disk. This sampler ran on the copy that was loaded."
-            announce(text, self.node, logging.WARNING)
+            self.status.note(text, logging.WARNING)
 
     def working_bytes(self, input_shape: Sequence[int], cond_shapes: Any = None) -> float:
         """Stands in for the model's estimate of PyTorch's needs: what was measured at export, scaled by area."""

@@ -17,6 +17,7 @@ from ...runtime.bundle.legacy import refuse_legacy_file
 from ...runtime.bundle.model import Bundle, open_bundle
 from ...runtime.dtypes import FP8, scale_name
 from ...runtime.errors import BundleError, UnsupportedError
+from ...runtime.wording import counted
 from .. import folders
 from ..feedback import announce
 from ..unsupported import OUR_KEY
@@ -60,7 +61,7 @@ def _require_same_weights(bundle: Bundle, weights: Mapping[str, torch.Tensor]) -
     if differing := [name for name in {**listed, **shapes} if shapes.get(name) != listed.get(name)]:
         raise BundleError(
             f"This ComfyUI's network differs from the one in {bundle.path.name} at {differing[0]!r:.200} and "
-            f"{len(differing) - 1} other weights. Export the model again."
+            f"{counted(len(differing) - 1, 'other weight')}. Export the model again."
         )
     packed = {name: torch.int8 for name, weight in bundle.manifest.weights.items() if "int8" in weight}
     packed |= {name: FP8 for name, weight in bundle.manifest.weights.items() if "fp8" in weight}
@@ -96,12 +97,13 @@ def _check_source(engine: BundleEngine, source: Any) -> None:
         engine.base.close_source()
     if source.patches:
         announce(
-            f"Only the checkpoint behind `model` is used, not its patches to {len(source.patches)} weights. "
+            f"Only the checkpoint behind `model` is used, not its patches to {counted(len(source.patches), 'weight')}. "
             "LoRAs that were not exported with the engine belong after AnvilLoad.",
             level=logging.WARNING,
         )
 
 
 def _before_sampling(executor: Any, patcher: Any, noise_shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
-    refuse_control_loras(conds)
+    with patcher.model.anvil_engine.status.failing():
+        refuse_control_loras(conds, patcher.model.anvil_engine.use_accelerate)
     return executor(patcher, noise_shape, conds, *args, **kwargs)

@@ -1,9 +1,10 @@
 """The engine behind a MODEL, whichever kind of file it comes from. All clones of that MODEL share it."""
 
+import contextlib
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,22 +12,26 @@ import torch
 from ...arch.base import Architecture, Network
 from ...export.weights.sources import PREFIX, WeightPatcher
 from ...refit.patched_engine import PatchedEngine
-from ...runtime.errors import AnvilError
+from ...runtime.errors import AnvilError, OutOfProfileError
 from ...runtime.program.runner import Runner
 from .. import unsupported
-from ..feedback import announce, current_node
+from ..feedback import Status, current_node, current_title, log
 from ..guards import ModuleWatch
+from ..record import ON_ENGINES, WORK
 from .patch_identity import PatchStack
 
 
 class ManagedEngine(ABC):
     watch: ModuleWatch
+    is_exports_output = False
 
-    def __init__(self, architecture: Architecture, size_bytes: int, advice: str) -> None:
-        """`advice` is the next step for a patch that the engine does not contain."""
-        self.architecture, self.size_bytes, self.node = architecture, size_bytes, current_node()
+    def __init__(self, architecture: Architecture, size_bytes: int) -> None:
+        self.architecture, self.size_bytes = architecture, size_bytes
+        self.status, self.title = Status(current_node()), current_title("AnvilLoad")
+        self.use_accelerate = f"replace {self.title} with the checkpoint's loader followed by AnvilAccelerate"
         self.resident: PatchedEngine | None = None
-        self._advice, self._streamed_bytes = advice, 0
+        self._streamed_bytes = 0
+        self._notes: dict[str, tuple[str, int]] = {}  # by subject, for as long as the engine stays as it is
 
     @property
     def loaded_bytes(self) -> int:
@@ -43,7 +48,7 @@ class ManagedEngine(ABC):
         """True if it is loaded anew, and so has no patches. `room` is the VRAM that it may take."""
 
     def unload(self) -> None:
-        resident, self.resident = self.resident, None
+        resident, self.resident, self._notes = self.resident, None, {}
         if resident is not None:
             resident.close()
 
@@ -54,7 +59,25 @@ class ManagedEngine(ABC):
             self.runner.release()
 
     def refuse(self, found: Iterable[str]) -> None:
-        unsupported.refuse(found, self._advice)
+        with self.status.failing():
+            unsupported.refuse(found, f"Remove it, or {self.use_accelerate}, which takes any patch.")
+
+    @contextlib.contextmanager
+    def reported(self) -> Iterator[None]:
+        """Around a call of the network."""
+        with self.status.failing():
+            try:
+                yield
+            except OutOfProfileError as error:
+                if not error.settings:
+                    raise OutOfProfileError(f"{error} To run it, {self.use_accelerate}.") from error
+                choose = "" if self.is_exports_output else f", run it, and choose its new file in {self.title}"
+                raise OutOfProfileError(
+                    f"{error} Give AnvilExport {error.settings}{choose}. Or {self.use_accelerate}."
+                ) from error
+        with self.status.record() as record:
+            record.counts.update((WORK, ON_ENGINES))
+            record.notes.update((text, level >= logging.WARNING) for text, level in self._notes.values())
 
     @abstractmethod
     def require_patchable(self, keys: Sequence[str]) -> None: ...
@@ -75,7 +98,10 @@ class ManagedEngine(ABC):
             raise
         outcome = patching.report(len(wanted)) if wanted else "The engine is back to its exported weights."
         level = logging.WARNING if patching.misfits else logging.INFO
-        announce(f"{outcome} Sent {len(changes)} in {time.perf_counter() - started:.2f} s.", self.node, level)
+        log(f"{outcome} Sent {len(changes)} in {time.perf_counter() - started:.2f} s.", level)
+        self._notes.pop("patches", None)
+        if wanted:
+            self._notes["patches"] = outcome, level
 
     @abstractmethod
     def _refit(self, resident: PatchedEngine, wanted: Mapping[str, PatchStack], patching: WeightPatcher) -> None: ...

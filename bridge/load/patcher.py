@@ -12,8 +12,10 @@ from ...export.resources import reserved_vram
 from ...export.weights.sources import PREFIX, WeightPatcher
 from ...runtime.errors import UnsupportedError
 from .. import unsupported
-from ..feedback import announce
+from ..feedback import current_title, log
 from .managed_engine import ManagedEngine
+
+_WARNINGS = "anvil warnings"
 
 
 class EnginePatcher(comfy.model_patcher.ModelPatcher):
@@ -33,9 +35,10 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
     ) -> int:
         before = self.loaded_size()
         try:
-            self._refuse_what_is_not_contained()
-            self.unpatch_model(unpatch_weights=False)
-            self.patch_model(device_to, lowvram_model_memory=max(before + extra_memory, 1) if extra_memory else 0)
+            with self.engine.status.failing():
+                self._refuse_what_is_not_contained()
+                self.unpatch_model(unpatch_weights=False)
+                self.patch_model(device_to, lowvram_model_memory=max(before + extra_memory, 1) if extra_memory else 0)
         except BaseException:
             # ComfyUI does not list a model whose load failed, so nothing else would free it.
             self.detach()
@@ -69,6 +72,8 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
     def pre_run(self) -> None:
         self._refuse_what_is_not_contained()
         super().pre_run()
+        with self.engine.status.record() as record:
+            record.notes.update(dict.fromkeys(self.get_attachment(_WARNINGS) or (), True))
         self.engine.refuse(self.engine.watch.changes(self.model.diffusion_model))
 
     def cleanup(self) -> None:
@@ -80,9 +85,12 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
     ) -> list[Any]:
         keys = (key if isinstance(key, str) else key[0] for key in patches)
         if offered := [key for key in keys if key.startswith(PREFIX)]:
-            self.engine.require_patchable(offered)
+            with self.engine.status.failing():
+                self.engine.require_patchable(offered)
         else:
-            announce("None of this LoRA's weights are for the engine's model.", level=logging.WARNING)
+            text = f"None of the weights from {current_title('this LoRA')} are for the engine's model."
+            log(text, logging.WARNING)
+            self.set_attachments(_WARNINGS, (*(self.get_attachment(_WARNINGS) or ()), text))
         accepted: list[Any] = super().add_patches(patches, strength_patch, strength_model)
         return accepted
 

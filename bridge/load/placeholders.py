@@ -110,7 +110,7 @@ class Placeholder(torch.Tensor):
 def _lacking_values(weight: Placeholder) -> UnsupportedError:
     return UnsupportedError(
         f"A node or ControlNet computes with the weight '{weight.weight_name}', whose values only the engine has. "
-        "Remove it, or use AnvilAccelerate on the checkpoint."
+        "Remove it, or use AnvilAccelerate on the checkpoint in place of the engine's loader."
     )
 
 

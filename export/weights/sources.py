@@ -17,6 +17,7 @@ from comfy.quant_ops import QuantizedTensor
 from ...runtime.dtypes import FP8, dtype_name
 from ...runtime.errors import UnsupportedError
 from ...runtime.packed import Packed
+from ...runtime.wording import counted
 from ..meta_model import weights_of
 
 PREFIX = "diffusion_model."
@@ -127,7 +128,7 @@ class WeightPatcher:
         return comfy.float.stochastic_rounding(weight, base.dtype, seed=comfy.utils.string_to_seed(key))
 
     def report(self, patched_count: int) -> str:
-        text = f"{patched_count - len(self.misfits)} of {patched_count} patched weights reached the engine."
+        text = f"{patched_count - len(self.misfits)} of {counted(patched_count, 'patched weight')} reached the engine."
         if self.misfits:
             name, complaint = next(iter(self.misfits.items()))
             text += (

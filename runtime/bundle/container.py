@@ -17,6 +17,7 @@ from ..cache import DiskCache
 from ..dtypes import dtype_name
 from ..errors import AnvilError, BundleError, DamagedError, ShortageError
 from ..files import Stamp, stamp_of, written_whole
+from ..wording import size_text
 from .tensor_file import Header, map_read_only, read_header
 
 FORMAT = 2
@@ -147,7 +148,7 @@ def unreadable(path: Path, error: Exception) -> BundleError:
 
 def unwritable(path: Path, size_bytes: int, error: Exception) -> ShortageError:
     return ShortageError(
-        f"Could not write {path} ({size_bytes / 1e9:.2f} GB): {error}. Free some space or make the folder writable."
+        f"Could not write {path} ({size_text(size_bytes)}): {error}. Free some space or make the folder writable."
     )
 
 

@@ -13,14 +13,14 @@ from ..backends.trt_library import RTX, RTX_MAGIC, other_rtx_version
 from ..cache import DiskCache
 from ..engine import TITLES, BuiltWith
 from ..errors import BackendError
-from ..profile import Profile
 from ..vae.layout import PLAN_SUFFIX
+from ..wording import counted, plain, size_text
 from .container import VAE, Container, unreadable
 from .legacy import refuse_legacy_file
 from .model import Manifest, open_bundle
 from .vae import HEADER_BYTES, VaeFile, VaeManifest, open_vae_file
 
-_LORA = {"refit": "yes", "fixed": "no (exported with `lora` off)"}
+_LORA = {"refit": "yes", "fixed": "no (exported with lora off)"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def summarize(path: Path, device: torch.device, cache: DiskCache) -> Summary:
 
 def _reason_against_bare_plan(header: bytes, device: torch.device, cache: DiskCache) -> str:
     if not header.startswith(RTX_MAGIC) or len(header) < HEADER_BYTES:
-        return "It is not a TensorRT-RTX plan. Copy it again, or make it with AnvilExportVAE."
+        return plain("It is not a TensorRT-RTX plan. Copy it again, or make it with AnvilExportVAE.")
     if reason := reason_against(RTX, None, device, cache):
         return reason
     return other_rtx_version(header, open_backend(RTX, device, cache).built_with.version)
@@ -66,7 +66,7 @@ def _vae_rows(file: VaeFile) -> dict[str, str]:
 
 
 def _size_row(size_bytes: int) -> dict[str, str]:
-    return {"File size": f"{size_bytes / 1e9:.2f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.1f} MB"}
+    return {"File size": size_text(size_bytes)}
 
 
 def _model_rows(manifest: Manifest) -> dict[str, str]:
@@ -77,10 +77,10 @@ def _model_rows(manifest: Manifest) -> dict[str, str]:
         "Model": str(manifest.model.get("config", manifest.architecture)),
         "Checkpoint": str(manifest.source.get("name") or ""),
         "Quantized as": str(manifest.source.get("quantized") or ""),
-        "Merged in": f"LoRAs or merges, in {patched} weights" if patched else "",
+        "Merged in": f"LoRAs or merges, in {counted(patched, 'weight')}" if patched else "",
         "Sizes": profile.label() + (tuned if profile.has_ranged_sides else ""),
-        "Frames": _span(profile, "frames") if profile.max.frames > 1 else "",
-        "Batch": f"any, {_span(profile, 'rows')} in one call",
+        "Frames": profile.span("frames") if profile.max.frames > 1 else "",
+        "Batch": f"any, {profile.span('rows')} in one call",
         "Prompt": f"up to {profile.max.tokens} tokens",
         "LoRA": _LORA[manifest.weight_mode],
         "ControlNet": "yes" if manifest.control else "no",
@@ -94,11 +94,6 @@ def _build_rows(manifest: Manifest | VaeManifest) -> dict[str, str]:
         "Built with": str(manifest.built_with),
         "Error against PyTorch": f"{manifest.error:.2g}",
     }
-
-
-def _span(profile: Profile, axis: str) -> str:
-    low, high = getattr(profile.min, axis), getattr(profile.max, axis)
-    return str(low) if low == high else f"{low} to {high}"
 
 
 def reason_against(backend: str, built_with: BuiltWith | None, device: torch.device, cache: DiskCache) -> str:

@@ -120,7 +120,7 @@ def length(count):
         (lambda file: with_changes(file, {"notes": " " * 2**24}), r"its header claims 16\d{6} bytes"),
         (lambda file: length(2**64 - 1) + file.read_bytes()[8:], f"its header claims {2**64 - 1} bytes"),
         (lambda file: length(2**23) + file.read_bytes()[8:], "is damaged"),
-        (lambda file: (VAE_FILE if file == MODEL_FILE else MODEL_FILE).read_bytes(), "engine. Load it with AnvilLoad"),
+        (lambda file: (VAE_FILE if file == MODEL_FILE else MODEL_FILE).read_bytes(), "engine. Load it with Load "),
     ],
     ids=["empty", "cut", "page", "checkpoint", "newer", "huge", "impossible", "beyond_the_end", "other_kind"],
 )
@@ -184,10 +184,9 @@ def test_a_real_engine_outside_the_folder_is_refused_when_queued(comfyui):
     installed(MODEL_FILE)
     outside.write_bytes(MODEL_FILE.read_bytes())
     for node, setting in (("AnvilLoad", "engine_name"), ("AnvilLoadVAE", "decoder")):
-        for name in (f"../{outside.name}", str(outside)):
-            assert "leaves the tensorrt folder" in nodes.NODE_CLASS_MAPPINGS[node].validate_inputs(
-                {}, **{setting: name}
-            )
+        inputs = nodes.NODE_CLASS_MAPPINGS[node].define_schema().inputs
+        (listed,) = (each.options for each in inputs if each.id == setting)
+        assert f"../{outside.name}" not in listed and str(outside) not in listed
 
 
 @pytest.mark.parametrize("name", ["a" * 300, "a/" * 3000 + "b", "a\0b", "\ud800", "NUL"])
@@ -303,7 +302,7 @@ def test_vram_that_runs_out_during_a_build_is_explained_and_given_back(kind, pro
             raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
     progress.append(allocate)
-    with pytest.raises(ShortageError, match=r"VRAM ran out while building.*smaller.*2\.00 GiB") as raised:
+    with pytest.raises(ShortageError, match=r"VRAM ran out while building.*smaller[^(]*$") as raised:
         kind.export(prefix)
     assert raised.value and held[0]() is None and files_under(prefix) == []
     progress.clear()

@@ -69,5 +69,5 @@ def test_a_build_that_fails_in_any_way_means_pytorch_and_a_notice(comfyui, empty
     log.clear()
     format_1.flux_latent(fast)
     assert share(fast) == 0 and "Building" not in log.text
-    with pytest.raises(UnsupportedError, match=r"No kernel.*`on_unsupported`"):
+    with pytest.raises(UnsupportedError, match=r"No kernel.*on_unsupported"):
         format_1.flux_latent(accelerate(model, "onnxruntime", precision=precision, on_unsupported="error"))

@@ -59,7 +59,7 @@ def test_a_loader_stops_the_prompt(overflow):
     loaded = (engine("sd15", "onnxruntime"), original_loader(installed(onnx_plan("sd15")), "sd1.x"))
     overflow()
     for fast in loaded:
-        with pytest.raises(NotFiniteError, match=r"NaN or infinite values.*use AnvilAccelerate"):
+        with pytest.raises(NotFiniteError, match=r"NaN or infinite values.*followed by Accelerate Model"):
             sample(fast, positive=prompt(model, 1), negative=prompt(model, 2))
 
 

@@ -191,7 +191,7 @@ def test_reforges_names_zeros_and_lora_switch():
     assert [path.name for path in files] == ["BS2_W128_H128_CM1.SD15.engine", "BS2_W128_H128_CM1_2.SD15.engine"]
     fast = reforge_loader(f"{folder}/{files[0].name}", "SD15")
     assert_same_picture(fast, load("sd15"))
-    with pytest.raises(UnsupportedError, match="`lora` off"):
+    with pytest.raises(UnsupportedError, match="lora off"):
         with_lora(fast, lora_file(kohya("sd15")))
     assert_same_picture(reforge_loader(f"{folder}/{files[1].name}", "SD15"), load("sd15", seed=1))
     namesake = Path(shutil.copy(whole, model_folder("diffusion_models")))

@@ -101,7 +101,7 @@ def test_sd2_768_is_sampled_with_v_prediction():
 )
 def test_a_plan_that_predicts_something_else_stops_with_the_node_that_mends_it(kind, model_type, sampling):
     fast, model = original_loader(installed(onnx_plan(kind)), model_type), load(kind)
-    with pytest.raises(UnsupportedError, match=f"Add a ModelSamplingDiscrete node.*`sampling` at {sampling}"):
+    with pytest.raises(UnsupportedError, match=f"Add a ModelSamplingDiscrete node.*sampling at {sampling}"):
         sample(fast, **short_prompts(model))
     mended = run_node("ModelSamplingDiscrete", model=fast, sampling=sampling, zsnr=kind == "sdxl_v")
     assert_same_picture(mended, model, **short_prompts(model))

@@ -114,9 +114,9 @@ def test_an_earlier_packs_plan_and_bad_inputs(server):
 
     outcome = server.attempt(with_loader("old.engine", "sd1.x"))
     assert outcome.status == "error" and "does not suit model_type 'sd1.x'" in outcome.error
-    with pytest.raises(RuntimeError, match=r"There is no engine 'absent\.engine'"):
+    with pytest.raises(RuntimeError, match=r"'absent\.engine' not in"):
         server.run(with_loader("absent.engine", "sd1.x"))
-    with pytest.raises(RuntimeError, match="There is no model_type 'sd4'"):
+    with pytest.raises(RuntimeError, match="'sd4' not in"):
         server.run(with_loader("old.engine", "sd4"))
     linked = {**with_loader(("name", 0), "sdxl_base"), "name": node("PrimitiveString", value="old.engine")}
     assert_same_as_pytorch(server, linked, "1", "save")

@@ -246,7 +246,7 @@ def test_a_cfg_function_stays_on_the_output_and_the_node_says_that_the_file_lack
     [
         ({"min_width": 256}, "width of 128 pixels, but min_width is 256"),
         ({"max_batch_size": 1}, "batch of 2, but max_batch_size is 1"),
-        ({"frames": 14}, "`frames` is 14"),
+        ({"frames": 14}, "frames is 14"),
         ({"precision": "bf16"}, "ONNX Runtime.*cannot compute in bf16"),
         ({"filename_prefix": "../out"}, "leaves the tensorrt folder"),
         ({"filename_prefix": "C:\\out"}, "leaves the tensorrt folder"),

@@ -1,4 +1,4 @@
-"""`precision` fp8 and int8. They round coarsely, so each result is held to what that rounding gives in PyTorch."""
+"""precision fp8 and int8. They round coarsely, so each result is held to what that rounding gives in PyTorch."""
 
 import gc
 import weakref
@@ -178,9 +178,9 @@ def test_a_scaled_fp8_file_keeps_its_weights_and_scales_and_auto_says_that_it_do
     assert bundle.section("bound")[f"{name}/scale"] == weights[name.removesuffix("weight") + "scale_weight"]
     base, lora = assert_near(fast, model, **small(model)), lora_file(kohya("flux"))
     assert relative_error(small_sample(with_lora(fast, lora)), base) > 2 * FP8_TOLERANCE
-    assert torch.equal(small_sample(fast), base) and "Set `precision` to fp8" not in log.text
+    assert torch.equal(small_sample(fast), base) and "Set precision to fp8" not in log.text
     assert folders.engine_path(export(model, "onnxruntime", **SMALL)).stat().st_size > 2 * bundle.path.stat().st_size
-    assert "Set `precision` to fp8" in log.text
+    assert "Set precision to fp8" in log.text
 
     merged = run_node("AnvilLoad", engine_name=export(with_lora(model, lora), "onnxruntime", precision="fp8", **SMALL))
     assert name not in merged.engine.bundle.section("kept")
@@ -281,9 +281,9 @@ def test_an_int8_file_keeps_its_own_weights_and_its_picture(backend, form):
 def test_auto_widens_an_int8_file_to_over_twice_the_size_and_names_the_setting(comfyui, log):
     model = load_quantized("flux", "int8_convrot")
     narrow = folders.engine_path(export(model, "onnxruntime", precision="int8", **SMALL))
-    assert "Set `precision`" not in log.text
+    assert "Set precision" not in log.text
     assert folders.engine_path(export(model, "onnxruntime", **SMALL)).stat().st_size > 2 * narrow.stat().st_size
-    assert "Set `precision` to int8" in log.text
+    assert "Set precision to int8" in log.text
 
 
 @INT8_FORMS
@@ -324,7 +324,7 @@ def test_each_transformer_is_exported_from_an_int8_file(case, backend):
     [
         (lambda: load("flux"), "this model has none. Set it to auto or fp8"),
         (lambda: load_quantized("flux", "fp8_scaled"), "this model has none. Set it to auto or fp8"),
-        (lambda: load("sd15"), "'unet'. Set `precision` to auto"),
+        (lambda: load("sd15"), "'unet'. Set precision to auto"),
     ],
     ids=["16-bit", "fp8", "unet"],
 )

@@ -12,7 +12,6 @@ from comfyui_tensorrt_anvil.benchmarks.prompts import node
 from comfyui_tensorrt_anvil.benchmarks.random_weights import save
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge import folders
-from comfyui_tensorrt_anvil.bridge.feedback import without_markup
 from comfyui_tensorrt_anvil.cli.comfyui import PACK
 from comfyui_tensorrt_anvil.runtime.backends.trt_library import RTX_MAGIC
 from comfyui_tensorrt_anvil.runtime.bundle.model import open_bundle, write_bundle
@@ -125,10 +124,10 @@ def said_until(editor, prompt, outcome):
     editor.open(prompt, "fast")
     editor.page.evaluate(
         """selector => {
-            const status = app.graph.getNodeById("fast").widgets.at(-1).element.querySelector(selector);
+            const panel = app.graph.getNodeById("fast").widgets.find(({ name }) => name === "anvil_status");
+            const status = panel.element.querySelector(selector);
             window.said = [];
-            const record = (changes) => said.push(...changes.map((each) => each.addedNodes[0].data));
-            new MutationObserver(record).observe(status, { childList: true });
+            new MutationObserver(() => said.push(status.textContent)).observe(status, { childList: true });
         }""",
         STATUS,
     )
@@ -201,7 +200,7 @@ def test_the_loader_describes_the_chosen_engine(editor, manifest):
     panel.to_contain_text("There is no engine 'absent.bundle'")
 
     editor.choose("it", "engine_name", "real.bundle")
-    panel.to_contain_text("Runs on this machine.")
+    panel.to_contain_text("The file suits this machine.")
     expected = {"Model": "SD15", "Checkpoint": checkpoint("sd15").name, "Sizes": f"{SIDE}x{SIDE}", "LoRA": "yes"}
     assert expected.items() <= panel_rows(editor).items()
     editor.expect_whole(PANEL)
@@ -218,7 +217,7 @@ def test_the_loader_describes_the_chosen_engine(editor, manifest):
     panel.to_contain_text(re.compile(r"Cannot be loaded\..*cut off\.bundle is damaged.*export again"))
     shutil.copy(engine_file(editor, "real.bundle"), engine_file(editor, "cut off.bundle"))
     editor.page.keyboard.press("r")
-    panel.to_contain_text("Runs on this machine.")
+    panel.to_contain_text("The file suits this machine.")
 
     engine_file(editor, "earlier.bundle").write_bytes(reforge_bundle(b"ftrt" + bytes(100)))
     editor.set("it", "engine_name", "earlier.bundle")
@@ -234,7 +233,8 @@ def test_text_from_a_file_stays_text(editor, manifest, nodes_2):
     write_bundle(engine_file(editor, "markup.bundle"), dataclasses.replace(manifest, model=model, source=source), {})
     editor.command("Comfy.RefreshNodeDefinitions")
     editor.use_nodes_2(nodes_2)
-    editor.open({"it": node("AnvilLoad", engine_name="markup.bundle"), **prompts.sampling("it", SIDE, SIDE)}, "it")
+    sampling = prompts.sampling("it", SIDE, SIDE, seed=int(nodes_2))
+    editor.open({"it": node("AnvilLoad", engine_name="markup.bundle"), **sampling}, "it")
     editor.expect(editor.shown(f"{PANEL} dd").first).to_have_text(MARKUP)
     assert panel_rows(editor)["Checkpoint"] == MARKUP
     editor.expect(editor.shown(PANEL)).to_contain_text("This ComfyUI does not have that kind of model.")
@@ -247,28 +247,105 @@ def test_text_from_a_file_stays_text(editor, manifest, nodes_2):
     # The message must not outlive its cause.
     editor.set("it", "engine_name", "real.bundle")
     editor.queue()
-    editor.expect(editor.page.locator(STATUS)).not_to_contain_text("Stopped")
+    editor.expect(editor.page.locator(STATUS)).to_contain_text("Ran on engines.")
+
+
+def state(editor):
+    return editor.expect(editor.shown(f"{STATUS} section"))
+
+
+def run(editor):
+    with editor.page.expect_response("**/api/prompt"):
+        editor.queue()
+    editor.wait_until_idle()
+
+
+def test_accelerate_says_what_it_does_and_what_that_gained(editor):
+    said = said_until(editor, accelerated(), r"Ran on engines.*Speed-up\d\.\d\dx.*Time.*Build\d.*In PyTorch0% of")
+    assert re.search("Tracing|Building engines, once", said)
+    said_until(editor, accelerated("patched"), r"Ran partly in PyTorch.*In PyTorch\d+% of.*PerturbedAttentionGuidance")
+    state(editor).to_have_attribute("data-state", "partial")
 
 
 @BOTH_RENDERERS
-def test_a_message_stays_text_in_the_front_ends_own_box(editor, nodes_2):
-    """There it lands if another workflow is opened during the run, as messages go by a node's id."""
+def test_a_status_stays_with_its_tab_through_undo_and_reload_and_goes_with_its_cause(editor, manifest, nodes_2):
+    page, status = editor.page, editor.page.locator(STATUS)
     editor.use_nodes_2(nodes_2)
-    editor.open({"it": node("EmptyLatentImage")}, "it")
-    send = "text => app.api.dispatchCustomEvent('progress_text', {nodeId: 'it', text})"
-    box = editor.shown(".lg-node" if nodes_2 else ".dom-widget")
-    editor.page.evaluate(send, MARKUP)
-    editor.expect(box.locator(MARKUP_ELEMENTS)).not_to_have_count(0)
-    editor.page.evaluate(send, without_markup(MARKUP))
-    editor.expect(box).to_contain_text(MARKUP)
-    assert box.locator(MARKUP_ELEMENTS).count() == 0
+    shutil.copy(engine_file(editor, "real.bundle"), engine_file(editor, "mine.bundle"))
+    editor.command("Comfy.RefreshNodeDefinitions")
+    graph = {
+        "it": node("AnvilLoad", engine_name="mine.bundle"),
+        **prompts.sampling("it", SIDE, SIDE, 2 + nodes_2, 9999),
+    }
+    editor.open(graph, "it")
+    editor.queue()
+    state(editor).to_contain_text("Ran on engines.")
+    first = editor.tab()
+
+    editor.open_file(editor.saved(), "copy")  # as when its picture is dropped on the page: even the graph's id is equal
+    editor.server.request("/interrupt", {})
+    editor.wait_until_idle()
+    editor.expect(editor.shown(PANEL)).to_contain_text("The file suits")
+    page.wait_for_timeout(500)
+    editor.expect(status).to_be_empty()
+    editor.switch_to(first)
+    state(editor).to_contain_text("Cancelled.")
+
+    editor.set("sampler", "steps", 2)
+    editor.set("latent", "width", 192)
+    run(editor)
+    state(editor).to_have_attribute("data-state", "failed")
+    editor.set("latent", "width", SIDE)
+    editor.command("Comfy.Undo")
+    page.wait_for_function("app.graph.getNodeById('latent').widgets[0].value === 192")
+    page.wait_for_timeout(500)  # Nodes 2.0 shows the earlier node's panel until it is replaced
+    state(editor).to_contain_text("max_width = 192")
+    editor.expect_whole(STATUS)
+
+    editor.set("latent", "width", SIDE)
+    run(editor)
+    state(editor).to_have_attribute("data-state", "success")
+    editor.reload()
+    state(editor).to_have_attribute("data-state", "success")
+
+    page.mouse.click(*editor.point_at("it"))
+    for expected in (0, 1):
+        page.keyboard.press("Control+b")
+        state(editor).to_have_count(expected)
+
+    engine_file(editor, "mine.bundle").unlink()
+    editor.queue()
+    editor.expect(editor.shown(PANEL)).to_contain_text("There is no engine 'mine.bundle'")
+    editor.expect(status).to_be_empty()
 
 
-def test_accelerate_says_what_it_is_doing(editor):
-    said = said_until(editor, accelerated(), r"^100% of the blocks' work ran on engines.* with ONNX Runtime")
-    assert re.search(r"(?s)Tracing .*\nBuilding engines, once.*\nRunning on engines, with ONNX Runtime", said)
-    said = said_until(editor, accelerated("patched"), r"^\d\d% of the blocks' work ran on engines.* In PyTorch: \w+")
-    assert re.search(r"Running on engines.* In PyTorch: \w+", said)
+@BOTH_RENDERERS
+def test_a_node_in_a_subgraph_reports_there_and_on_the_subgraph_node(editor, manifest, nodes_2, tmp_path):
+    page = editor.page
+    editor.use_nodes_2(nodes_2)
+    editor.command("Comfy.RefreshNodeDefinitions")
+    graph = {"it": node("AnvilLoad"), "name": node("PrimitiveString", value="real.bundle")}
+    graph["it"]["inputs"]["engine_name"] = ("name", 0)
+    editor.open({**graph, "freeu": node("FreeU", model=("it", 0)), **prompts.sampling("freeu", SIDE, SIDE)}, "it")
+    # Without its link, the subgraph's input is a promoted widget.
+    page.evaluate(
+        """() => {
+            window.host = app.graph.convertToSubgraph(new Set([app.graph.getNodeById("it")])).node;
+            host.disconnectInput(0);
+            host.widgets[0].value = "real.bundle";
+            host.subgraph.nodes[0].widgets[0].value = "absent.bundle";
+        }"""
+    )
+    run(editor)
+    card = editor.shown(".anvil-card")
+    editor.expect(card).to_contain_text("Load Engine: The engine does not contain the patch from FreeU.")
+    box, (left, top) = card.bounding_box(), page.evaluate("app.canvasPosToClientPos(host.pos)")
+    assert abs(box["x"] - left) < 2 and 0 < box["y"] - top < 200
+    page.screenshot(path=tmp_path / "outside.png")
+    page.evaluate("app.canvas.openSubgraph(host.subgraph, host)")
+    state(editor).to_contain_text("does not contain the patch from FreeU.")
+    editor.expect(editor.shown(PANEL)).to_contain_text("The file suits this machine.")
+    editor.expect(card).to_have_count(0)
 
 
 def test_the_vae_loader_describes_each_half_and_says_why_pytorch_ran(editor):
@@ -302,7 +379,7 @@ def test_accelerate_vae_says_what_it_is_doing(editor):
 def test_a_vae_loader_that_is_linked_to_an_export_describes_both_engines(editor):
     graph = decoding(node("AnvilLoadVAE", vae=("vae", 0), encoder=("export", 0), decoder=("export", 0)))
     said_until(editor, {**graph, "export": node("AnvilExportVAE", vae=("vae", 0))}, "^On the engine: decoder")
-    halves = [re.compile(f"^{half}Runs on this machine.*Holds{half} for") for half in ("encoder", "decoder")]
+    halves = [re.compile(f"^{half}The file suits this machine.*Holds{half} for") for half in ("encoder", "decoder")]
     editor.expect(editor.shown(f"{PANEL} section")).to_have_text(halves)
     named = editor.page.evaluate("app.graph.getNodeById('export').widgets.at(-1).element.textContent")
     paths = list(engine_file(editor, "").glob("*.vaebundle"))
@@ -319,7 +396,7 @@ def test_a_loader_that_is_linked_to_an_export_describes_its_engine(editor, nodes
     editor.open({**graph, "it": node("AnvilLoad", engine_name=("export", 1))}, "export", "it")
     editor.expect(editor.shown(PANEL)).to_contain_text("names the engine when the workflow runs")
     editor.queue()
-    editor.expect(editor.shown(PANEL)).to_contain_text("Runs on this machine.")
+    editor.expect(editor.shown(PANEL)).to_contain_text("The file suits this machine.")
     assert panel_rows(editor)["LoRA"].startswith("no")
     editor.expect_whole(PANEL)
     editor.expect(editor.shown(STATUS)).to_contain_text(f"[{nodes_2}] & ~_a_")
@@ -332,4 +409,5 @@ def test_a_cancelled_export_does_not_go_on_saying_that_it_builds(editor):
     editor.queue()
     editor.page.wait_for_function("window.building")
     editor.command("Comfy.Interrupt")
-    editor.expect(editor.shown(STATUS)).to_have_text("Cancelled.")
+    editor.expect(editor.shown(STATUS)).to_contain_text("Cancelled.")
+    assert "Building" not in editor.shown(STATUS).inner_text()

@@ -52,7 +52,7 @@ def accelerated_behind_a_lora(name, seed=1):
 
 
 def assert_all_on_engines(outcome):
-    assert outcome.texts["fast"][-1].startswith("100% of the blocks' work ran on engines")
+    assert outcome.records["fast"]["pytorch_share"] == 0
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_export_then_load_then_sample(comfyui, tmp_path, flags, kind):
 
         outcome = server.attempt({"engine": graph["engine"], **prompts.sampling("engine", 512, SIDE)})
         assert outcome.status == "error" and "max_width = 512" in outcome.error
-        with pytest.raises(RuntimeError, match=r"There is no engine 'absent\.bundle'"):
+        with pytest.raises(RuntimeError, match=r"'absent\.bundle' not in"):
             picture(server, {"model": node("AnvilLoad", engine_name="absent.bundle")})
 
 
@@ -157,7 +157,7 @@ def test_accelerate_behind_a_lora_in_two_servers_that_share_a_cache(comfyui, tmp
 
         actual, outcome = picture(server, with_pag("fast"), "pag")
         assert relative_error(actual, picture(server, with_pag("lora"), "pag")[0]) < tolerance
-        assert re.match(r"\d\d% of the blocks' work ran on engines.* In PyTorch: ", outcome.texts["fast"][-1])
+        assert outcome.records["fast"]["state"] == "partial" and "In PyTorch: " in outcome.texts["fast"][-1]
 
 
 @pytest.mark.parametrize("flags", [("--cpu",), pytest.param((), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])

@@ -127,7 +127,7 @@ def test_the_source_is_found_after_a_rename_and_an_impostor_is_not_used(backend)
     with pytest.raises(AnvilError, match=r"is not the model that .* was exported from: '.*' differs"):
         sample(with_lora(run_node("AnvilLoad", engine_name=engine_name), name))
     path.unlink()
-    with pytest.raises(AnvilError, match=rf"needs the weights of {path.name}.*`model` input"):
+    with pytest.raises(AnvilError, match=rf"needs the weights of {path.name}.*model input"):
         sample(with_lora(run_node("AnvilLoad", engine_name=engine_name), name))
     assert_matches(
         sample(with_lora(run_node("AnvilLoad", engine_name=engine_name, model=model), name)), expected, model
@@ -135,7 +135,7 @@ def test_the_source_is_found_after_a_rename_and_an_impostor_is_not_used(backend)
 
 
 def test_another_checkpoint_on_the_model_input_is_refused(comfyui):
-    with pytest.raises(AnvilError, match="The connected `model` is not the model"):
+    with pytest.raises(AnvilError, match="The connected model is not the model"):
         run_node("AnvilLoad", engine_name=export(load("sd15"), "onnxruntime"), model=load("sd15", seed=1))
 
 
@@ -181,7 +181,7 @@ def test_a_lora_extracted_from_an_engine_is_the_one_from_its_checkpoint(kind, co
 
 
 def test_an_engine_is_refused_as_the_source_of_another(comfyui):
-    with pytest.raises(UnsupportedError, match="The connected `model` is an engine"):
+    with pytest.raises(UnsupportedError, match="The connected model is an engine"):
         run_node("AnvilLoad", engine_name=export(load("sd15"), "onnxruntime"), model=engine("sd15", "onnxruntime"))
 
 
@@ -192,13 +192,13 @@ def test_weights_that_a_lora_misses_are_counted(backend, log):
     assert_same_picture(with_lora(fast, name), with_lora(load("sd15"), name))
     assert "3 of 4 patched weights reached the engine. The others, such as 'out.2.weight'" in log.text
     with_lora(fast, lora_file(kohya("flux")))
-    assert "None of this LoRA's weights are for the engine's model" in log.text
+    assert "None of the weights from this LoRA are for the engine's model" in log.text
 
 
 def test_with_lora_off_the_engine_runs_and_refuses_a_lora(backend):
     fast = engine("sd15", backend, lora=False)
     assert_same_picture(fast, load("sd15"))
-    with pytest.raises(UnsupportedError, match="exported with `lora` off"):
+    with pytest.raises(UnsupportedError, match="exported with lora off"):
         with_lora(fast, everywhere(1))
 
 

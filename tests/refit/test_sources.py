@@ -132,7 +132,7 @@ def test_a_build_that_cannot_fit_is_refused_with_the_figures(backend, tmp_path):
         (Needs(0, 10**15, 0), "VRAM"),
     ]:
         if name != "VRAM" or device.type == "cuda":
-            with pytest.raises(AnvilError, match=rf"1000000\.0 GB of {name}.*\(\d+\.\d GB free\)"):
+            with pytest.raises(AnvilError, match=rf"1000000\.0 GB of {name}.*\([\d.]+ [GM]B free\)"):
                 require_room(needs, device, tmp_path)
 
 
@@ -144,7 +144,7 @@ def test_an_export_that_needs_more_ram_than_there_is_stops_before_it_converts_or
     )
     opened = open_backend("onnxruntime", model.load_device, folders.cache())
     with pytest.raises(AnvilError, match=r"needs at least \d+\.\d GB of RAM"):
-        export_bundle(model, huge, "refit", opened, tmp_path, "", folders.cache(), ignore_progress, print)
+        export_bundle(model, huge, "refit", opened, tmp_path, "", folders.cache(), ignore_progress, print, print)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -183,7 +183,7 @@ def test_a_quantized_file_is_widened_with_a_notice_and_an_error_against_comfyuis
 def test_a_size_whose_activations_cannot_fit_is_refused_before_any_long_work(backend, side):
     rows, prefix = 2 if backend == "onnxruntime" else 256, unique("huge")
     with pytest.raises(
-        ShortageError, match=rf"{side}x{side} with a batch of {rows} needs at least \d+\.\d GB of V?RAM"
+        ShortageError, match=rf"{side}x{side} with a batch of {rows} needs at least [\d.]+ [GM]B of V?RAM"
     ):
         export(load("sd15"), backend, width=side, height=side, batch_size=rows, filename_prefix=prefix + "/")
     assert files_under(prefix) == []

@@ -19,7 +19,6 @@ _SETTINGS = {
     "Comfy.TutorialCompleted": True,
     "Comfy.VueNodes.Enabled": False,
     "Comfy.Minimap.Visible": False,
-    "Comfy.Workflow.Persist": False,
     "Comfy.Graph.CanvasInfo": False,
     "LiteGraph.Node.TooltipDelay": 100,
     "LiteGraph.Canvas.MaximumFps": 5,  # it is drawn without a GPU
@@ -43,6 +42,7 @@ _OPEN = """async ([prompt, inView]) => {
         for (const widget of node.widgets ?? []) if (widget.name in values) widget.value = values[widget.name];
     }
     app.canvas.ds.reset();
+    app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState();
     app.canvas.draw(true, true);
 }"""
 _IS_WHOLE = """text => {
@@ -104,12 +104,31 @@ class Editor:
         self.page, self.server, self.expect = page, server, expect
         self.errors = []
         page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
+        page.on("dialog", lambda dialog: dialog.accept())
         page.on("console", lambda line: _CAUGHT.match(line.text) and self.errors.append(line.text))
         page.goto(f"http://{server._address}")
-        # The last thing that it does at the start is to open its default workflow.
-        page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow", polling=250)
-        page.locator("#splash-loader").wait_for(state="hidden")
+        self._wait_until_open()
+
+    def _wait_until_open(self):
+        # The last thing that it does at the start is to open a workflow.
+        self.page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow", polling=250)
+        self.page.locator("#splash-loader").wait_for(state="hidden")
         assert not self.errors
+
+    def reload(self):
+        self.page.wait_for_timeout(1000)  # for the front end to store the open workflow
+        self.page.reload()
+        self._wait_until_open()
+
+    def tab(self):
+        return self.page.evaluate("app.extensionManager.workflow.activeWorkflow.filename")
+
+    def switch_to(self, tab):
+        self.page.locator(".workflow-tab").get_by_text(tab, exact=True).click()
+        self.page.mouse.move(700, 600)  # or the tab's preview would cover the Run button
+
+    def open_file(self, workflow, name):
+        self.page.evaluate("([data, name]) => app.loadGraphData(data, true, true, name)", [workflow, name])
 
     def command(self, name):
         self.page.evaluate("name => app.extensionManager.command.execute(name)", name)
@@ -149,6 +168,7 @@ class Editor:
                 const widget = app.graph.getNodeById(id).widgets.find((each) => each.name === name);
                 widget.value = value;
                 widget.callback?.(value);
+                app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState();
             }""",
             [node, input_name, value],
         )

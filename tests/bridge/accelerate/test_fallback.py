@@ -87,7 +87,7 @@ def test_a_wrong_engine_stops_the_prompt_if_asked_and_leaves_the_model_whole(bac
     expected = sample(model)
     spoil(model, "SingleStreamBlock")
     for _ in range(2):
-        with pytest.raises(UnsupportedError, match=r"SingleStreamBlock.*differ from PyTorch.*`on_unsupported`"):
+        with pytest.raises(UnsupportedError, match=r"SingleStreamBlock.*differ from PyTorch.*on_unsupported"):
             sample(at_one_size(model, backend, on_unsupported="error"))
     assert not any("forward" in vars(module) for module in model.model.modules())
     assert_matches(sample(model), expected, model)

@@ -88,7 +88,7 @@ def test_a_schedule_that_the_loader_chose_carries_over():
 def test_a_bypass_lora_is_refused_before_and_works_after():
     model, name = load("flux"), lora_file(kohya("flux"))
     plain, patched = sample(model), bypassed(model, name)
-    with pytest.raises(UnsupportedError, match=r"'bypass_lora' of its injections.*after AnvilAccelerate"):
+    with pytest.raises(UnsupportedError, match=r"'bypass_lora' of its injections.*after Accelerate Model"):
         in_fp8(patched)
     expected = sample(patched)  # which leaves its methods on the shared layers
     assert_follows(sample(bypassed(in_fp8(model), name)), expected, plain)

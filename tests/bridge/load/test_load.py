@@ -82,13 +82,13 @@ def test_another_packs_sampling_class_is_refused_rather_than_lost(comfyui):
 
     model = load("sd15").clone()
     model.add_object_patch("model_sampling", Halved())
-    with pytest.raises(UnsupportedError, match=r"Halved.*after AnvilLoad"):
+    with pytest.raises(UnsupportedError, match=r"Halved.*after Load Engine"):
         export(model, "onnxruntime")
 
 
 def test_new_engines_are_listed_from_every_folder_without_a_restart(comfyui, tmp_path, monkeypatch):
     monkeypatch.setattr(folder_paths, "folder_names_and_paths", dict(folder_paths.folder_names_and_paths))
-    before = listed()
+    before = list(listed())
     name = export(load("sd15"), "onnxruntime", filename_prefix=unique("new") + "\\a")
     assert name not in before and name in listed()
 

@@ -184,7 +184,7 @@ def test_auto_leaves_to_pytorch_what_no_engine_can_take_whole(vae, monkeypatch, 
     with_vram(monkeypatch, vram)
     fast, samples = accelerate_vae(vae, "onnxruntime"), latents(vae, 2, 16, width)
     assert torch.equal(decode(fast, samples), decode(vae, samples)) and vae_calls(fast, "decoder") == (0, 1)
-    assert re.search(f"runs in PyTorch.*{reason}.*Set `tile`", log.text) and "Building" not in log.text
+    assert re.search(f"runs in PyTorch.*{reason}.*Set tile", log.text) and "Building" not in log.text
 
 
 @pytest.mark.parametrize("kind", ["seedvr2", "sd"])

@@ -94,7 +94,7 @@ def test_an_engine_is_never_used_for_another_vae_or_job(vae, backend, log):
     ):
         with pytest.raises(BundleError, match=message):
             run_node("AnvilLoadVAE", vae=wrong, **settings)
-    with pytest.raises(BundleError, match="Load it with AnvilLoadVAE"):
+    with pytest.raises(BundleError, match="Load it with Load VAE Engines"):
         run_node("AnvilLoad", engine_name=name)
     fast = run_node("AnvilLoadVAE", vae=other)
     assert torch.equal(encode(fast, pictures(1, 16, 16)), encode(other, pictures(1, 16, 16)))

@@ -1,0 +1,97 @@
+"""The records of recent prompts, by node, joined with what ComfyUI knows of how each prompt ended."""
+
+import dataclasses
+import threading
+from collections import OrderedDict
+from typing import Any
+
+import nodes
+from comfy_execution.graph_utils import is_link
+
+from ..export.authors import title_of_node
+from .record import Record
+
+Prompt = dict[str, dict[str, Any]]
+
+_KEPT = 1000
+_PACK = __name__.removesuffix("bridge.prompts")
+
+lock = threading.RLock()  # prompts run in another thread than the routes
+_records: OrderedDict[str, dict[str, Record]] = OrderedDict()
+# What a node said as it executed holds for as long as ComfyUI reuses its output. By signature, with the prompt's id.
+_lasting: OrderedDict[int, tuple[str, dict[str, bool]]] = OrderedDict()
+
+
+def signature(prompt: Prompt, node: str, known: dict[str, int] | None = None) -> int:
+    """Equal for nodes whose outputs ComfyUI's cache would exchange, whichever workflows they are in."""
+    known = {} if known is None else known
+    if node in prompt and node not in known:
+        known[node] = 0  # an unused part of a prompt may hold a cycle
+        kind, given = prompt[node]["class_type"], sorted(prompt[node].get("inputs", {}).items())
+        inputs = [
+            (name, (signature(prompt, each[0], known), each[1]) if is_link(each) else each) for name, each in given
+        ]
+        own_id = getattr(nodes.NODE_CLASS_MAPPINGS.get(kind), "NOT_IDEMPOTENT", False) and node
+        known[node] = hash(repr((kind, own_id, inputs)))
+    return known.get(node, 0)
+
+
+def lasting_notes(key: int, executing_in: str | None = None) -> dict[str, bool]:
+    """A node that executes again starts afresh."""
+    if key not in _lasting or executing_in not in (None, _lasting[key][0]):
+        _lasting[key] = executing_in or "", {}
+    return _used(_lasting, key)[1]  # type: ignore[no-any-return]
+
+
+def record_for(prompt_id: str, names: list[str], key: int) -> Record:
+    """One for all of `names`, which are nodes that share an output."""
+    _records.setdefault(prompt_id, {})
+    records: dict[str, Record] = _used(_records, prompt_id)
+    record = records.get(names[0]) or Record(notes=dict(lasting_notes(key)))
+    records.update(dict.fromkeys(names, record))
+    return record
+
+
+def _used(table: OrderedDict[Any, Any], key: Any) -> Any:
+    table.move_to_end(key)
+    if len(table) > _KEPT:
+        table.popitem(last=False)
+    return table[key]
+
+
+def status_of(queue: Any, prompt_id: str) -> dict[str, Any] | None:
+    """By node. None for a prompt that has not started, or that is forgotten."""
+    with queue.mutex, lock:
+        records, past = _records.get(prompt_id, {}), queue.history.get(prompt_id)
+        if past is not None:
+            return _concluded(records, past)
+        if any(item[1] == prompt_id for item in queue.currently_running.values()):
+            return {node: record.to_json() for node, record in records.items()}
+        return None
+
+
+def _concluded(records: dict[str, Record], past: dict[str, Any]) -> dict[str, Any]:
+    prompt, events = past["prompt"][2], dict(past["status"]["messages"])
+    end = events.get("execution_error") or events.get("execution_interrupted") or {}
+    last, error = end.get("node_id"), end.get("exception_message", "").strip()
+    records = {node: dataclasses.replace(record, doing="") for node, record in records.items()}
+    for node in events.get("execution_cached", {}).get("nodes", ()):
+        if _is_ours(prompt[node]) and node not in records:
+            records[node] = Record(notes=dict(lasting_notes(signature(prompt, node))), is_idle=True)
+    if last is not None:
+        stop = f"The run stopped with an error in {title_of_node(prompt[last])}." if error else "Cancelled."
+        for record in records.values():
+            record.stop = stop if record.used_by == last else ""
+        if _is_ours(prompt[last]):
+            records[last] = dataclasses.replace(records.get(last, Record()), error=error, stop=stop)
+    texts = {node: output["text"][0] for node, output in past["outputs"].items() if output.get("text")}
+    status = {node: record.to_json() for node, record in records.items()}
+    for node in filter(lambda node: _is_ours(prompt[node]), prompt):
+        links = ((name, each[0]) for name, each in prompt[node].get("inputs", {}).items() if is_link(each))
+        if files := {name: texts[origin] for name, origin in links if origin in texts and _is_ours(prompt[origin])}:
+            status.setdefault(node, Record(is_idle=True).to_json())["linked_files"] = files
+    return status
+
+
+def _is_ours(entry: dict[str, Any]) -> bool:
+    return bool(nodes.NODE_CLASS_MAPPINGS.get(entry["class_type"], object).__module__.startswith(_PACK))

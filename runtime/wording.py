@@ -1,0 +1,31 @@
+"""Words and figures as the user should read them."""
+
+import re
+
+_TITLES = {
+    "AnvilAccelerate": "Accelerate Model",
+    "AnvilAccelerateVAE": "Accelerate VAE",
+    "AnvilAccelerateUpscaler": "Accelerate Upscale Model",
+    "AnvilAccelerateInterpolator": "Accelerate Frame Interpolation",
+    "AnvilExport": "Export Engine",
+    "AnvilExportVAE": "Export VAE Engines",
+    "AnvilLoad": "Load Engine",
+    "AnvilLoadVAE": "Load VAE Engines",
+}
+# An id that is part of a path or of a file's name stays.
+_ID_OR_SETTING = re.compile(r"(?<![\w/\\'])(Anvil[A-Za-z]+)(?![\w/\\-]|\.\w)|`([a-z_]+)`")
+
+
+def plain(text: str) -> str:
+    """Messages are written with node ids and `settings`. The screen has titles, and shows no Markdown."""
+    return _ID_OR_SETTING.sub(lambda found: found[2] or _TITLES.get(found[1], found[1]), text)
+
+
+def size_text(size_bytes: float) -> str:
+    if size_bytes >= 1e9:
+        return f"{size_bytes / 1e9:.1f} GB"
+    return f"{size_bytes / 1e6:.0f} MB" if size_bytes >= 1e6 else f"{max(size_bytes, 0) / 1e3:.0f} kB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (count != 1)
