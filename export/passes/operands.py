@@ -13,7 +13,7 @@ from ...runtime.program.graph import Node, Value, mapped
 from ..trace import holes
 from ..trace.holes import Form
 from ..trace.tracer import Trace, in_order
-from ..trace.views import SLICE, aten, reshape
+from ..trace.views import EXPAND, SLICE, aten, reshape
 from .layers import weights_node
 
 _CHANNELS_LAST = (0, 2, 3, 1)
@@ -35,6 +35,8 @@ def rewritten(trace: Trace, layers: Mapping[Node, tuple[Any, Form]]) -> tuple[Tr
         values.update(zip(node.outputs, copy.outputs, strict=True))
         if node in layers:
             values[node.outputs[0]] = _layer(copy, *layers[node], rounded) or copy.outputs[0]
+        elif _copies_a_kernels_result(copy):
+            values[node.outputs[0]] = copy.args[0]
     result, writes = mapped(current, (trace.result, trace.writes))
     return dataclasses.replace(trace, nodes=in_order([result, writes]), result=result, writes=writes), copies
 
@@ -78,6 +80,16 @@ def _activation_of(x: Value) -> tuple[Value, str] | None:
             halves = (whole, axis, 0, width, 1), (whole, axis, width, 2 * width, 1)
             return (whole, "swiglu") if (gate.args, up.args) == halves else None
     return None
+
+
+def _copies_a_kernels_result(node: Node) -> bool:
+    """As the trace of one of comfy_kitchen's in-place ops does."""
+    if node.op is not aten._to_copy.default or node.args[0].dtype != node.outputs[0].dtype:
+        return False
+    source = node.args[0]
+    while source.node.op is EXPAND and source.node.args[0].shape == source.shape:
+        source = source.node.args[0]
+    return getattr(source.node.op, "namespace", "") == "comfy_kitchen" and source.device == node.outputs[0].device
 
 
 def _like(model: Value, op: Callable[..., Any], *args: Any, **changes: Any) -> Value:

@@ -30,7 +30,7 @@ def partition(
 
     `between` has the same for layers that stay holes, but whose operands the engines may prepare.
     """
-    if not between:
+    if between is None:
         return _Partition(trace, inside, backend).steps
     copy, nodes = operands.rewritten(trace, between)
     steps = _Partition(copy, {nodes[node]: each for node, each in inside.items()}, backend).steps
