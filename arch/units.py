@@ -7,22 +7,46 @@ from typing import Any
 
 from torch import nn
 
+from .adapters import OF_VAE_BLOCKS, Adapter, FilmFlow
+
 _LISTS = (nn.ModuleList, nn.Sequential)
+_MOST_OF_THE_WORK = 0.5
 
 
-def blocks_of(module: nn.Module, is_listed: bool = False) -> Iterator[nn.Module]:
-    """The items of its lists that have several layers. Of an item with a list of such, its parts instead."""
+def blocks_of(module: nn.Module, is_listed: bool = False, least: int = 1) -> Iterator[nn.Module]:
+    """The items of its lists that have several layers. Of an item with a list of `least` such, its parts instead."""
     for child in module.children():
         is_block = (is_listed or isinstance(module, _LISTS)) and _has_layers(child) and not isinstance(child, _LISTS)
-        if is_block and not _has_blocks(child):
+        if is_block and not _has_blocks(child, least):
             yield child
         else:
-            yield from blocks_of(child, is_block)
+            yield from blocks_of(child, is_block, least)
+
+
+def vae_units(network: nn.Module) -> list[nn.Module]:
+    """Its blocks, also those in its middle that are in no list."""
+    if adapted := [OF_VAE_BLOCKS[_name(each)](each) for each in network.modules() if _name(each) in OF_VAE_BLOCKS]:
+        return list(adapted)
+    classes = set(map(type, blocks_of(network)))
+    return [each for each in network.modules() if type(each) in classes and not _has_blocks(each)]
+
+
+def upscaler_units(network: nn.Module) -> list[nn.Module]:
+    """Blocks share their engines, which are then built in seconds. A network without any is one unit."""
+    blocks = list(dict.fromkeys(blocks_of(network, least=3)))  # a list of two is a block's two ways of attending
+    return blocks if sum(map(work_of, blocks)) > _MOST_OF_THE_WORK * work_of(network) else [network]
+
+
+def interpolator_units(network: Any) -> list[nn.Module]:
+    """None for a network that is not ComfyUI's."""
+    if _name(network) == "comfy_extras.frame_interpolation_models.film_net.FILMNet":
+        return [network.extract, FilmFlow(network), network.fuse]
+    return [network.encode, network] if _name(network) == "comfy_extras.frame_interpolation_models.ifnet.IFNet" else []
 
 
 def parts_of(block: nn.Module) -> Iterator[nn.Module]:
     """The units within a block that cannot be one itself."""
-    for child in filter(_has_layers, block.children()):
+    for child in filter(_has_layers, () if isinstance(block, Adapter) else block.children()):
         yield from parts_of(child) if isinstance(child, nn.ModuleList | nn.ModuleDict) else [child]
 
 
@@ -37,6 +61,10 @@ def work_of(module: nn.Module) -> int:
     )
 
 
+def _name(module: Any) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
+
+
 def _layers(module: nn.Module) -> Iterator[dict[str, Any]]:
     for own in map(vars, module.modules()):
         if "weight" in own["_parameters"] or "weight" in own:
@@ -47,6 +75,6 @@ def _has_layers(module: nn.Module) -> bool:
     return len(list(itertools.islice(_layers(module), 2))) > 1
 
 
-def _has_blocks(module: nn.Module) -> bool:
+def _has_blocks(module: nn.Module, least: int = 1) -> bool:
     lists = (each for each in module.modules() if isinstance(each, nn.ModuleList))
-    return any(_has_layers(item) for each in lists for item in each if item is not None)
+    return any(sum(_has_layers(item) for item in each if item is not None) >= least for each in lists)

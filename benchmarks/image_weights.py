@@ -21,13 +21,13 @@ _UPSCALERS: dict[str, tuple[Any, str, dict[str, Any], dict[str, Any]]] = {
         SwinIR.SwinIR,
         "upscale",
         {**_SWIN, "embed_dim": 180, "depths": [6] * 6, "num_heads": [6] * 6},
-        {"embed_dim": 16, "depths": [2], "num_heads": [2]},
+        {"embed_dim": 48, "depths": [6], "num_heads": [2], "upsampler": "pixelshuffledirect"},
     ),
     "dat": (
         DAT.DAT,
         "upscale",
         {**_DAT, "split_size": [8, 32], "depth": [6] * 6, "num_heads": [6] * 6},
-        {"embed_dim": 64, "split_size": [4, 8], "depth": [3], "num_heads": [2]},
+        {"embed_dim": 64, "split_size": [4, 8], "depth": [6], "num_heads": [2], "upsampler": "pixelshuffledirect"},
     ),
 }
 UPSCALERS, INTERPOLATORS = tuple(_UPSCALERS), ("rife", "film")

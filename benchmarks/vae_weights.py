@@ -36,7 +36,7 @@ def narrow_seedvr2() -> Iterator[None]:
 def narrow_vaes() -> Iterator[None]:
     """For all of the VAEs whose widths ComfyUI does not read from the file."""
     wan, h3 = comfy.ldm.wan.vae2_2, comfy.ldm.minimax.vae
-    narrowed = {
+    narrowed: dict[tuple[Any, str], dict[str, Any]] = {
         (wan, "WanVAE"): {"dim": 8, "dec_dim": 16},
         (h3, "MiniMaxH3VideoVAE"): {"ch": 32, "ch_mult": (1, 1, 1, 1, 2, 2)},
         (h3, "ViT3DDecoder"): {"num_layers": 2, "heads": 4},
@@ -47,7 +47,9 @@ def narrow_vaes() -> Iterator[None]:
 
     with narrow_seedvr2(), contextlib.ExitStack() as stack:
         for (module, name), widths in narrowed.items():
-            stack.enter_context(mock.patch.object(module, name, functools.partial(narrow, vars(module)[name], widths)))
+            stack.enter_context(
+                mock.patch.object(module, name, functools.partial(narrow, getattr(module, name), widths))
+            )
         yield
 
 

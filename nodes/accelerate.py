@@ -2,8 +2,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..bridge.accelerate.accelerator import ANY, ERROR, EXACT, PYTORCH, accelerate
-from .inputs import CATEGORY, backend_input, choice, precision_input
+from ..bridge.accelerate.accelerator import ANY, EXACT, accelerate
+from .inputs import CATEGORY, backend_input, choice, on_unsupported_input, precision_input
 
 
 class AnvilAccelerate(io.ComfyNode):
@@ -20,12 +20,7 @@ class AnvilAccelerate(io.ComfyNode):
             inputs=[
                 io.Model.Input("model", tooltip="Any model. LoRAs and patches may come before or after this node."),
                 backend_input(),
-                choice(
-                    "on_unsupported",
-                    [PYTORCH, ERROR],
-                    f"{PYTORCH}: a block whose engines fail or are slower runs in PyTorch, and the node says why. "
-                    f"{ERROR}: a failure stops the prompt, and slower engines are used too.",
-                ),
+                on_unsupported_input(),
                 choice(
                     "shapes",
                     [ANY, EXACT],

@@ -2,6 +2,7 @@
 
 from comfy_api.latest import io
 
+from ..bridge.accelerate.accelerator import ERROR, PYTORCH
 from ..bridge.settings import INT8_PRECISION, PRECISIONS
 from ..runtime.backends.choice import AUTO, BACKEND_NAMES
 
@@ -17,6 +18,15 @@ def backend_input() -> io.Combo.Input:
         "backend",
         list(BACKEND_NAMES),
         f"{AUTO} takes an installed TensorRT that supports the GPU, or ONNX Runtime when ComfyUI runs on the CPU.",
+    )
+
+
+def on_unsupported_input() -> io.Combo.Input:
+    return choice(
+        "on_unsupported",
+        [PYTORCH, ERROR],
+        f"{PYTORCH}: a block whose engines fail or are slower runs in PyTorch, and the node says why. "
+        f"{ERROR}: a failure stops the prompt, and slower engines are used too.",
     )
 
 

@@ -14,8 +14,8 @@ from ..runtime.vae.layout import DIRECTIONS, MOST_FRAMES
 from .inputs import CATEGORY, backend_input, choice, link_problem
 
 
-def _vae_input() -> io.Vae.Input:
-    return io.Vae.Input("vae", tooltip="The VAE of SeedVR2, SD1.5, SDXL, SD3, Flux, Anima or Qwen-Image.")
+def _vae_input(tooltip: str = "The VAE of SeedVR2, SD1.5, SDXL, SD3, Flux, Anima or Qwen-Image.") -> io.Vae.Input:
+    return io.Vae.Input("vae", tooltip=tooltip)
 
 
 def _target_and_tile() -> list[io.Combo.Input]:
@@ -37,9 +37,9 @@ class AnvilAccelerateVAE(io.ComfyNode):
             node_id="AnvilAccelerateVAE",
             display_name="Accelerate VAE (TensorRT Anvil)",
             category=CATEGORY,
-            description="Runs the VAE on TensorRT. The first encode and the first decode each build an engine.",
+            description="Runs any VAE on TensorRT where that is faster. The first encode and decode build engines.",
             not_idempotent=True,  # the VAE reports to this node
-            inputs=[_vae_input(), *_target_and_tile(), backend_input()],
+            inputs=[_vae_input("Any VAE, for pictures or clips."), *_target_and_tile(), backend_input()],
             outputs=[io.Vae.Output(tooltip="The same VAE, accelerated.")],
         )
 

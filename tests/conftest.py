@@ -74,7 +74,7 @@ def comfyui():
     extras = Path(nodes.__file__).parent / "comfy_extras"
     for name in (
         "model_advanced", "model_merging", "freelunch", "pag", "model_downscale", "easycache", "cfg", "flux", "hooks",
-        "lora_debug", "torch_compile", "slg", "edit_model", "sd3",
+        "lora_debug", "torch_compile", "slg", "edit_model", "sd3", "upscale_model", "frame_interpolation",
     ):  # fmt: skip
         assert asyncio.run(nodes.load_custom_node(str(extras / f"nodes_{name}.py"), module_parent="comfy_extras"))
     extension = asyncio.run(comfyui_tensorrt_anvil.comfy_entrypoint())

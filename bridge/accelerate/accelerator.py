@@ -1,9 +1,12 @@
 """What AnvilAccelerate does: ComfyUI's own loop runs, and its blocks are compiled modules for each call."""
 
-from contextlib import nullcontext
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
+from comfy.cldm.cldm import ControlNet
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
@@ -18,26 +21,25 @@ from .attention import fastest_exact_attention
 from .compiler import compiler_for
 from .cuda_graph import GraphedUNet
 from .fp8 import in_fp8
-from .report import ON_ENGINES, WORK, Report
+from .report import ON_ENGINES, WORK, Report, title_of
 from .unit import Run, Unit, installed, stopped
 
 PYTORCH, ERROR = "pytorch", "error"
 ANY, EXACT = "any", "exact"
+_Compiled = tuple[list[Unit], GraphedUNet | None]
 _Sampling = tuple[Run, list[Unit], GraphedUNet | None]
 
 
 def accelerate(
     patcher: Any, backend: str = "auto", on_unsupported: str = PYTORCH, shapes: str = ANY, precision: str = "auto"
 ) -> Any:
-    if on_unsupported not in (PYTORCH, ERROR) or shapes not in (ANY, EXACT):
-        raise AnvilError(
-            f"on_unsupported is '{on_unsupported}' and shapes is '{shapes}'. "
-            f"Choose {PYTORCH} or {ERROR}, and {ANY} or {EXACT}."
-        )
+    stops = stops_at(on_unsupported)
+    if shapes not in (ANY, EXACT):
+        raise AnvilError(f"`shapes` is '{shapes}'. Choose {ANY} or {EXACT}.")
     if isinstance(patcher, EnginePatcher):
         announce("This MODEL is an engine already, so it passes through unchanged.")
         return patcher
-    opened = _backend_beside_weights(patcher, backend)
+    opened = backend_beside_weights(patcher, backend)
     dtype = engine_dtype(torch.float16, precision, opened)
     if precision == INT8_PRECISION:
         raise AnvilError("An int8 file stays in int8 with `precision` auto, and no other is converted. Choose auto.")
@@ -46,15 +48,22 @@ def accelerate(
         clone.set_model_compute_dtype(dtype)
     for table in (*clone.wrappers.values(), *clone.callbacks.values()):
         table.pop(OUR_KEY, None)  # an earlier Accelerate node's
-    accelerator = Accelerator(opened, on_unsupported == ERROR, shapes == EXACT, current_node())
+    accelerator = Accelerator(opened, stops, shapes == EXACT, current_node())
     clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, OUR_KEY, accelerator.apply_model)
+    clone.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, OUR_KEY, accelerator.calc_cond_batch)
     clone.add_callback_with_key(CallbacksMP.ON_PRE_RUN, OUR_KEY, accelerator.start_run)
     clone.add_callback_with_key(CallbacksMP.ON_CLEANUP, OUR_KEY, accelerator.end_run)
     clone.set_attachments(OUR_KEY, accelerator)
     return clone
 
 
-def _backend_beside_weights(patcher: Any, name: str) -> Backend:
+def stops_at(on_unsupported: str) -> bool:
+    if on_unsupported not in (PYTORCH, ERROR):
+        raise AnvilError(f"`on_unsupported` is '{on_unsupported}'. Choose {PYTORCH} or {ERROR}.")
+    return on_unsupported == ERROR
+
+
+def backend_beside_weights(patcher: Any, name: str) -> Backend:
     backend = backend_for(patcher, name)
     if backend.device != patcher.load_device:
         raise BackendError(
@@ -69,6 +78,7 @@ class Accelerator:
         self._backends, self._name = {backend.device: backend}, backend.built_with.backend
         self._stops, self._static, self._status = stops, static, Status(node)
         self._runs: dict[Any, _Sampling] = {}  # by model, as each GPU has a copy
+        self._controls: dict[torch.nn.Module, _Compiled] = {}  # of this sampler's ControlNets
         self.report = Report(self._status, str(backend.built_with))  # of the latest sampler
 
     def __deepcopy__(self, memo: Any) -> "Accelerator":
@@ -77,7 +87,7 @@ class Accelerator:
 
     def start_run(self, patcher: Any) -> None:
         if patcher.load_device not in self._backends:  # a later node chose another GPU
-            self._backends[patcher.load_device] = _backend_beside_weights(patcher, self._name)
+            self._backends[patcher.load_device] = backend_beside_weights(patcher, self._name)
         self.report = Report(self._status, str(self._backends[patcher.load_device].built_with))
         self._close_runs()
 
@@ -88,13 +98,37 @@ class Accelerator:
             self.report.conclude()
 
     def _close_runs(self) -> None:
+        while self._controls:
+            if (graph := self._controls.popitem()[1][1]) is not None:
+                graph.close()
         while self._runs:
             run, _, graph = self._runs.popitem()[1]
             if graph is not None:
                 graph.close()
             run.compiler.save_kernels()
 
+    def calc_cond_batch(self, executor: Any, model: Any, conds: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """ControlNets run in here, but outside the model's call."""
+        call = functools.partial(executor, model, conds, x, *args, **kwargs)
+        if not (networks := list(dict.fromkeys(_control_networks(model, conds)))):
+            return call()
+        run, _, _ = self._runs.get(model) or self._begin(model, x.device)
+        run.latent, had_overflowed = x.shape, run.has_overflowed
+        with self._status.failing(), fastest_exact_attention(x.device), ExitStack() as stack:
+            for network in networks:
+                if network not in self._controls:
+                    self._controls[network] = _compiled(network, run)
+                units, graph = self._controls[network]
+                stack.enter_context(installed(units))
+                stack.enter_context(graph.installed() if graph and not had_overflowed else nullcontext())
+            output = call()
+        return call() if run.has_overflowed and not had_overflowed else output  # the NaN may have been a ControlNet's
+
     def apply_model(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._status.failing():
+            return self._apply_model(executor, args, kwargs)
+
+    def _apply_model(self, executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         model, x = executor.class_obj, args[0] if args else kwargs["x"]
         run, units, graph = self._runs.get(model) or self._begin(model, x.device)
         run.latent, work_before = x.shape, self.report.counts[ON_ENGINES]
@@ -121,14 +155,32 @@ class Accelerator:
     def _begin(self, model: Any, device: torch.device) -> _Sampling:
         backend = self._backends.get(device) or next(iter(self._backends.values()))
         run = Run(compiler_for(backend, self._static, self._stops), self.report, self._stops)
-        units = [Unit(block, run) for block in dict.fromkeys(blocks_of(model.diffusion_model))]
+        units, graph = _compiled(model.diffusion_model, run)
         if not units:
-            self.report.in_pytorch(type(model.diffusion_model).__name__, "It has no repeated blocks.")
+            self.report.in_pytorch(title_of(model.diffusion_model), "It has no repeated blocks.")
         if model.current_patcher is None:  # without a sampler, no cleanup will follow
             return run, units, None
-        is_unet = type(model.diffusion_model) is UNetModel and backend.is_capturable
-        self._runs[model] = run, units, GraphedUNet(model, run) if is_unet else None
+        self._runs[model] = run, units, graph
         return self._runs[model]
+
+
+def _compiled(network: torch.nn.Module, run: Run) -> _Compiled:
+    is_unet = type(network) in (UNetModel, ControlNet) and run.compiler.backend.is_capturable
+    units = [Unit(block, run) for block in dict.fromkeys(blocks_of(network))]
+    return units, GraphedUNet(network, run) if is_unet else None
+
+
+def _control_networks(model: Any, conds: Any) -> Iterator[torch.nn.Module]:
+    """Those of the prompts, and those that newer models take as a patch."""
+    if model.current_patcher is None:
+        return
+    yield from (each.model for each in model.current_patcher.model_patches_models() if hasattr(each, "model"))
+    for cond in (cond for prompt in conds for cond in prompt or ()):
+        control = cond.get("control")
+        while control is not None:
+            if isinstance(network := getattr(control, "control_model", None), torch.nn.Module):
+                yield network
+            control = control.previous_controlnet
 
 
 def _with_own_residuals(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -15,6 +15,7 @@ from ...export.trace.tracer import Trace
 from ...runtime.errors import CheckError, UnsupportedError
 from ...runtime.program.graph import leaves, mapped
 from ...runtime.program.program import Program
+from .report import title_of
 
 # An engine may differ from PyTorch by this many times what a change in its inputs' last bit does to PyTorch.
 _MARGIN = 3
@@ -38,7 +39,7 @@ class Trial:
         self._written = [values[source.index] for source in trace.writes]
         # Such layers round their rows, and a finer change would move too few values across a step to tell.
         self._is_quantized = any(holes.rounds_rows(values[node.args[0].index]) for node in trace.layers)
-        self.title = type(self._module).__name__
+        self.title = title_of(self._module)
         self.overflows = False
 
     @contextlib.contextmanager

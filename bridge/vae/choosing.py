@@ -38,12 +38,17 @@ class Choice(NamedTuple):
     patcher: VaeRunnerPatcher
 
 
-def tile_for(source: VaeSource, direction: str, setting: str) -> int:
-    """0 for pictures that are not tiled."""
+def chosen_tile(setting: str) -> int:
+    """0 for auto."""
     if str(setting) not in TILE_CHOICES:
         raise AnvilError(f"There is no tile '{setting}'. Choose one of: {', '.join(TILE_CHOICES)}.")
-    if setting != AUTO:
-        return int(setting)
+    return 0 if setting == AUTO else int(setting)
+
+
+def tile_for(source: VaeSource, direction: str, setting: str) -> int:
+    """0 for pictures that are not tiled."""
+    if side := chosen_tile(setting):
+        return side
     return largest_tile(source, direction, _available_bytes(source.vae.device)) if source.family.takes_clips else 0
 
 
@@ -73,6 +78,7 @@ def _available_bytes(device: torch.device) -> int:
 
 class Chooser(ABC):
     left_to_pytorch: tuple[type[AnvilError], ...] = (UnsupportedError, ShortageError, BackendError)
+    built_with = ""  # the backend of the latest engine
     builds_untiled = False  # whether `choose` may spend minutes on an engine that a large picture cannot use
 
     def __init__(self, source: VaeSource, direction: str, status: Status) -> None:
@@ -91,7 +97,7 @@ class Chooser(ABC):
         if not file.has_checksum and (seen := (file.path, stamp_of(file.path))) not in self._compared:
             self._compare_with_pytorch(file, patcher)
             self._compared.add(seen)
-        self._kept[file.key] = patcher
+        self._kept[file.key], self.built_with = patcher, str(backend.built_with)
         return patcher
 
     def _compare_with_pytorch(self, file: VaeFile, patcher: VaeRunnerPatcher) -> None:
@@ -183,8 +189,8 @@ class BuiltOnUse(Chooser):
         with cache.building(build.identity, wait):
             if patcher := self._cached(path):
                 return patcher
-            self.status.announce(f"Building an engine, once: {build.layout}, with {self._backend.built_with}.")
-            build.write(path, progress_bar())
+            with self.status.building(f"Building an engine, once: {build.layout}, with {self._backend.built_with}."):
+                build.write(path, progress_bar())
             patcher = self._patcher(open_vae_file(path, cache), self._backend)
         cache.trim(keep=path)
         return patcher

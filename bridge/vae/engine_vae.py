@@ -7,48 +7,65 @@ from typing import Any
 import comfy.sd
 import torch
 
-from ...runtime.errors import UnsupportedError
+from ...arch.units import work_of
 from ...runtime.vae.layout import DECODER, ENCODER
 from ...runtime.vae.tiles import require_finite
+from ..accelerate.report import WORK, Report
 from ..feedback import log
 from ..unsupported import refuse
+from .blocks import BlockRoute, in_pytorch
 from .choosing import Chooser
 from .clips import run_clip
 from .resident import one_at_a_time
 from .stills import run_stills
 from .unsupported import in_vae
 
-_METHODS = {ENCODER: "encode", DECODER: "decode"}
 _TILE_SETTINGS = ("tile_x", "tile_y", "overlap", "tile_t", "overlap_t")
 
 
 class Route:
-    """One direction's way to an engine."""
+    """One direction's way to an engine of the whole network. `blocks` takes the calls that this does not."""
 
-    def __init__(self, chooser: Chooser) -> None:
-        self.chooser = chooser
+    def __init__(self, chooser: Chooser, blocks: BlockRoute | None = None) -> None:
+        self.chooser, self._blocks = chooser, blocks
         self.engine_calls = self.pytorch_calls = 0
-        self._logged: set[str] = set()
+        self.report = Report(chooser.status, "")  # of the latest call
+        self._work = work_of(chooser.source.vae.first_stage_model)
 
     def run(self, vae: Any, samples: torch.Tensor, tiled: bool, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        direction = self.chooser.direction
-        notices: list[str] = []
-        try:
-            tiles = self._admit(vae, tiled, args, options)
-            if self.chooser.source.family.takes_clips:
-                result, layout = run_clip(vae, self.chooser, samples, tiles, notices.append)
+        direction, status = self.chooser.direction, self.chooser.status
+        with status.failing():
+            try:
+                return self._on_the_engine(vae, samples, self._admit(vae, tiled, args, options))
+            except self.chooser.left_to_pytorch as error:
+                reason = str(error)
+            if self._blocks is None:
+                self.report = Report(status, "")
+                self.report.counts[WORK] += self._work
+                self.report.in_pytorch(f"the {direction}", reason)
+                self.report.conclude()
+                result = in_pytorch(vae, direction, samples, tiled, args, options)
             else:
-                result, layout = run_stills(vae, self.chooser, samples, tiles)
-        except self.chooser.left_to_pytorch as error:
-            self.pytorch_calls += 1
-            self._report(f"The {direction} runs in PyTorch. {error}", logging.WARNING)
-        else:
-            self.engine_calls += 1
-            text = " ".join([f"On the engine: {layout}.", *dict.fromkeys(notices)])
-            self._report(text, logging.WARNING if notices else logging.INFO)
+                log(f"The {direction} runs block by block. {reason}", logging.DEBUG)
+                result, self.report = self._blocks.run(vae, samples, tiled, args, options), self._blocks.report
+            self.engine_calls += bool(self.report.share)
+            self.pytorch_calls += not self.report.share
+            require_finite(result, samples, f"in the {direction}")
             return result
-        result = _in_pytorch(vae, direction, samples, tiled, args, options)
-        require_finite(result, samples, f"in the {direction}")
+
+    def _on_the_engine(self, vae: Any, samples: torch.Tensor, tiles: dict[str, int] | None) -> torch.Tensor:
+        notices: list[str] = []
+        if self.chooser.source.family.takes_clips:
+            result, layout = run_clip(vae, self.chooser, samples, tiles, notices.append)
+        else:
+            result, layout = run_stills(vae, self.chooser, samples, tiles)
+        self.engine_calls += 1
+        self.report = Report(self.chooser.status, self.chooser.built_with)
+        self.report.counts[WORK] += self._work
+        self.report.on_engines(self._work)
+        self.report.conclude()
+        text = " ".join([f"On the engine: {layout}.", *dict.fromkeys(notices)])
+        self.chooser.status.note(text, logging.WARNING if notices else logging.INFO)
         return result
 
     def _admit(self, vae: Any, tiled: bool, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, int] | None:
@@ -61,25 +78,19 @@ class Route:
         refuse([*found, *in_vae(vae)])
         return {name: given[name] for name in known if given.get(name) is not None} if tiled else None
 
-    def _report(self, text: str, level: int) -> None:
-        if text not in self._logged:
-            self._logged.add(text)
-            log(text, level)
-        self.chooser.status.show(text)
-
 
 class EngineVae(comfy.sd.VAE):
     """It shares the network and the patcher of the VAE that it was made from, which is left untouched."""
 
-    def __init__(self, vae: Any, routes: Mapping[str, Route | None]) -> None:
+    def __init__(self, vae: Any, routes: Mapping[str, Route | BlockRoute | None]) -> None:
         self.__dict__.update(vars(plain(vae)))
         merged = {**(vae.anvil_routes if isinstance(vae, EngineVae) else {}), **routes}
-        self.anvil_routes: dict[str, Route] = {name: route for name, route in merged.items() if route is not None}
+        self.anvil_routes: dict[str, Any] = {name: route for name, route in merged.items() if route is not None}
 
     if hasattr(comfy.sd.VAE, "clone"):  # ComfyUI's own gives a VAE without the engines
 
         def clone(self) -> "EngineVae":
-            return EngineVae(plain(self).clone(), self.anvil_routes)
+            return with_routes(plain(self).clone(), self.anvil_routes)
 
     def encode(self, pixel_samples: torch.Tensor, *args: Any, **options: Any) -> Any:
         return self._anvil_run(ENCODER, pixel_samples, False, args, options)
@@ -96,22 +107,17 @@ class EngineVae(comfy.sd.VAE):
     def _anvil_run(self, direction: str, *call: Any) -> Any:
         route = self.anvil_routes.get(direction)
         with one_at_a_time:
-            return _in_pytorch(plain(self), direction, *call) if route is None else route.run(plain(self), *call)
+            return in_pytorch(plain(self), direction, *call) if route is None else route.run(plain(self), *call)
+
+
+def with_routes(vae: Any, routes: Mapping[str, Route | BlockRoute | None]) -> EngineVae:
+    """Another pack's subclass keeps its own methods."""
+    base = type(plain(vae))
+    return (EngineVae if base is comfy.sd.VAE else type(base.__name__, (EngineVae, base), {}))(vae, routes)  # type: ignore[no-any-return]
 
 
 def plain(vae: Any) -> Any:
     """A copy that runs in PyTorch."""
-    if type(vae) not in (comfy.sd.VAE, EngineVae):
-        raise UnsupportedError(
-            f"This VAE is a {type(vae).__module__}.{type(vae).__qualname__}, whose own code no engine contains. "
-            "Load it with ComfyUI's own Load VAE node, or connect it without this node."
-        )
-    copy = object.__new__(comfy.sd.VAE)
+    copy: Any = object.__new__(next(each for each in type(vae).__mro__ if not issubclass(each, EngineVae)))
     vars(copy).update({name: value for name, value in vars(vae).items() if name != "anvil_routes"})
     return copy
-
-
-def _in_pytorch(
-    vae: Any, direction: str, samples: torch.Tensor, tiled: bool, args: tuple[Any, ...], options: dict[str, Any]
-) -> Any:
-    return getattr(vae, _METHODS[direction] + ("_tiled" if tiled else ""))(samples, *args, **options)

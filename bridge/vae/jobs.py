@@ -1,7 +1,10 @@
 """What the three VAE nodes do."""
 
+import logging
 from pathlib import Path
 from typing import Any
+
+import comfy.sd
 
 from ...export.naming import FREE, by_identity, free_or_same, state_of
 from ...export.vae.build import VaeBuild
@@ -9,7 +12,7 @@ from ...export.vae.source import VaeSource
 from ...runtime.backends.choice import AUTO
 from ...runtime.backends.trt_library import RTX
 from ...runtime.bundle.vae import VAE_SUFFIX, VAE_SUFFIXES
-from ...runtime.errors import AnvilError, BundleError
+from ...runtime.errors import AnvilError, BundleError, UnsupportedError
 from ...runtime.progress import OnProgress, part_of
 from ...runtime.vae.layout import (
     DECODER,
@@ -26,12 +29,14 @@ from ...runtime.vae.layout import (
     latents_for,
 )
 from .. import folders
+from ..accelerate.network import Engines
 from ..feedback import Status, announce, current_node, progress_bar
 from ..settings import backend_for
 from ..unsupported import refuse
 from ..written import remember_export
-from .choosing import BestInFolders, BuiltOnUse, Named, tile_for
-from .engine_vae import EngineVae, Route, plain
+from .blocks import BlockRoute
+from .choosing import BestInFolders, BuiltOnUse, Named, chosen_tile, tile_for
+from .engine_vae import EngineVae, Route, plain, with_routes
 from .resident import one_at_a_time
 from .tiling import Job
 from .unsupported import in_vae, replaced_methods
@@ -41,10 +46,24 @@ TARGETS = (BOTH, *DIRECTIONS)
 _PLAN_FOLDER = "seedvr2"
 
 
-def accelerate_vae(vae: Any, target: str = BOTH, tile: str = AUTO, backend: str = AUTO) -> EngineVae:
-    source, status = _source(vae), Status(current_node())
-    opened = backend_for(vae.patcher, backend)
-    return EngineVae(vae, {each: Route(BuiltOnUse(source, each, status, tile, opened)) for each in _directions(target)})
+def accelerate_vae(vae: Any, target: str = BOTH, tile: str = AUTO, backend: str = AUTO) -> Any:
+    directions, side = _directions(target), chosen_tile(tile)
+    if not isinstance(vae, comfy.sd.VAE) or vae.first_stage_model is None or replaced_methods(vae):
+        announce(
+            "This VAE is empty or runs another pack's code, so it passes through unchanged.", level=logging.WARNING
+        )
+        return vae
+    engines = Engines(backend_for(vae.patcher, backend))
+    try:
+        source = _source(vae)
+    except UnsupportedError:
+        return with_routes(vae, {each: BlockRoute(each, engines, side) for each in directions})
+
+    def route(direction: str) -> Route:
+        blocks = None if source.family.takes_clips else BlockRoute(direction, engines, side)
+        return Route(BuiltOnUse(source, direction, engines.status, tile, engines.backend), blocks)
+
+    return with_routes(vae, {each: route(each) for each in directions})
 
 
 def load_vae(vae: Any, encoder: str = AUTO, decoder: str = AUTO) -> EngineVae:
@@ -57,7 +76,7 @@ def load_vae(vae: Any, encoder: str = AUTO, decoder: str = AUTO) -> EngineVae:
             BestInFolders(source, direction, status) if name == AUTO else Named(source, direction, status, name)
         )
 
-    return EngineVae(vae, {ENCODER: route(ENCODER, encoder), DECODER: route(DECODER, decoder)})
+    return with_routes(vae, {ENCODER: route(ENCODER, encoder), DECODER: route(DECODER, decoder)})
 
 
 def export_vae(
@@ -86,6 +105,11 @@ def vae_engine_names(direction: str) -> list[str]:
 
 
 def _source(vae: Any) -> VaeSource:
+    if type(plain(vae)) is not comfy.sd.VAE:
+        raise UnsupportedError(
+            f"This VAE is a {type(vae).__module__}.{type(vae).__qualname__}, whose own code no engine contains. "
+            "Load it with ComfyUI's own Load VAE node, or use AnvilAccelerateVAE."
+        )
     source = VaeSource(plain(vae))
     # As attributes, they would hide the engine's methods.
     refuse(replaced_methods(vae), "Connect the VAE without this node.")

@@ -9,6 +9,7 @@ import torch
 from ...runtime.onnx_writer import WIDE
 from ...runtime.program.graph import Node, Value
 from ..trace import views
+from . import pictures
 from .onnx_graph import OnnxGraph
 
 aten = torch.ops.aten
@@ -16,7 +17,8 @@ Lowering = Callable[..., Any]  # takes the graph, the result's value, and the op
 
 
 def lowering_of(node: Node) -> Lowering | None:
-    return _FORMS.get(node.op) or _FORMS.get(getattr(node.op, "overloadpacket", None))
+    found = _FORMS.get(node.op) or _FORMS.get(getattr(node.op, "overloadpacket", None))
+    return found if pictures.is_lowered(node) else None
 
 
 def _pointwise(formula: Callable[..., Any]) -> Lowering:
@@ -127,8 +129,12 @@ _FORMS: dict[Any, Lowering] = {
     aten.div.Scalar: _named("Div"),
     **{
         getattr(aten, kind.lower()): _named(kind)
-        for kind in ("Mul", "Neg", "Abs", "Sqrt", "Exp", "Tanh", "Sigmoid", "Relu", "Reciprocal")
+        for kind in ("Mul", "Neg", "Abs", "Sqrt", "Exp", "Tanh", "Sigmoid", "Relu", "Mish", "Reciprocal")
     },
+    aten.leaky_relu: lambda graph, result, x, slope=0.01: graph.op("LeakyRelu", graph.values[x], alpha=float(slope)),
+    aten._prelu_kernel: _named("PRelu"),
+    aten.lerp: _pointwise(lambda op, number, x, y, share: op("Add", x, op("Mul", share, op("Sub", y, x)))),
+    aten._softmax: lambda graph, result, x, axis, _: graph.op("Softmax", graph.read(x, result.dtype), axis=axis),
     aten.rsqrt: _pointwise(lambda op, number, x: op("Reciprocal", op("Sqrt", x))),
     aten.silu: _pointwise(lambda op, number, x: op("Mul", x, op("Sigmoid", x))),
     aten.gelu: _pointwise(lambda op, number, x, approximate="none": op("Gelu", x, approximate=approximate)),
@@ -143,4 +149,5 @@ _FORMS: dict[Any, Lowering] = {
     aten.amax: _reduction("ReduceMax"),
     aten.native_layer_norm: _layer_norm,
     torch.nn.functional.group_norm: _group_norm,
+    **pictures.FORMS,
 }

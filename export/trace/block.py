@@ -50,7 +50,7 @@ class _BlockTracer(Watcher, Tracer):
             with self._recording():
                 args, kwargs = self.watch(ARGS), dict(self.watch(KWARGS))
                 result = self.watch(MODULE).forward(*args, **kwargs)
-        self.refuse_changed_lists()
+        self.refuse_changes()
         writes = self._recorder.writes()
         for source in writes:
             if source.path.startswith(MODULE.path):
@@ -63,6 +63,14 @@ class _BlockTracer(Watcher, Tracer):
             if isinstance(leaf, Source) and leaf in self._packed:
                 raise UnsupportedError(f"It computes with {leaf.path}, which is quantized.")
         return result, writes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.conv3d or len(args) < 3 or args[2] is None:
+            return super().__torch_function__(func, types, args, kwargs)
+        # Where PyTorch convolves, an engine then lays the input out for cuDNN, and the next one adds the bias.
+        x, filters, bias, *settings = args
+        x = x.contiguous(memory_format=torch.channels_last_3d)
+        return func(x, filters, None, *settings, **kwargs or {}) + bias.view(-1, 1, 1, 1)
 
     def tensor(self, source: Source) -> torch.Tensor:
         real, is_weight = self.guards.values[source.index], source.path.startswith(MODULE.path)
@@ -134,7 +142,11 @@ class _BlockTracer(Watcher, Tracer):
         if kind == holes.CONVOLUTION:
             for axis, (kernel, stride, padding, dilation) in enumerate(zip(*sizes[2:6], strict=True), start=2):
                 sides[axis] = (sides[axis] + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
-        return self._hole(holes.call_layer, (source, x, *args), kwargs, self._empty(sides, x.dtype))
+        result = self._empty(sides, x.dtype)
+        if kind == holes.CONVOLUTION and memory_order(x) == (channels_last := (0, *range(2, x.ndim), 1)):
+            with self._recorder.paused():
+                result = torch.empty_permuted(sides, channels_last, dtype=x.dtype, device=self._device)
+        return self._hole(holes.call_layer, (source, x, *args), kwargs, result)
 
     def _attend(self, function: Source, q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         container = None if isinstance(q, torch.Tensor) else type(q)

@@ -56,6 +56,30 @@ def _diagonal(x: torch.Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) ->
     return torch.stack([x.select(inner, index).select(outer, index) for index in range(2)], dim=-1)
 
 
+def _normalize(x: torch.Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: Any = None) -> torch.Tensor:
+    if p != 2:
+        return functional.normalize(x, p, dim, eps)
+    wide = x.float()
+    return (wide / (wide * wide).sum(dim, keepdim=True).sqrt().clamp(min=eps)).to(x.dtype)
+
+
+def _batch_norm(x: torch.Tensor, mean: Any, variance: Any, **given: Any) -> torch.Tensor:
+    if given["training"] or given["weight"] is None:
+        return functional.batch_norm(x, mean, variance, **given)
+    scale = given["weight"].float() * torch.rsqrt(variance.float() + given["eps"])
+    by_channel = (-1, *[1] * (x.ndim - 2))
+    return (x * scale.view(by_channel) + (given["bias"] - mean * scale).view(by_channel)).to(x.dtype)
+
+
+def _roll(x: torch.Tensor, shifts: Any, dims: Any = None) -> torch.Tensor:
+    if not isinstance(dims, list | tuple) or any(abs(s) >= x.shape[d] for s, d in zip(shifts, dims, strict=True)):
+        return torch.roll(x, shifts, () if dims is None else dims)
+    for shift, axis in zip(shifts, dims, strict=True):
+        cut = x.shape[axis] - shift if shift > 0 else -shift
+        x = torch.cat([x.narrow(axis, cut, x.shape[axis] - cut), x.narrow(axis, 0, cut)], axis)
+    return x
+
+
 def _kitchen(op: Any, *args: Any, **kwargs: Any) -> Any:
     """As comfy_kitchen computes it without its kernels."""
     name = op._qualified_op_name.removeprefix(_KITCHEN)
@@ -73,7 +97,10 @@ def _kitchen(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 _TORCH: dict[Any, Callable[..., Any]] = {
     functional.rms_norm: _rms_norm,
+    functional.normalize: _normalize,
+    functional.batch_norm: _batch_norm,
     functional.pad: _pad,
+    torch.roll: _roll,
     torch.einsum: _einsum,
     torch.Tensor.diagonal: _diagonal,
     torch.repeat_interleave: _repeat_interleave,

@@ -9,7 +9,11 @@ from typing import Any, NamedTuple
 
 from comfy.ldm.modules.attention import wrap_attn
 
+from ... import arch
+
 _NATIVE = sys.stdlib_module_names | {"comfy", "comfy_kitchen", "comfy_aimdo", "torch", "einops", "numpy"}
+# Networks from elsewhere than comfy.ldm, and this pack's adapters for some blocks.
+_NETWORKS = ("spandrel.", "spandrel_extra_arches.", "comfy_extras.frame_interpolation_models.", f"{arch.__name__}.")
 # These move tensors and report on them, whoever wrote them.
 _PLUMBING = ("comfy.model_management", "comfy.memory_management", "comfy.model_prefetch", "comfy.patcher_extension")
 _CASTS = ("cast_bias_weight", "uncast_bias_weight")
@@ -58,7 +62,7 @@ def origin(value: Any) -> str:
 
 def is_native(value: Any) -> bool:
     """Whether it is part of ComfyUI's networks or of their libraries, and not a node's."""
-    return origin(value).split(".")[0] in _NATIVE
+    return (home := origin(value)).split(".")[0] in _NATIVE or home.startswith(_NETWORKS)
 
 
 def reached_by(function: Any, seen: set[Any]) -> Iterator[Binding]:

@@ -33,6 +33,7 @@ class Watcher(ABC):
         self.guards = guards
         self._watched: dict[str, Any] = {}
         self._lists: list[tuple[list[Any], list[Any]]] = []
+        self._assigned: dict[tuple[Source, str], tuple[Any, Any]] = {}  # an attribute's first value and its latest
 
     @abstractmethod
     def tensor(self, source: Source) -> torch.Tensor: ...
@@ -56,7 +57,10 @@ class Watcher(ABC):
             self._watched[source.path] = self._stand_in(source)
         return self._watched[source.path]
 
-    def refuse_changed_lists(self) -> None:
+    def refuse_changes(self) -> None:
+        for (_, name), (first, latest) in self._assigned.items():
+            if latest is not first:
+                raise _keeping(name)
         if any(list(map(id, now)) != list(map(id, before)) for now, before in self._lists):
             raise UnsupportedError("It changes a list that outlives the call.")
 
@@ -116,6 +120,8 @@ class Watcher(ABC):
 
     def attribute(self, shadow: Any, source: Source, name: str) -> Any:
         guards, real = self.guards, self.guards.values[source.index]
+        if (source, name) in self._assigned:
+            return self._assigned[source, name][1]
         if name in _CASTING and hasattr(real, name):
             return _CASTING[name]
         if name == "forward" and (hole := self.layer(source)):
@@ -134,6 +140,13 @@ class Watcher(ABC):
             guards.expect(source, f"has {name}", lambda owner: hasattr(owner, name))
             raise AttributeError(name)
         return self.watch(guards.read(source, f".{name}", operator.attrgetter(name)))
+
+    def assign(self, shadow: Any, source: Source, name: str, value: Any) -> None:
+        """Harmless if the attribute ends as it began."""
+        if not hasattr(shadow, name):
+            raise _keeping(name)
+        first, _ = self._assigned.get((source, name)) or (getattr(shadow, name), None)
+        self._assigned[source, name] = first, value
 
     def call(self, shadow: Any, source: Source, args: Any, kwargs: Any) -> Any:
         if not isinstance(self.guards.values[source.index], torch.nn.Module):
@@ -155,8 +168,9 @@ class Shadow:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(name)
 
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
-        raise UnsupportedError(f"It keeps '{name}' from one call to the next.")
+    def __setattr__(self, name: str, value: Any) -> None:
+        watcher, source = object.__getattribute__(self, "_shadowing")
+        watcher.assign(self, source, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         watcher, source = object.__getattribute__(self, "_shadowing")
@@ -277,6 +291,10 @@ def patched(patch: Any, replaced: str = "") -> PatchedError:
     if replaced:
         return PatchedError(f"{_author(patch)} has replaced {replaced}. Restart without that pack to use engines here.")
     return PatchedError(f"{_author(patch)} patches it. The rest can use engines; remove that node and this can too.")
+
+
+def _keeping(name: str) -> UnsupportedError:
+    return UnsupportedError(f"It keeps '{name}' from one call to the next.")
 
 
 def _author(patch: Any) -> str:

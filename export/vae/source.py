@@ -25,7 +25,7 @@ class VaeSource:
             raise UnsupportedError(
                 f"There is no engine for this VAE, a {type(vae.first_stage_model).__name__} with "
                 f"{vae.latent_channels} latent channels that enlarges {vae.spacial_compression_decode()} times. "
-                f"Engines exist for: {'; '.join(each.title for each in FAMILIES)}. Connect it without this node."
+                f"Engines exist for: {'; '.join(each.title for each in FAMILIES)}. Use AnvilAccelerateVAE for it."
             )
         self.vae, self.family = vae, family
         self._digests: dict[tuple[str, torch.dtype], str] = {}

@@ -8,8 +8,7 @@ import filelock
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.benchmarks.random_weights import save
-from comfyui_tensorrt_anvil.benchmarks.vae_weights import narrow_seedvr2, random_vae
+from comfyui_tensorrt_anvil.benchmarks.vae_weights import narrow_vaes, save_vae
 from comfyui_tensorrt_anvil.export.validate import relative_error
 
 from . import TOLERANCE, model_folder, run_node
@@ -17,7 +16,7 @@ from . import TOLERANCE, model_folder, run_node
 
 @pytest.fixture(autouse=True)
 def narrow(comfyui):
-    with narrow_seedvr2():
+    with narrow_vaes():
         yield
 
 
@@ -26,7 +25,7 @@ def load_vae(kind, seed=0):
     path = model_folder("vae") / f"{kind}-{seed}.safetensors"
     with filelock.FileLock(Path(os.environ["ANVIL_TEST_BASE"]) / f"vae-{path.name}.lock"):
         if not path.exists():
-            save(random_vae(kind, seed), path)
+            save_vae(kind, path, seed)
     return run_node("VAELoader", vae_name=path.name)
 
 
@@ -44,7 +43,7 @@ def pictures(frames, height, width, seed=0):
 
 def latents(vae, count, height, width, batch=1, seed=0):
     """`height` and `width` are in pixels. An image VAE takes `count` as its batch."""
-    cells = (height // 8, width // 8)
+    cells = (side // vae.spacial_compression_decode() for side in (height, width))
     shape = (batch, vae.latent_channels, count, *cells) if vae.latent_dim == 3 else (count, vae.latent_channels, *cells)
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 

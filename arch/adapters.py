@@ -1,0 +1,99 @@
+"""Blocks that keep something from one call to the next, as functions that keep nothing and so can be traced."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+_PAST_FRAMES = 2  # that a causal convolution reads
+
+
+class Adapter(nn.Module):
+    """`forward` is the function. `call` stands for the block's own, and has `compiled` stand for `forward`."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.block = block
+
+    def call(self, compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class WanResidualBlock(Adapter):
+    """Its two convolutions keep their last frames in a list that all blocks share."""
+
+    def forward(self, x: torch.Tensor, past: tuple[Any, ...] | None) -> Any:
+        cache = None if past is None else list(past)
+        return self.block.forward(x, cache, [0]), cache
+
+    def call(self, compiled: Any, x: torch.Tensor, feat_cache: Any = None, feat_idx: Any = None, **_: Any) -> Any:
+        if feat_cache is None:
+            return compiled(_channels_last(x), None)[0]
+        own = slice(feat_idx[0], feat_idx[0] + 2)
+        if feat_cache[own.start] is None:  # a clip's first frame is not worth engines of its own
+            return self.block.forward(x, feat_cache, feat_idx)
+        feat_idx[0] = own.stop
+        x, feat_cache[own] = compiled(_channels_last(x), tuple(map(_with_zeros_before, feat_cache[own])))
+        return x
+
+
+class LtxResidualBlock(Adapter):
+    """It and its two convolutions each keep the frames that wait for the next chunk, by thread."""
+
+    def forward(self, x: torch.Tensor, states: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:
+        thread, owners = threading.get_ident(), self._owners()
+        before = [each.temporal_cache_state for each in owners]
+        try:
+            for owner, state in zip(owners, states, strict=True):
+                owner.temporal_cache_state = {} if state is None else {thread: state}
+            return self.block.forward(x, *args, **kwargs), [each.temporal_cache_state.get(thread) for each in owners]
+        finally:
+            for owner, table in zip(owners, before, strict=True):
+                owner.temporal_cache_state = table
+
+    def call(self, compiled: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        thread, tables = threading.get_ident(), [each.temporal_cache_state for each in self._owners()]
+        x, states = compiled(_channels_last(x), tuple(each.get(thread) for each in tables), *args, **kwargs)
+        for table, state in zip(tables, states, strict=True):
+            table.update({} if state is None else {thread: state})
+        return x
+
+    def _owners(self) -> tuple[Any, ...]:
+        return self.block, self.block.conv1, self.block.conv2
+
+
+class FilmFlow(Adapter):
+    """It is handed a method of the network, which reads the network's grids."""
+
+    network: Any
+
+    def __init__(self, network: Any) -> None:
+        super().__init__(network.predict_flow)
+        vars(self)["network"] = network  # not as a child, as its other layers are not this block's work
+
+    def forward(self, first: Any, second: Any) -> Any:
+        return self.block.forward(first, second, self.network.warp)
+
+    def call(self, compiled: Any, first: Any, second: Any, warp: Any) -> Any:
+        return compiled(first, second)
+
+
+OF_VAE_BLOCKS: dict[str, type[Adapter]] = {
+    "comfy.ldm.wan.vae.ResidualBlock": WanResidualBlock,
+    "comfy.ldm.wan.vae2_2.ResidualBlock": WanResidualBlock,
+    "comfy.ldm.lightricks.vae.causal_video_autoencoder.ResnetBlock3D": LtxResidualBlock,
+}
+
+
+def _channels_last(x: torch.Tensor) -> torch.Tensor:
+    """The layout in which a GPU convolves. The steps between the blocks keep it."""
+    return x.contiguous(memory_format=torch.channels_last_3d)
+
+
+def _with_zeros_before(past: torch.Tensor) -> torch.Tensor:
+    """As the convolution would add them, so that a clip's second chunk is like the later ones."""
+    lacking = _PAST_FRAMES - past.shape[2]
+    return _channels_last(functional.pad(past, (0, 0, 0, 0, lacking, 0))) if lacking else past

@@ -1,0 +1,50 @@
+"""A copy of one of spandrel's networks that computes in another dtype, and whose forward changes nothing."""
+
+import copy
+import types
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def has_windows(network: nn.Module) -> bool:
+    """Whether it attends within windows. With symbolic sizes, those take minutes to trace."""
+    return any(hasattr(each, "calculate_mask") or hasattr(each, "window_size") for each in network.modules())
+
+
+def converted(module: Any, dtype: torch.dtype) -> Any:
+    """It shares hooks and plain attributes with `module`, which ComfyUI hangs its own tables on."""
+
+    def like(tensor: Any) -> Any:
+        if tensor is None:
+            return None
+        return tensor.detach().to("cpu", dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+    if folds := hasattr(module, "update_params") and hasattr(module, "eval_conv"):  # as SPAN does, at each call
+        module.update_params()
+    made = copy.copy(module)
+    loose = {name: vars(made).pop(name) for name, each in vars(module).items() if isinstance(each, torch.Tensor)}
+    made._modules = {name: None if each is None else converted(each, dtype) for name, each in module._modules.items()}
+    made._buffers = {name: like(each) for name, each in {**module._buffers, **loose}.items()}
+    made._parameters = {
+        name: None if each is None else nn.Parameter(like(each), False) for name, each in module._parameters.items()
+    }
+    if folds:
+        made.update_params = types.MethodType(_folded_already, made)
+    if hasattr(module, "calculate_mask"):
+        made.calculate_mask = types.MethodType(_mask_beside_the_weights, made)
+        made.register_buffer("like_the_weights", torch.empty(1, dtype=dtype), persistent=False)
+    return made
+
+
+def _folded_already(self: Any) -> None:
+    pass
+
+
+def _mask_beside_the_weights(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Window attention's masks are otherwise made on the CPU and in fp32, by each block at each call."""
+    like = self.like_the_weights
+    with like.device:
+        masks = self.__class__.calculate_mask(self, *args, **kwargs)
+    return masks.to(like) if isinstance(masks, torch.Tensor) else tuple(each.to(like) for each in masks)

@@ -1,0 +1,1 @@
+"""Upscalers and frame interpolators on engines."""
