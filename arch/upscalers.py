@@ -21,6 +21,8 @@ def converted(module: Any, dtype: torch.dtype) -> Any:
             return None
         return tensor.detach().to("cpu", dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
 
+    if hasattr(module, "drop_prob"):  # it does nothing here, but each block has another number, and so another trace
+        return nn.Identity()
     if folds := hasattr(module, "update_params") and hasattr(module, "eval_conv"):  # as SPAN does, at each call
         module.update_params()
     made = copy.copy(module)
