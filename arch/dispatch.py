@@ -2,8 +2,8 @@
 
 import torch
 
-from ..runtime.errors import NotFiniteError, UnsupportedError
-from ..runtime.profile import Profile, Size
+from ..runtime.errors import NotFiniteError, OutOfProfileError, UnsupportedError
+from ..runtime.profile import Profile, Size, export_settings
 from ..runtime.program.runner import Runner
 from ..runtime.prompts import own_lengths, run_at_own_lengths
 from ..runtime.splitter import Call, run_in_chunks, tensors_in
@@ -43,12 +43,10 @@ def run_on_engine(
         x = chunk["x"]
         return architecture.process(network, chunk, lambda inputs: runner.run(inputs).to(x.device))
 
-    if has_control(call) and not architecture.control:
-        raise UnsupportedError(
-            "This engine has no inputs for 'control', the ControlNet or T2I-Adapter residuals. "
-            "Export again with `controlnet` on, or use AnvilAccelerate."
-        )
     size = _size_needed(architecture, call, profile.max.tokens)
+    if has_control(call) and not architecture.control:
+        settings = export_settings(size, controlnet="on") if architecture.takes_control else ""
+        raise OutOfProfileError("This engine has no inputs for a ControlNet or T2I-Adapter.", settings)
     profile.require(size)
 
     def run_rows(rows: Call) -> torch.Tensor:

@@ -37,12 +37,3 @@ def precision_input(exports: bool = False) -> io.Combo.Input:
         f"{AUTO} computes in the dtype that ComfyUI chose for the model. fp8 halves a transformer's VRAM on an RTX 40 "
         "series GPU or newer, and changes the picture slightly." + " int8 keeps an int8 file's own weights." * exports,
     )
-
-
-def link_problem(input_types: dict[str, str], **wanted: str) -> str:
-    """For nodes that check their own links, so that a STRING may be linked to a list of names."""
-    for name, kind in wanted.items():
-        allowed = (kind, "*", "COMBO") if kind == "STRING" else (kind, "*")
-        if isinstance(linked := input_types.get(name, "*"), str) and linked not in allowed:
-            return f"{name} is linked to a {linked}. Link it to a {kind}."
-    return ""

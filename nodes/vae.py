@@ -8,10 +8,10 @@ from ..bridge.vae.jobs import PYTORCH, TARGETS, accelerate_vae, export_vae, load
 from ..bridge.written import lost_exports
 from ..runtime.backends.choice import AUTO
 from ..runtime.bundle.vae import VAE_SUFFIXES
-from ..runtime.errors import AnvilError
 from ..runtime.files import stamp_of
 from ..runtime.vae.layout import DIRECTIONS, MOST_FRAMES
-from .inputs import CATEGORY, backend_input, choice, link_problem
+from .files import FileInput, Names
+from .inputs import CATEGORY, backend_input, choice
 
 
 def _vae_input(tooltip: str = "The VAE of SeedVR2, SD1.5, SDXL, SD3, Flux, Anima or Qwen-Image.") -> io.Vae.Input:
@@ -78,7 +78,7 @@ class AnvilExportVAE(io.ComfyNode):
                 ),
                 backend_input(),
             ],
-            outputs=[io.String.Output(display_name="engine_names", tooltip="A line for each file, for AnvilLoadVAE.")],
+            outputs=[io.String.Output(display_name="engine_names", tooltip="A line for each file, for the loader.")],
         )
 
     @classmethod
@@ -95,11 +95,12 @@ class AnvilLoadVAE(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         halves = [
-            choice(
+            FileInput(
                 direction,
-                [AUTO, PYTORCH, *vae_engine_names(direction)],
-                f"The {direction}'s engine. {AUTO} takes one from the tensorrt folders that gives ComfyUI's result.",
-                advanced=False,
+                Names([AUTO, PYTORCH, *vae_engine_names(direction)]),
+                default=AUTO,
+                optional=True,
+                tooltip=f"The {direction}'s engine. {AUTO} takes one in the tensorrt folders with ComfyUI's result.",
             )
             for direction in DIRECTIONS
         ]
@@ -107,26 +108,11 @@ class AnvilLoadVAE(io.ComfyNode):
             node_id="AnvilLoadVAE",
             display_name="Load VAE Engines (TensorRT Anvil)",
             category=CATEGORY,
-            description="Runs the VAE on engines from AnvilExportVAE, or on SeedVR2's published .rtxplan files.",
+            description="Runs the VAE on engines from Export VAE Engines, or on SeedVR2's published .rtxplan files.",
             not_idempotent=True,  # the VAE reports to this node
             inputs=[_vae_input(), *halves],
             outputs=[io.Vae.Output(tooltip="The same VAE, on its engines.")],
         )
-
-    @classmethod
-    def validate_inputs(
-        cls, input_types: dict[str, str], encoder: str | None = None, decoder: str | None = None
-    ) -> bool | str:
-        """Unlike ComfyUI's check, this lets AnvilExportVAE's names be linked in, and takes either slash."""
-        if problem := link_problem(input_types, vae="VAE", encoder="STRING", decoder="STRING"):
-            return problem
-        try:
-            for names in {encoder, decoder} - {None, AUTO, PYTORCH}:
-                for name in str(names).splitlines():
-                    folders.engine_path(name)
-        except AnvilError as error:
-            return str(error)
-        return True
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> Any:

@@ -1,6 +1,7 @@
 """What AnvilAccelerate does: ComfyUI's own loop runs, and its blocks are compiled modules for each call."""
 
 import functools
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -37,7 +38,8 @@ def accelerate(
     if shapes not in (ANY, EXACT):
         raise AnvilError(f"`shapes` is '{shapes}'. Choose {ANY} or {EXACT}.")
     if isinstance(patcher, EnginePatcher):
-        announce("This MODEL is an engine already, so it passes through unchanged.")
+        text = "This MODEL is an engine already, so it passes through unchanged."
+        announce(f"{text} To use this node, {patcher.engine.use_accelerate}.", logging.WARNING)
         return patcher
     opened = backend_beside_weights(patcher, backend)
     dtype = engine_dtype(torch.float16, precision, opened)

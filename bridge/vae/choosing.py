@@ -23,6 +23,7 @@ from ...runtime.engine import Backend
 from ...runtime.errors import AnvilError, BackendError, BundleError, DamagedError, ShortageError, UnsupportedError
 from ...runtime.files import Stamp, stamp_of
 from ...runtime.vae.layout import ONE_PASS, STILL, STREAMED, TILES, VaeLayout
+from ...runtime.wording import size_text
 from .. import folders
 from ..feedback import Status, check_cancel, current_prompt, log, progress_bar
 from .resident import VaeRunnerPatcher, patcher_for
@@ -66,7 +67,7 @@ def _reason_against_vram(source: VaeSource, layout: VaeLayout, job: Job) -> str:
     needed = _needed_bytes(source, layout, math.prod(job.first_tile(job.tiling)))
     if needed <= (available := _available_bytes(source.vae.device)):
         return ""
-    return f"For {job}, an engine needs about {needed / 1e9:.1f} GB of VRAM, and {available / 1e9:.1f} GB are free."
+    return f"For {job}, an engine needs about {size_text(needed)} of VRAM, and {size_text(available)} are free."
 
 
 def _available_bytes(device: torch.device) -> int:

@@ -94,6 +94,7 @@ def export_vae(
             progress = part_of(on_progress, index / len(layouts), (index + 1) / len(layouts))
             paths.append(_export(VaeBuild(source, layout, opened), folder, prefix, progress))
             remember_export(paths[-1])
+            announce(f"The {layout.direction} is in {paths[-1].name}.")
     return [folders.engine_name(path) for path in paths]
 
 
@@ -149,7 +150,8 @@ def _export(build: VaeBuild, folder: Path, prefix: str, on_progress: OnProgress)
             naming = by_identity((prefix, build.source.family.name, layout.stem), build.identity, VAE_SUFFIX)
             path, state = free_or_same(folder, naming, build.identity, cache)
         if state == FREE:
-            return build.write(path, on_progress).path
+            with Status(current_node()).building(f"Building the {layout.direction} with {build.backend.built_with}."):
+                return build.write(path, on_progress).path
     if layout.mode == ONE_PASS:
         _require_usable(build, path)
     announce(f"{path.name} is there already, so nothing was built.")

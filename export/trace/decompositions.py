@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ...runtime.errors import UnsupportedError
+from .holes import has_kitchen_kernels
 
 _KITCHEN = "comfy_kitchen::"
 
@@ -81,13 +82,16 @@ def _roll(x: torch.Tensor, shifts: Any, dims: Any = None) -> torch.Tensor:
 
 
 def _kitchen(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """As comfy_kitchen computes it without its kernels."""
+    """As comfy_kitchen computes it without its kernels, but for RoPE in a block, which stays a hole."""
     name = op._qualified_op_name.removeprefix(_KITCHEN)
     # Its in-place forms compare addresses, which a trace has not. They only copy the other form's results back.
     if (form := getattr(eager, name.removesuffix("_"), None)) is None:
         raise UnsupportedError(f"comfy_kitchen has no plain form of its op '{name}'. Run this model in PyTorch.")
-    with Decompositions():
-        result = form(*args, **kwargs)
+    if "rope" in name and has_kitchen_kernels(args[0].device):  # an engine's take twice as long
+        result = getattr(torch.ops.comfy_kitchen, name.removesuffix("_"))(*args, **kwargs)
+    else:
+        with Decompositions():
+            result = form(*args, **kwargs)
     if not name.endswith("_"):
         return result
     for target, value in zip(args, result if isinstance(result, tuple) else (result,), strict=False):

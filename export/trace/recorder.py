@@ -111,7 +111,9 @@ class Recorder(TorchDispatchMode):
         return target
 
     def _track(self, tensor: torch.Tensor, node: Node) -> Value:
-        value = Value(tuple(tensor.shape), tensor.dtype, tensor.device, node, views.memory_order(tensor))
+        # Only a first block gets its tokens transposed, and the others should not pay for that.
+        order = views.memory_order(tensor) if tensor.ndim > 3 else None
+        value = Value(tuple(tensor.shape), tensor.dtype, tensor.device, node, order)
         self._tracked[id(tensor)] = _Tracked(tensor, value)
         return value
 

@@ -15,6 +15,7 @@ import torch
 
 from ...runtime.errors import PatchedError, UnsupportedError
 from ...runtime.program.graph import Node, Source, leaves, mapped
+from ..authors import author_of
 from .functions import is_attention, is_native, origin
 from .guards import EVERYTHING, Guards
 
@@ -298,7 +299,9 @@ def _keeping(name: str) -> UnsupportedError:
 
 
 def _author(patch: Any) -> str:
-    """A function's outermost name is usually the node that made it."""
+    """Failing the node's title, a function's outermost name, which is usually the node's class."""
+    if title := author_of(patch):
+        return title
     while isinstance(patch, functools.partial | types.MethodType):
         patch = patch.func if isinstance(patch, functools.partial) else patch.__func__
     name = getattr(patch, "__qualname__", type(patch).__name__).split(".")[0]

@@ -90,7 +90,7 @@ def test_a_controlnet_needs_no_other_engines(backend, empty_cache, log):
 
 def test_an_engine_without_control_inputs_names_the_setting(backend):
     model = load("sd15")
-    with pytest.raises(UnsupportedError, match=r"'control'.*controlnet on"):
+    with pytest.raises(UnsupportedError, match=r"ControlNet.*controlnet = on"):
         sample(engine("sd15", backend), **controlled(model, controlnet_for(model)))
 
 

@@ -178,7 +178,7 @@ def test_auto_gives_comfyuis_result_for_a_picture_or_a_tile_of_any_size(vae, bac
 
 @pytest.mark.parametrize(
     ("vram", "width", "reason"),
-    [(10**8, 704, r"704x16 whole, an engine needs about 0\.\d GB"), slow(10**12, 1800, "1792")],
+    [(10**8, 704, r"704x16 whole, an engine needs about \d+ MB"), slow(10**12, 1800, "1792")],
 )
 def test_auto_leaves_to_pytorch_what_no_engine_can_take_whole(vae, monkeypatch, log, vram, width, reason):
     with_vram(monkeypatch, vram)

@@ -66,7 +66,7 @@ def test_export_load_and_accelerate_through_the_prompt_queue(comfyui, empty_cach
         inputs = server.request("/object_info/AnvilLoadVAE")["AnvilLoadVAE"]["input"]["optional"]
         _, _, name = inputs["decoder"][1]["options"]
         (tmp_path / "models" / "tensorrt" / name).unlink()
-        with pytest.raises(RuntimeError, match="There is no engine"):
+        with pytest.raises(RuntimeError, match="value_not_in_list"):
             server.run(round_trip(loader=loader, vae=node("AnvilLoadVAE", vae=("loader", 0), decoder=name)))
         assert name in server.run({"loader": loader, "export": export}).outputs["export"]["text"][0]
         assert (tmp_path / "models" / "tensorrt" / name).is_file()
