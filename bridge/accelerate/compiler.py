@@ -175,7 +175,7 @@ class Compiler:
         names = list(dict.fromkeys([*known, *sorted(candidates, key=hopeless.__contains__)]))
         if is_known and not self._insists and timings.seconds[PYTORCH] <= timings.seconds[names[0]]:
             return _slower(timings, names[0])
-        programs, failure = {}, None
+        programs, failure = dict[str, Program](), None
         for name in names:
             if programs and (is_known or not self._times or name in hopeless):
                 break

@@ -53,7 +53,6 @@ class GraphedUNet:
     """
 
     def __init__(self, network: torch.nn.Module, run: Run) -> None:
-        network = getattr(network, "diffusion_model", network)
         self._network, self._run = network, run
         self._entry = "_forward" if isinstance(network, UNetModel) else "forward"
         self._recorded = run.compiler.recorded.setdefault(network, OrderedDict())

@@ -4,7 +4,7 @@ import comfy.model_management
 import pytest
 import torch
 
-from comfyui_tensorrt_anvil.export.trace import holes
+from comfyui_tensorrt_anvil.export.trace import decompositions, holes
 from comfyui_tensorrt_anvil.export.validate import relative_error
 
 from support import accelerate, assert_differs, load, reasons, restart, run_node, sample, share, slow
@@ -51,6 +51,16 @@ def test_an_int8_layer_applies_the_activation_before_it(kind, activation, backen
     model, calls = load_quantized(kind, "int8_convrot"), spy(monkeypatch, "activated_linear")
     assert_as_near(backend, kind, model, **(NETWORKS[kind].inputs(model) if kind == "h3" else small(model)))
     assert set(calls) == {activation}
+
+
+@pytest.mark.parametrize("kind", ["z_image", slow("flux"), slow("h3")])
+def test_rope_may_be_left_to_comfy_kitchen(kind, backend, monkeypatch):
+    asked = []
+    monkeypatch.setattr(decompositions, "has_kitchen_kernels", lambda device: asked.append(device) or True)
+    model = load(kind)
+    inputs = NETWORKS[kind].inputs(model) if kind == "h3" else small(model)
+    on_engines(accelerate(model, backend, on_unsupported="error"), model, **inputs)
+    assert asked
 
 
 def test_convolutions_get_their_channels_last_also_with_a_lora(backend):
