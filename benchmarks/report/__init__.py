@@ -28,6 +28,11 @@ def title(model: Data) -> str:
     return ", ".join(filter(None, (subject["title"], FORMATS.get(subject["formats"][0]), *more)))
 
 
+def weights(data: Data) -> str:
+    is_random = not all(model["subject"]["checkpoint"] for model in data["models"].values())
+    return "Weights are random." if is_random else ""
+
+
 def hardware(data: Data) -> str:
     machine = data["machine"]
     return f"{machine['gpu'] or 'No GPU (ONNX Runtime, not TensorRT)'}, {machine['cpu']}"

@@ -5,15 +5,15 @@ from typing import Any
 from xml.etree import ElementTree
 
 from ..subjects import ATTENTION, COMPILED, KERNELS, PYTORCH, STEADY
-from . import Data, hardware, speed, title
+from . import Data, hardware, speed, title, weights
 
 _PANELS = {
     ("Time", "against ComfyUI as it comes"): (STEADY, [PYTORCH]),
     ("Time", "against the best torch.compile"): (STEADY, COMPILED),
-    ("GPU time", "against ComfyUI, same attention"): (KERNELS, [ATTENTION, PYTORCH]),
+    ("GPU time", "against ComfyUI, same attention"): (KERNELS, [ATTENTION]),
     ("GPU time", "against the best torch.compile"): (KERNELS, COMPILED),
 }
-_MARGIN, _LABELS, _PANEL, _ROW, _TOP = 10, 290, 165, 16, 84
+_MARGIN, _LABELS, _PANEL, _ROW, _TOP = 10, 300, 170, 16, 84
 _LOSSES, _DOUBLING, _LONGEST = 55, 45, 105  # in pixels: left of the axis, twice the speed, right of the axis
 WIN, LOSS = "#77bb66", "#ee8866"
 
@@ -31,14 +31,14 @@ def chart(data: Data) -> str:
     svg = ElementTree.Element("svg", {"xmlns": "http://www.w3.org/2000/svg", **font, **size})
     _add(svg, "rect", width="100%", height="100%", fill="white")
     _add(svg, "text", "Accelerate's speed. Right is faster, and left is slower.", x=_MARGIN, y=20, font_size=15)
-    _add(svg, "text", hardware(data), x=_MARGIN, y=36, fill="#555555")
+    _add(svg, "text", f"{hardware(data)}. {weights(data)}", x=_MARGIN, y=36, fill="#555555")
     for row, label in enumerate(rows):
         _add(svg, "text", label, x=_MARGIN, y=_TOP + _ROW * row)
     for column, (what, against) in enumerate(_PANELS):
         left = _LABELS + _PANEL * column
         axis = left + _LOSSES
         _add(svg, "text", what, x=left, y=54, font_weight="bold")
-        _add(svg, "text", against, x=left, y=66, font_size=10)
+        _add(svg, "text", against, x=left, y=66, font_size=9.5)
         _add(svg, "line", x1=axis, x2=axis, y1=_TOP - 12, y2=height - 10, stroke="#555555")
         for row, speeds in enumerate(rows.values()):
             if value := speeds[column]:

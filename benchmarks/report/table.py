@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..subjects import COLD, KERNEL_KINDS, KERNELS, LORA, PYTORCH, STARTUP, STEADY, VARIANTS, WARM
-from . import Data, figure, hardware, ratio, speed, title
+from . import Data, figure, hardware, ratio, speed, title, weights
 from .targets import Target, targets
 
 _MISSING = "-"
@@ -18,10 +18,9 @@ def report(data: Data) -> str:
     if rows := [row for model in models for row in _rows(model, settings["steps"])]:
         columns = [name for name in rows[0] if any(row[name] != _MISSING for row in rows)]
         sections.append(_table(columns, ([row[name] for name in columns] for row in rows)))
-        weights = "" if all(model["subject"]["checkpoint"] for model in models) else " Weights are random."
         sections.append(
             "Time is a whole sampler, node or workflow. GPU time is the sum of the kernels of one step, or of a node. "
-            f"Speeds and errors are against ComfyUI as it comes. A * marks a busy machine.{weights}"
+            f"Speeds and errors are against ComfyUI as it comes. A * marks a busy machine. {weights(data)}"
         )
     if judged := sorted(targets(data), key=lambda target: target.what):
         sections.append(_table(["Target", "Subject", "Measured", "Floor", "Goal", "Verdict"], map(_target, judged)))
