@@ -76,6 +76,7 @@ def _of_node(model: Data, subject: Subject) -> Iterator[Target]:
     if subject.task == "upscale":
         yield Target("An upscale against ComfyUI", against_comfyui, 3)
         yield Target("An upscale against torch.compile", speed(model, *COMPILED), 1)
+        yield Target("An upscale's GPU time against torch.compile", speed(model, *COMPILED, part=KERNELS), 1)
     elif subject.task == "interpolator_network":
         yield Target("An interpolator's network against ComfyUI", against_comfyui, 1.7)
     elif (subject.task, subject.kind) == ("decode", "wan"):

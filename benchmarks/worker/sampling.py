@@ -14,7 +14,7 @@ from ..random_weights import attention_and_feed_forward, random_lora
 from ..stand_ins import random_conditioning
 from ..subjects import ACCELERATE, COMPILE, COMPILE_BLOCKS, COMPILE_GRAPH, EXPORTED, LOAD_RANGE, Job
 from . import weights
-from .task import FEW_STEPS, Task, node, on_engines, timed
+from .task import FEW_STEPS, Task, node, timed
 
 _LORA_RANK = 32
 
@@ -70,7 +70,7 @@ class Sampling(Task):
     def details(self, made: Any) -> dict[str, Any]:
         """Where ComfyUI runs a step's rows apart, they count as one call."""
         seconds = statistics.median(call() for call in self._calls) * len(self._calls) / self._steps
-        return {"call_seconds": None if self.subject.controlnet else seconds, **on_engines(made)}
+        return {"call_seconds": None if self.subject.controlnet else seconds, **super().details(made)}
 
     def lora_change(self, made: Any) -> float:
         """What a sampler takes longer when the one before it had another LoRA."""

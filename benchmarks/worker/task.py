@@ -50,7 +50,12 @@ class Task:
 
     def details(self, made: Any) -> dict[str, Any]:
         """More figures of the latest run."""
-        return on_engines(made)
+        engines = self.engines(made)
+        return {"share": engines.report.share, "reasons": engines.report.reasons()} if engines else {}
+
+    def engines(self, made: Any) -> Any:
+        """What has an Accelerate node's report."""
+        return made.get_attachment("anvil")
 
 
 def node(node_id: str, **inputs: Any) -> Any:
@@ -82,10 +87,3 @@ def timed(work: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[float, A
     result = work(*args, **kwargs)
     memory.synchronize()
     return time.perf_counter() - started, result
-
-
-def on_engines(made: Any) -> dict[str, Any]:
-    """What an Accelerate node says of its latest run."""
-    patcher = getattr(made, "patcher", made)
-    report = getattr(patcher.get_attachment("anvil"), "report", None)
-    return {"share": report.share, "reasons": report.reasons()} if report else {}

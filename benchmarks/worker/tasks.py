@@ -11,13 +11,15 @@ import comfy.model_management as memory
 import comfy.sd
 import folder_paths
 import torch
+from comfy.ldm.common_dit import pad_to_patch_size
 
+from ...arch.units import interpolator_units
 from ..image_weights import random_interpolator, random_upscaler
 from ..random_weights import Weights, save
 from ..subjects import ACCELERATE, COMPILE_BLOCKS, SAMPLER, WORKFLOWS, Job
 from ..vae_weights import narrow_seedvr2, random_vae
 from .sampling import Sampling
-from .task import FEW_STEPS, Task, node, on_engines
+from .task import FEW_STEPS, Task, node
 
 _FILE = "random.safetensors"
 _FEW_FRAMES = 13  # a VAE's first chunks differ from the later ones
@@ -48,6 +50,9 @@ class Upscale(Task):
             image = image[:, :height, :width]
         return node("ImageUpscaleWithModel", upscale_model=made, image=image)
 
+    def engines(self, made: Any) -> Any:
+        return getattr(made, "engines", None)
+
 
 class Interpolate(Task):
     def __init__(self, job: Job) -> None:
@@ -72,15 +77,17 @@ class InterpolatorNetwork(Interpolate):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         frames = self._images[:2].movedim(-1, 1).to(self._model.load_device, self._model.model_dtype())
-        height, width = (-side % self._model.model.pad_align for side in frames.shape[2:])
-        self._frames = torch.nn.functional.pad(frames, (0, width, 0, height), mode="reflect").split(1)
+        self._frames = pad_to_patch_size(frames, [self._model.model.pad_align] * 2, "reflect").split(1)
 
     def run(self, made: Any, is_brief: bool = False, images: Any = None) -> torch.Tensor:
         if made not in memory.loaded_models():
             memory.load_models_gpu([made])
-        (first, second), accelerator = self._frames, made.get_attachment("anvil")
-        timestep = first.new_full((1, 1, 1, 1), 0.5).expand(-1, -1, *first.shape[2:])
-        with accelerator.running() if accelerator else contextlib.nullcontext():
+        (first, second), timestep = self._frames, torch.full_like(self._frames[0][:, :1], 0.5)
+        made.model._build_warp_grids(*first.shape[2:], first.device)
+        with contextlib.ExitStack() as stack:
+            if engines := made.get_attachment("anvil"):
+                stack.enter_context(engines.reporting())
+                stack.enter_context(engines.running(interpolator_units(made.model)))
             features = {"img0": made.model.extract_features(first)}
             for _ in range(self.subject.frames - 1):
                 features["img1"] = made.model.extract_features(second)
@@ -89,6 +96,8 @@ class InterpolatorNetwork(Interpolate):
 
 
 class Decode(Task):
+    _half = "decoder"
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         subject = job.subject
@@ -108,8 +117,13 @@ class Decode(Task):
         latent = latent[:, :, : _FEW_FRAMES // 4 + 1] if is_brief and latent.ndim == 5 else latent
         return node("VAEDecode", vae=made, samples={"samples": latent})
 
+    def engines(self, made: Any) -> Any:
+        return getattr(made, "anvil_routes", {}).get(self._half)
+
 
 class Encode(Decode):
+    _half = "encoder"
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._pixels = _pictures(job, job.subject.frames)
@@ -123,14 +137,14 @@ class _Workflow(Task):
 
     def __init__(self, job: Job, last: Any) -> None:
         super().__init__(job)
-        self._sampling, self._decode, self._last = Sampling(job), Decode(job), last(job)
+        self._stages = self._sampling, self._decode, self._last = Sampling(job), Decode(job), last(job)
 
     def variant(self, name: str) -> Any:
-        return [stage.variant(name) for stage in (self._sampling, self._decode, self._last)]
+        return [stage.variant(name) for stage in self._stages]
 
     def details(self, made: Any) -> dict[str, Any]:
         """Of the stage with the least on engines."""
-        return min(map(on_engines, made), key=lambda figures: figures.get("share", 1))
+        return min(map(Task.details, self._stages, made), key=lambda figures: figures.get("share", 1))
 
 
 class PictureWorkflow(_Workflow):

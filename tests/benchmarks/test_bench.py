@@ -150,4 +150,5 @@ def test_the_peers_compile_and_match(tmp_path):
 def test_the_rest_of_a_prompt(tmp_path, name):
     result = bench(tmp_path, "--narrow", "--models", name, "--variants", "accelerate", "--on-unsupported", "error")
     (key,) = result["models"]
-    assert 0 < figures_of(result, key)["accelerate"]["steady"]["error"] < TOLERANCE[torch.bfloat16]
+    figures = figures_of(result, key)["accelerate"]["steady"]
+    assert figures["share"] == 1 and 0 < figures["error"] < TOLERANCE[torch.bfloat16]
