@@ -15,6 +15,7 @@ from ..arch.base import Network
 from ..export.meta_model import Blueprint, is_setting, weights_of
 from ..export.trace.functions import Binding, origin, reached_by
 from .load.forward_override import ForwardOverride
+from .unsupported import named
 
 MethodsOf = Callable[[type], set[str]]
 TracedNames = Callable[[], set[str] | None]  # None stands for all
@@ -106,9 +107,9 @@ class ModuleWatch:
         found_class = type(module)
         is_comfys_layer = found_class.__module__ == "comfy.ops" and found_class.__name__ == expected_class.__name__
         if found_class is not expected_class and not is_comfys_layer:
-            yield f"the class {found_class.__module__}.{found_class.__qualname__} of {where}"
-        if module._forward_hooks or module._forward_pre_hooks:
-            yield f"a forward hook on {where}"
+            yield named(found_class, f"the class {found_class.__module__}.{found_class.__qualname__} of {where}")
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+            yield named(hook, f"a forward hook on {where}")
         for key, value in vars(module).items():
             if key in settings and _departs(key, value, settings[key]):
                 yield f"the setting {key} = {value!r:.40} of {where}"
@@ -117,7 +118,8 @@ class ModuleWatch:
         for table, key in _weight_slots(module, settings):
             if table.get(key) is not None:
                 yield f"the added weight '{key}' of {where}"
-        yield from (f"the replaced method '{key}' of {where}" for key in _replaced(module, methods_of(found_class)))
+        for key in _replaced(module, methods_of(found_class)):
+            yield named(vars(module)[key], f"the replaced method '{key}' of {where}")
 
 
 class _Snapshot:

@@ -84,12 +84,13 @@ def _concluded(records: dict[str, Record], past: dict[str, Any]) -> dict[str, An
             record.stop = stop if record.used_by == last else ""
         if _is_ours(prompt[last]):
             records[last] = dataclasses.replace(records.get(last, Record()), error=error, stop=stop)
-    texts = {node: output["text"][0] for node, output in past["outputs"].items() if output.get("text")}
     status = {node: record.to_json() for node, record in records.items()}
-    for node in filter(lambda node: _is_ours(prompt[node]), prompt):
+    # For a loader that is linked to an export.
+    files = {node: past["outputs"].get(node, {}).get("text") for node in prompt if _is_ours(prompt[node])}
+    for node in files:
         links = ((name, each[0]) for name, each in prompt[node].get("inputs", {}).items() if is_link(each))
-        if files := {name: texts[origin] for name, origin in links if origin in texts and _is_ours(prompt[origin])}:
-            status.setdefault(node, Record(is_idle=True).to_json())["linked_files"] = files
+        if linked := {name: files[origin][0] for name, origin in links if files.get(origin)}:
+            status.setdefault(node, Record(is_idle=True).to_json())["linked_files"] = linked
     return status
 
 

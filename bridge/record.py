@@ -67,12 +67,12 @@ class Record:
             return "working", self.doing
         if share:
             return ("pytorch", "Nothing ran on engines.") if share == 1 else ("partial", "Ran partly in PyTorch.")
-        if speed_up is not None and speed_up < 1:
+        if speed_up is not None and round(speed_up, 2) < 1:
             return "warning", "Ran on engines, which are slower than PyTorch here."
         state = "warning" if any(self.notes.values()) else "idle" if self.is_idle else "success"
         if self.is_idle:
             return state, "Nothing ran here this time."
-        return state, "Ran on engines." if share == 0 else ""
+        return state, "Ran on engines." if share == 0 else "Built." if self.build_seconds else "Ready."
 
 
 def percent(share: float) -> int:

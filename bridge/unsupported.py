@@ -37,33 +37,33 @@ def in_options(options: Mapping[str, Any], architecture: Architecture) -> Iterat
     for key, value in options.items():
         if key == "patches":
             for name, patches in value.items():
-                yield from (_named(patch, f"the patch '{name}'{_origin(patch)}") for patch in patches)
+                yield from (named(patch, f"the patch '{name}'{_origin(patch)}") for patch in patches)
         elif key == "patches_replace":
             for name, by_block in value.items():
-                yield from (_named(each, f"the replacement for '{name}'{_origin(each)}") for each in by_block.values())
+                yield from (named(each, f"the replacement for '{name}'{_origin(each)}") for each in by_block.values())
         elif key == "wrappers":
             yield from in_wrappers(value)
         elif key == "callbacks":
             for kind, owner, callback in registered(value):
                 if owner != OUR_KEY:
-                    yield _named(callback, f"the '{kind}' callback{_origin(callback)}")
+                    yield named(callback, f"the '{kind}' callback{_origin(callback)}")
         elif key not in _HARMLESS_OPTIONS and key not in architecture.options:
-            yield _named(value, f"the transformer option '{key}'", key)
+            yield named(value, f"the transformer option '{key}'", key)
 
 
 def in_wrappers(table: Mapping[str, Mapping[Any, list[Any]]]) -> Iterator[str]:
     for kind, owner, wrapper in registered(table):
         if kind not in _HARMLESS_WRAPPER_TYPES and owner not in _HARMLESS_NETWORK_WRAPPERS:
-            yield _named(wrapper, f"the '{kind}' wrapper{f' {owner!r}' if owner else ''}{_origin(wrapper)}")
+            yield named(wrapper, f"the '{kind}' wrapper{f' {owner!r}' if owner else ''}{_origin(wrapper)}")
 
 
 def in_patcher(patcher: Any) -> Iterator[str]:
     for name, patch in patcher.object_patches.items():
         if name not in _HARMLESS_OBJECT_PATCHES:
-            yield _named(patch, f"the object patch '{name}'", name)
+            yield named(patch, f"the object patch '{name}'", name)
     for name, injections in patcher.injections.items():
         if injections:
-            yield _named(injections[0].inject, f"the injection '{name}'", name)
+            yield named(injections[0].inject, f"the injection '{name}'", name)
     for name in patcher.weight_wrapper_patches:
         yield f"a weight wrapper on '{name}'"
         break
@@ -102,7 +102,8 @@ def registered(table: Mapping[str, Mapping[Any, list[Any]]]) -> Iterator[tuple[s
     )
 
 
-def _named(patch: Any, otherwise: str, key: str = "") -> str:
+def named(patch: Any, otherwise: str, key: str = "") -> str:
+    """After the node that made it. Where that cannot be found, the technical name is the only clue."""
     return f"the patch from {author}" if (author := author_of(patch, key)) else otherwise
 
 

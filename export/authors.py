@@ -15,7 +15,7 @@ from .trace.functions import origin
 def title_of_node(entry: dict[str, Any]) -> str:
     """`entry` is a node of a prompt. One from an API client may have no title of its own."""
     kind = entry["class_type"]
-    title = entry.get("_meta", {}).get("title") or nodes.NODE_DISPLAY_NAME_MAPPINGS.get(kind) or kind
+    title = (entry.get("_meta") or {}).get("title") or nodes.NODE_DISPLAY_NAME_MAPPINGS.get(kind) or kind
     return str(title).removesuffix(" (TensorRT Anvil)")
 
 

@@ -29,9 +29,12 @@ async function draw(rereadsFiles) {
   drawStatus(uses);
   for (const [node, itsUses] of uses) {
     drawEnginePanel(node, itsUses, rereadsFiles);
+    node.graph.events.addEventListener("node:property:changed", onBypass); // once for each graph
     if (node.graph === app.canvas.graph) replaceStalePanels(node);
   }
 }
+
+const onBypass = ({ detail }) => detail.property === "mode" && redraw();
 
 let wanted, isDrawing;
 
@@ -56,8 +59,9 @@ app.registerExtension({
   setup() {
     after(app.canvas, "onDrawForeground", placeCards);
     app.canvas.canvas.addEventListener("litegraph:set-graph", () => redraw()); // into or out of a subgraph
-    watchRuns(() => redraw(true));
-    api.addEventListener("status", () => redraw(true)); // the queue has changed, as at the end of a prompt
+    watchRuns(redraw);
+    // The queue has changed, as at the end of a prompt.
+    api.addEventListener("status", ({ detail }) => redraw(detail?.exec_info?.queue_remaining === 0));
     for (const event of ["anvil.status", "graphChanged"]) api.addEventListener(event, () => redraw());
   },
   nodeCreated(node) {

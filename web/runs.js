@@ -28,7 +28,7 @@ export function watchRuns(onChange) {
       // A refused prompt has no records, and those of the one before it no longer tell of this workflow.
       if (response?.prompt_id) update(response.prompt_id, tab);
       else update(`refused ${Date.now()}`, { ...tab, started: Date.now(), isRefused: true });
-      onChange();
+      onChange(!response?.prompt_id); // a file may be gone
     }
   };
   for (const event of ["execution_start", "anvil.status"]) {

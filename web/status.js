@@ -24,8 +24,7 @@ export function addStatus(node) {
 // With a title it folds to one line.
 function section(record, title) {
   const [sign, colour] = LOOKS[record.state];
-  const [headline, ...notes] = record.headline ? [record.headline, ...record.notes] : record.notes;
-  if (!headline) return [];
+  const { headline, notes } = record;
   const line = (tag, text) => element(tag, "anvil-headline", element("span", "", sign), text);
   const body = [facts(record.rows), ...notes.map((note) => element("p", "", note))];
   const speed = record.speed_up ? `${record.speed_up.toFixed(2)}x. ` : "";
@@ -34,7 +33,7 @@ function section(record, title) {
     : element("section", "", line("p", headline), ...body);
   made.dataset.state = record.state;
   made.style.setProperty("--anvil-state", colour);
-  return [made];
+  return made;
 }
 
 function titleOf(node, path, isOneOfMany) {
@@ -53,7 +52,7 @@ export function drawStatus(uses) {
     const parts = known.map(({ record, path }) => [record, titleOf(node, path, all.length > 1)]);
     const panel = panels.get(node) ?? cards.get(node);
     if (panel.drawn === (panel.drawn = JSON.stringify(parts))) continue; // or selected text would be lost
-    panel.replaceChildren(...parts.flatMap((part) => section(...part)));
+    panel.replaceChildren(...parts.map((part) => section(...part)));
   }
   placeCards();
 }

@@ -17,16 +17,16 @@ from comfyui_tensorrt_anvil.runtime.backends.trt_library import RTX_MAGIC
 from comfyui_tensorrt_anvil.runtime.bundle.model import open_bundle, write_bundle
 from comfyui_tensorrt_anvil.runtime.engine import BuiltWith
 
-from support import SIDE, checkpoint, export, load
+from support import SIDE, checkpoint, export, load, slow_except, slow_node
 from support.browser import open_comfyui
 from support.legacy_files import reforge_bundle
 
 MODULE = "ComfyUI-TensorRT-Anvil"
-EXAMPLES = (
-    "Text to image with LoRA", "Export then load", "ControlNet", "Flux", "Anima", "SVD image to video",
-    "SeedVR2 video upscale",
+EXAMPLES = sorted(path.stem.removeprefix("Anvil - ") for path in (PACK / "example_workflows").glob("*.json"))
+MODEL_FOLDERS = (
+    "checkpoints", "diffusion_models", "text_encoders", "vae", "loras", "controlnet", "upscale_models",
+    "frame_interpolation",
 )  # fmt: skip
-MODEL_FOLDERS = ("checkpoints", "diffusion_models", "text_encoders", "vae", "loras", "controlnet")
 MARKUP = "<b>bold</b><img src=a.png> **strong** [link](/a) [[link|http://127.0.0.1/a]] &amp; &#60;b> 模型"
 MARKUP_ELEMENTS = "a, img, strong, b:text-is('bold')"
 PANEL, STATUS = ".anvil-engines", ".anvil-status"
@@ -46,8 +46,10 @@ def install_files(base):
             (base / folder).mkdir(parents=True, exist_ok=True)
             (base / folder / name).touch()
     shutil.copy(checkpoint("sd15"), base / "models" / "diffusion_models")
-    save(random_vae("wan", seed=7), base / "models" / "vae" / "wan.safetensors")
+    save(random_vae("wan", seed=27), base / "models" / "vae" / "wan.safetensors")
     (base / "models" / "tensorrt").mkdir()
+    (base / "custom_nodes").mkdir()
+    shutil.copy(slow_node.__file__, base / "custom_nodes")
 
 
 @pytest.fixture(scope="module")
@@ -139,12 +141,24 @@ def said_until(editor, prompt, outcome):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_links_each_model_but_the_users_own_lora(name):
+    for each in example(name)["nodes"]:
+        files = [value for value in each.get("widgets_values", ()) if str(value).endswith(".safetensors")]
+        links = each["properties"].get("models", [])
+        assert [link["name"] for link in links] == files or each["type"] == "LoraLoader"
+        assert all(f"/{link['name']}" in link["url"] and link["directory"] in MODEL_FOLDERS for link in links)
+
+
+@pytest.mark.parametrize("name", slow_except(EXAMPLES, "8-bit Z-Image Turbo", "Export then load", "Image upscale"))
 def test_an_example_opens_from_the_template_browser_and_is_valid(editor, name):
     page, workflow = editor.page, example(name)
     editor.command("Comfy.BrowseTemplates")
     page.get_by_role("dialog").get_by_text(MODULE, exact=True).click()
     editor.expect(page.get_by_test_id(re.compile("^template-workflow-Anvil"))).to_have_count(len(EXAMPLES))
-    page.get_by_test_id(f"template-workflow-Anvil - {name}").click()
+    card = page.get_by_test_id(f"template-workflow-Anvil - {name}")
+    card.scroll_into_view_if_needed()
+    editor.expect(card.locator("img").first).to_have_js_property("naturalWidth", 400)
+    card.click()
     page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename.endsWith(name)", arg=name)
 
     assert page.evaluate("app.graph.nodes.map(({type}) => type).filter(t => !LiteGraph.registered_node_types[t])") == []
@@ -348,9 +362,22 @@ def test_a_node_in_a_subgraph_reports_there_and_on_the_subgraph_node(editor, man
     editor.expect(card).to_have_count(0)
 
 
+@pytest.mark.full
+@BOTH_RENDERERS
+def test_accelerate_in_a_subgraph_shows_its_figures_outside(editor, nodes_2):
+    editor.use_nodes_2(nodes_2)
+    graph = {**accelerated("patched"), "patched": node("FreeU", model=("fast", 0), b1=1.1 + nodes_2)}
+    editor.open(graph, "fast")
+    editor.page.evaluate("void app.graph.convertToSubgraph(new Set([app.graph.getNodeById('fast')]))")
+    run(editor)
+    editor.expect(editor.shown(".anvil-card summary")).to_contain_text(re.compile(r"Accelerate Model: [\d.]+x. Ran on"))
+    editor.shown(".anvil-card summary").click()
+    editor.expect(editor.shown(".anvil-card dl")).to_contain_text("In PyTorch0% of the work")
+
+
 def test_the_vae_loader_describes_each_half_and_says_why_pytorch_ran(editor):
     graph = decoding(node("AnvilLoadVAE", vae=("vae", 0), encoder="pytorch"))
-    said_until(editor, graph, "The decoder runs in PyTorch. No decoder in the tensorrt folders suits")
+    said_until(editor, graph, "Nothing ran on engines.*No decoder in the tensorrt folders suits")
     panel = editor.expect(editor.shown(PANEL))
     panel.to_have_text(re.compile("encoderRuns in PyTorch.decoderAn engine that suits is chosen"))
 
@@ -370,15 +397,24 @@ def test_the_vae_loader_describes_each_half_and_says_why_pytorch_ran(editor):
 
 
 @pytest.mark.full
-def test_accelerate_vae_says_what_it_is_doing(editor):
-    said = said_until(editor, decoding(node("AnvilAccelerateVAE", vae=("vae", 0))), "^On the engine: decoder")
-    assert "Building an engine" in said
+def test_accelerate_vae_goes_on_building_after_a_reload_and_stops_at_cancel(editor):
+    graph = decoding(node("AnvilAccelerateVAE", vae=("vae", 0)))
+    editor.open({**graph, "vae": node("SlowToBuild", vae=("loader", 0)), "loader": graph["vae"]}, "fast")
+    editor.queue()
+    state(editor).to_contain_text("Building")
+    editor.reload()
+    state(editor).to_contain_text("Building")
+    editor.command("Comfy.Interrupt")
+    state(editor).to_have_attribute("data-state", "stopped")
+    assert "Building" not in editor.shown(STATUS).inner_text()
+    said_until(editor, graph, r"Ran on engines.*Build\d")
 
 
 @pytest.mark.full
 def test_a_vae_loader_that_is_linked_to_an_export_describes_both_engines(editor):
     graph = decoding(node("AnvilLoadVAE", vae=("vae", 0), encoder=("export", 0), decoder=("export", 0)))
-    said_until(editor, {**graph, "export": node("AnvilExportVAE", vae=("vae", 0))}, "^On the engine: decoder")
+    graph["export"] = node("AnvilExportVAE", vae=("vae", 0))
+    said_until(editor, graph, "Ran on engines.*On the engine: decoder")
     halves = [re.compile(f"^{half}The file suits this machine.*Holds{half} for") for half in ("encoder", "decoder")]
     editor.expect(editor.shown(f"{PANEL} section")).to_have_text(halves)
     named = editor.page.evaluate("app.graph.getNodeById('export').widgets.at(-1).element.textContent")
@@ -399,7 +435,7 @@ def test_a_loader_that_is_linked_to_an_export_describes_its_engine(editor, nodes
     editor.expect(editor.shown(PANEL)).to_contain_text("The file suits this machine.")
     assert panel_rows(editor)["LoRA"].startswith("no")
     editor.expect_whole(PANEL)
-    editor.expect(editor.shown(STATUS)).to_contain_text(f"[{nodes_2}] & ~_a_")
+    editor.expect(editor.shown(STATUS).filter(has_text="Built.")).to_contain_text(f"[{nodes_2}] & ~_a_")
 
 
 @pytest.mark.full
