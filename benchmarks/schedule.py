@@ -122,7 +122,8 @@ class Schedule:
             folder.mkdir(parents=True, exist_ok=True)
         variables = {name: str(Path(job.folder, name.partition("_")[0].lower())) for name in _CACHES}
         if job.is_shared:
-            variables.update(OMP_WAIT_POLICY="PASSIVE", TORCHINDUCTOR_COMPILE_THREADS="1")
+            compilers = "4" if job.subject.is_unet else "1"  # a UNet has hundreds of kernels, and would finish last
+            variables.update(OMP_WAIT_POLICY="PASSIVE", TORCHINDUCTOR_COMPILE_THREADS=compilers)
         if job.is_shared and job.subject.task == SAMPLER:  # the other tasks copy and blend pictures on the CPU
             variables.update(OMP_NUM_THREADS="1")
         command = command_calling("benchmarks.worker.main", json.dumps(dataclasses.asdict(job)))

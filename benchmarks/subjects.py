@@ -66,7 +66,9 @@ class Subject:
         return replace(self, width=_NARROW_PIXELS, height=_NARROW_PIXELS, frames=frames, depth={}, narrow=True)
 
     def parts_of(self, variant: str) -> set[str]:
-        parts = {COLD, WARM, STEADY} | (set() if self.task in WORKFLOWS else {KERNELS})
+        """A first picture follows one of ComfyUI's own, so it is what the variant adds."""
+        parts = {STEADY} | (set() if self.task in WORKFLOWS else {KERNELS})
+        parts |= set() if variant in (PYTORCH, ATTENTION) else {COLD, WARM}
         return parts | ({LORA} if self.task == SAMPLER and variant not in COMPILED else set())
 
 
@@ -115,7 +117,7 @@ SUBJECTS = {
 class Settings:
     steps: int = 20
     runs: int = 3  # that are timed
-    calls: int = 2  # that are profiled
+    calls: int = 3  # that are profiled
     backend: str = "auto"
     precision: str = "auto"
     on_unsupported: str = "pytorch"

@@ -43,10 +43,15 @@ _COUNTS = {"steps": "of a sampler", "runs": "to time", "calls": "to profile"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_argument_group("what to measure")
     source = what.add_mutually_exclusive_group()
+    text = (
+        f"with random weights: {', '.join(SUBJECTS)} (default: the first {len(USUAL_SUBJECTS)}). "
+        "One may have a format and variants of its own, as in flux-int8:pytorch,accelerate"
+    )
+    usual_models = list(map(_model, USUAL_SUBJECTS))
+    source.add_argument("--models", nargs="+", type=_model, default=usual_models, metavar="NAME", help=text)
     parts = "; ".join(f"{name}: {text}" for name, text in PARTS.items())
     variants = "%(choices)s (default: all but the last two, and compile_graph only for sd15 and sdxl)"
     for group, flags, choices, default, text in (
-        (source, "--models", SUBJECTS, USUAL_SUBJECTS, "with random weights: %(choices)s"),
         (what, "--formats", FORMATS, FORMATS, "of a transformer's weights; fp8 is scaled, and int8 is ConvRot"),
         (what, "--variants --contenders", VARIANTS, (), variants),
         (what, "--parts", PARTS, (COLD, STEADY, KERNELS), parts),
@@ -78,8 +83,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Reply:
-    subjects, comfyui = dict(_subjects(options)), find_comfyui(options.comfyui)
-    wanted = {name: _parts(subject, options) for name, subject in subjects.items()}
+    subjects, wanted, comfyui = {}, {}, find_comfyui(options.comfyui)
+    for name, subject, variants in _subjects(options):
+        subjects[name], wanted[name] = subject, _parts(subject, variants, options)
     if not any(wanted.values()) and STARTUP not in options.parts:
         raise AnvilError("None of these models has those --formats, --variants and --parts. Leave one flag out.")
     if not options.cpu:
@@ -121,31 +127,42 @@ def run(options: argparse.Namespace) -> Reply:
     return Reply(data, text)
 
 
-def _parts(subject: Subject, options: argparse.Namespace) -> dict[str, list[str]]:
+def _model(text: str) -> tuple[str, str, list[str]]:
+    """Its name, and the format and variants that it names."""
+    head, _, tail = text.partition(":")
+    (name, _, form), variants = head.partition("-"), tail.split(",") if tail else []
+    formats = SUBJECTS[name].formats if name in SUBJECTS else ()
+    for value, choices in ((name, SUBJECTS), (form, ("", *formats)), *((each, VARIANTS) for each in variants)):
+        if value not in choices:
+            known = ", ".join(filter(None, choices)) or "none"
+            raise argparse.ArgumentTypeError(f"'{text}' has '{value}', where the choices are: {known}")
+    return name, form, variants
+
+
+def _parts(subject: Subject, variants: list[str], options: argparse.Namespace) -> dict[str, list[str]]:
     """By variant."""
     chosen = set(options.parts) - ({KERNELS} if options.cpu else set())
-    named = options.variants or VARIANTS.keys() - {*EXPORTED, *(() if subject.is_unet else [COMPILE_GRAPH])}
-    variants = [each for each in VARIANTS if each in named and each in subject.variants]
-    return {each: sorted(parts) for each in variants if (parts := chosen & subject.parts_of(each))}
+    usual = VARIANTS.keys() - {*EXPORTED, *(() if subject.is_unet else [COMPILE_GRAPH])}
+    named = set(variants or options.variants or usual) & set(subject.variants)
+    return {each: sorted(parts) for each in VARIANTS if each in named and (parts := chosen & subject.parts_of(each))}
 
 
-def _subjects(options: argparse.Namespace) -> Iterator[tuple[str, Subject]]:
-    """With one format each, by their names in the results."""
+def _subjects(options: argparse.Namespace) -> Iterator[tuple[str, Subject, list[str]]]:
+    """With one format each, their names in the results, and any variants of their own."""
     given = {name: value for name in (*_SIZES, "cfg") if (value := getattr(options, name)) is not None}
-    if options.checkpoint is None:
-        subjects = {name: SUBJECTS[name].narrowed() if options.narrow else SUBJECTS[name] for name in options.models}
-    elif options.narrow:
-        raise AnvilError("--narrow makes random models small, and cannot change a checkpoint. Leave one of them out.")
-    else:
-        require_checkpoint(options.checkpoint)
+    limit = f"-{options.vram}gb" if options.vram else ""
+    if (file := options.checkpoint) is not None:
+        if options.narrow:
+            raise AnvilError("--narrow makes random models small, and cannot change a checkpoint. Leave one out.")
+        require_checkpoint(file)
         from ..refit.fingerprint import file_fingerprint
 
-        name = options.checkpoint.name
-        subjects = {name: Subject(name, "", checkpoint=file_fingerprint(options.checkpoint))}
-    for name, subject in subjects.items():
+        yield file.name + limit, Subject(file.name, "", checkpoint=file_fingerprint(file), **given), []
+        return
+    for name, own_format, variants in options.models:
+        subject = SUBJECTS[name].narrowed() if options.narrow else SUBJECTS[name]
         if options.full_depth and subject.depth:
             name, subject = f"{name}-full", replace(subject, depth={})
         for form in subject.formats:
-            if form in ("", *options.formats):
-                parts = name, form, options.vram and f"{options.vram}gb"
-                yield "-".join(filter(None, parts)), replace(subject, formats=(form,), **given)
+            if form in ([own_format] if own_format else ["", *options.formats]):
+                yield f"{name}-{form}".rstrip("-") + limit, replace(subject, formats=(form,), **given), variants

@@ -62,7 +62,7 @@ def _rows(model: Data, steps: int) -> Iterator[dict[str, str]]:
 
 def _first_picture(model: Data, variant: str, part: str) -> str:
     mark = "*" if figure(model, variant, part, "machine_was_busy") else ""
-    return _cell(figure(model, variant, part), "{:.0f} s" + mark)
+    return _cell(figure(model, variant, part), "+{:.0f} s" + mark)
 
 
 def _notes(model: Data) -> Iterator[str]:

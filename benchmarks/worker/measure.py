@@ -14,7 +14,20 @@ import torch
 from ...bridge.accelerate.attention import fastest_exact_attention
 from ...bridge.accelerate.compiler import forget_choices
 from ...export.validate import relative_error
-from ..subjects import ACCELERATE, COLD, EXPORTED, KERNEL_KINDS, KERNELS, LORA, PYTORCH, STEADY, WARM, Job
+from ..subjects import (
+    ACCELERATE,
+    COLD,
+    COMPILE,
+    COMPILE_GRAPH,
+    EXPORTED,
+    KERNEL_KINDS,
+    KERNELS,
+    LORA,
+    PYTORCH,
+    STEADY,
+    WARM,
+    Job,
+)
 from ..vram import VramMeter, polling
 from . import Channel
 from .task import timed
@@ -37,70 +50,70 @@ def measure(job: Job, channel: Channel) -> None:
     worker = _Worker(job, channel)
     with contextlib.nullcontext() if job.is_shared else channel.turn():
         worker.get_ready()
-        if worker.wanting(STEADY, LORA):
-            with worker.alone():
-                worker.time()
-        # Last, as a profiler slows its process from then on.
-        if worker.wanting(KERNELS):
-            worker.profile()
+        with worker.alone():
+            worker.time()
+            worker.profile()  # last, as a profiler slows its process from then on
+        worker.read_profiles()
 
 
 class _Worker:
     def __init__(self, job: Job, channel: Channel) -> None:
         self._job, self._channel, self._device = job, channel, memory.get_torch_device()
         self._made: dict[str, Any] = {}  # all are kept, as dropping a clone can unpin the weights that they share
+        self._profilers: dict[str, list[Any]] = {}
         self._task = TASKS[job.subject.task](job)
         self._has_chosen = not job.is_shared
-
-    def wanting(self, *parts: str) -> list[str]:
-        return [variant for variant, wanted in self._job.parts.items() if set(parts) & set(wanted)]
 
     def get_ready(self) -> None:
         self._choose_attention()
         self._made[PYTORCH] = self._task.variant(PYTORCH)
-        self._expected = self._task.run(self._made[PYTORCH])
+        self._expected, seconds = self._task.run(self._made[PYTORCH]), dict[str, float]()
         for variant in self._job.parts:
             with self._running(variant):
                 making, self._made[variant] = timed(self._task.variant, variant)
                 running, _ = timed(self._task.run, self._made[variant], is_brief=True)
+            seconds[variant] = making + running + (seconds.get(COMPILE, 0) if variant == COMPILE_GRAPH else 0)
             Path(self._job.folder, variant).touch()  # its caches are filled
             for part in {COLD, WARM}.intersection(self._job.parts[variant]):
-                self._send(variant, part, {"seconds": making + running, "machine_was_busy": self._job.is_shared})
+                self._send(variant, part, {"seconds": seconds[variant], "machine_was_busy": self._job.is_shared})
 
     def time(self) -> None:
-        meter = VramMeter(sum(model.loaded_size() for model in memory.loaded_models() if model.is_dynamic()))
-        for variant in self.wanting(STEADY):
+        for variant in self._wanting(STEADY):
             with self._running(variant):
-                self._send(variant, STEADY, self._steady(self._warmed(variant), meter))
-        for variant in self.wanting(LORA):
+                self._send(variant, STEADY, self._steady(self._warmed(variant)))
+        for variant in self._wanting(LORA):
             with self._running(variant):
                 self._send(variant, LORA, {"seconds": self._task.lora_change(self._warmed(variant))})
 
     def profile(self) -> None:
-        with _profiler():  # the first takes seconds to start
-            timed(torch.ones, 1, device=self._device)
-        profiles = {}
-        with self.alone():
-            for variant in self.wanting(KERNELS):
-                with self._running(variant):
-                    made = self._made[variant] if self._has_chosen else self._warmed(variant)
-                    profiles[variant] = (profiler := _profiler()), self._task.profile(made, profiler)
-        for variant, (profiler, repeats) in profiles.items():
+        for variant in self._wanting(KERNELS):
             with self._running(variant):
-                kernels = [(each.key, each.count, each.self_device_time_total) for each in profiler.key_averages()]
-                self._send(variant, KERNELS, kernel_figures(kernels, repeats))
+                made = self._made[variant] if self._has_chosen else self._warmed(variant)
+                self._profilers[variant] = self._task.profile(made)
+
+    def read_profiles(self) -> None:
+        """The fastest of each variant's, as anything else on the GPU only adds time."""
+        for variant, profilers in self._profilers.items():
+            with self._running(variant):
+                found = [kernel_figures(profiler.key_averages()) for profiler in profilers]
+                self._send(variant, KERNELS, min(found, key=lambda figures: figures["seconds"]))
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         if self._job.subject.vram and self._job.is_shared:  # what is free then is what the schedule can limit
             memory.unload_all_models()
+        gc.collect()  # as ComfyUI does after a prompt. A compiler's garbage holds tensors.
+        gc.freeze()  # or a collection of its other objects could add a second to a run
         memory.soft_empty_cache()
-        gc.freeze()  # or a collection of the compilers' objects could add a second to a run
         with self._channel.turn() if self._job.is_shared else contextlib.nullcontext():
             yield
 
-    def _steady(self, made: Any, meter: VramMeter) -> Figures:
+    def _wanting(self, part: str) -> list[str]:
+        return [variant for variant, parts in self._job.parts.items() if part in parts]
+
+    def _steady(self, made: Any) -> Figures:
         memory.soft_empty_cache()
+        meter = VramMeter(sum(model.loaded_size() for model in memory.loaded_models() if model.is_dynamic()))
         seconds = []
         with polling(meter.read) as readings:
             for _ in range(self._job.settings.runs):
@@ -151,17 +164,14 @@ def _sampled(output: torch.Tensor) -> torch.Tensor:
     return output[:: max(1, len(output) // 5) | 1] if output.ndim == 4 else output
 
 
-def _profiler() -> Any:
-    return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-
-
-def kernel_figures(kernels: list[tuple[str, int, float]], repeats: int) -> Figures:
-    """From each kernel's name, launches and microseconds. Transfers to and from RAM run beside the kernels."""
+def kernel_figures(kernels: list[Any]) -> Figures:
+    """Transfers to and from RAM run beside the kernels."""
     kinds, largest = dict.fromkeys(_KINDS, 0.0), []
-    for name, count, microseconds in sorted(kernels, key=lambda kernel: -kernel[2]):
+    for kernel in sorted(kernels, key=lambda each: -each.self_device_time_total):
+        name, seconds = kernel.key, kernel.self_device_time_total / 1e6
         kind = next((kind for kind, pattern in _KINDS.items() if re.search(pattern, name, re.IGNORECASE)), "rest")
-        kinds[kind] += microseconds / 1e6 / repeats
-        largest.append(f"{microseconds / 1e3 / repeats:.3f} ms, {count / repeats:g} launches, {kind}: {name:.200}")
+        kinds[kind] += seconds
+        largest.append(f"{seconds * 1e3:.3f} ms, {kernel.count} launches, {kind}: {name:.200}")
     if not (seconds := sum(kinds[kind] for kind in KERNEL_KINDS)):
         raise RuntimeError("PyTorch's profiler saw no kernel. It needs CUPTI, which this PyTorch may lack.")
     return {"seconds": seconds, **kinds, "largest": largest[:_LISTED_KERNELS]}

@@ -14,7 +14,7 @@ from ..random_weights import attention_and_feed_forward, random_lora
 from ..stand_ins import random_conditioning
 from ..subjects import ACCELERATE, COMPILE, COMPILE_BLOCKS, COMPILE_GRAPH, EXPORTED, LOAD_RANGE, Job
 from . import weights
-from .task import FEW_STEPS, Task, node, timed
+from .task import FEW_STEPS, Task, new_profiler, node, timed
 
 _LORA_RANK = 32
 
@@ -26,7 +26,7 @@ class Sampling(Task):
         self._model = comfy.sd.load_diffusion_model(job.checkpoint) if job.checkpoint else weights.random_model(subject)
         self._prompts, self._latent = self._random_prompts(), self._empty_latent()
         self._calls: list[Callable[[], float]] = []  # their seconds, once the GPU has finished
-        self._steps, self._after_step = 0, dict[int, Callable[[], None]]()
+        self._steps, self._profilers = 0, dict[int, Any]()  # by the steps before the one that each sees
         self._patched: list[Any] = []
 
     def variant(self, name: str) -> Any:
@@ -59,13 +59,12 @@ class Sampling(Task):
         method = {"sampler_name": "euler", "scheduler": "simple", "cfg": self.subject.cfg, "denoise": denoise}
         return node("KSampler", model=model, seed=0, steps=steps, **inputs, **method)
 
-    def profile(self, made: Any, profiler: Any) -> int:
+    def profile(self, made: Any) -> list[Any]:
         """Whole steps, as a ControlNet runs outside the model's call."""
-        steps = FEW_STEPS + self.settings.calls
-        self._after_step = {FEW_STEPS: profiler.start, steps: profiler.stop}
-        self.sample(made, steps)
-        self._after_step = {}
-        return self.settings.calls
+        self._profilers = {FEW_STEPS + index: new_profiler() for index in range(self.settings.calls)}
+        self.sample(made, FEW_STEPS + self.settings.calls)
+        profilers, self._profilers = self._profilers, {}
+        return list(profilers.values())
 
     def details(self, made: Any) -> dict[str, Any]:
         """Where ComfyUI runs a step's rows apart, they count as one call."""
@@ -96,10 +95,13 @@ class Sampling(Task):
         return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
     def _end_step(self, step: dict[str, Any]) -> torch.Tensor:
-        self._steps += 1
-        if action := self._after_step.get(self._steps):
+        if self._profilers:
             memory.synchronize()
-            action()
+        if self._steps in self._profilers:
+            self._profilers[self._steps].stop()
+        self._steps += 1
+        if self._steps in self._profilers:
+            self._profilers[self._steps].start()
         return step["denoised"]
 
     def _exported(self, is_ranged: bool) -> str:

@@ -42,11 +42,11 @@ class Task:
         """A brief run is the least that builds and loads all that a whole one needs."""
         raise NotImplementedError
 
-    def profile(self, made: Any, profiler: Any) -> int:
-        """How many times the work was done under the profiler."""
-        with profiler:
+    def profile(self, made: Any) -> list[Any]:
+        """Profilers that have each seen the work once."""
+        with new_profiler() as profiler:
             timed(self.run, made)
-        return 1
+        return [profiler]
 
     def details(self, made: Any) -> dict[str, Any]:
         """More figures of the latest run."""
@@ -79,6 +79,10 @@ async def _register(node_id: str) -> None:
         await nodes.load_custom_node(str(file), module_parent="comfy_extras")
     else:
         nodes.NODE_CLASS_MAPPINGS.update({e.GET_SCHEMA().node_id: e for e in await AnvilExtension().get_node_list()})
+
+
+def new_profiler() -> Any:
+    return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
 
 
 def timed(work: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[float, Any]:

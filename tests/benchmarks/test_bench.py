@@ -35,9 +35,10 @@ def figures_of(result, name):
 
 
 def test_it_measures_saves_and_goes_on_where_it_was(tmp_path):
-    chosen = ("--narrow", "--models", "flux", "--formats", "fp8", "--jobs", 2, "--contenders", "pytorch", "accelerate")
+    chosen = ("--narrow", "--models", "flux-fp8:pytorch,accelerate", "--jobs", 2, "--contenders", "load")
     figures = figures_of(bench(tmp_path, *chosen), "flux-fp8")
-    own, ours = (figures[variant]["steady"] for variant in ("pytorch", "accelerate"))
+    own, ours = (each["steady"] for each in map(figures.get, ("pytorch", "accelerate")))
+    assert len(figures) == 2 and "cold" not in figures["pytorch"]
     assert ours["share"] == 1 and "share" not in own
     assert own["error"] < EXACT and 0 < ours["error"] < TOLERANCE[torch.bfloat16]
     assert 0 < 2 * ours["call_seconds"] < ours["seconds"] and figures["accelerate"]["cold"]["machine_was_busy"]
@@ -60,6 +61,13 @@ def test_it_measures_saves_and_goes_on_where_it_was(tmp_path):
 )
 def test_what_cannot_be_measured_is_refused_before_anything_is_written(tmp_path, arguments, message):
     assert message in bench(tmp_path, *arguments)["error"] and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("text", "wrong"), [("sdxl-int8", "int8"), ("flux-4", "4"), ("flux:load,fast", "fast")])
+def test_a_format_or_variant_that_a_model_lacks_is_wrong_usage(tmp_path, capsys, text, wrong):
+    with pytest.raises(SystemExit, match="2"):
+        bench(tmp_path, "--models", text)
+    assert f"has '{wrong}', where the choices are" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", USUAL_SUBJECTS)

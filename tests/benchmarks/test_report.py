@@ -1,5 +1,6 @@
 """The table, targets and chart of made-up figures."""
 
+import collections
 import dataclasses
 from xml.etree import ElementTree
 
@@ -11,6 +12,7 @@ from comfyui_tensorrt_anvil.benchmarks.subjects import SUBJECTS, Settings
 from comfyui_tensorrt_anvil.benchmarks.worker.measure import kernel_figures
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError
 
+Kernel = collections.namedtuple("Kernel", "key count self_device_time_total")
 GPU = {"gpu": "A GPU", "cpu": "A CPU", "system": "Linux", "versions": {"PyTorch": "2"}}
 
 
@@ -63,15 +65,15 @@ def test_results_of_another_machine_are_not_mixed_in(tmp_path):
 
 
 def test_kernels_are_sorted_by_kind_and_transfers_do_not_count():
-    microseconds = {
+    sizes = {
         "nvjet_tst_256x128_64x4_2x1_v_bz_coopA_TNT": 16,
         "cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16": 8,
         "sm90_xmma_fprop_implicit_gemm_f16f16_f16f32": 4,
         "triton_poi_fused__scaled_dot_product_flash_attention_convolution_1": 2,
         "Memcpy HtoD (Pinned -> Device)": 64,
     }
-    figures = kernel_figures([(name, 6, took * 1e6) for name, took in microseconds.items()], repeats=2)
+    figures = kernel_figures([Kernel(name, 3, took * 5e5) for name, took in sizes.items()])
     assert [figures[kind] for kind in ("matmuls", "attention", "convolutions", "rest", "seconds")] == [8, 4, 2, 1, 15]
     assert figures["largest"][1].startswith("8000.000 ms, 3 launches, matmuls: nvjet")
     with pytest.raises(RuntimeError, match="saw no kernel"):
-        kernel_figures([], 1)
+        kernel_figures([])
