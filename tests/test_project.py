@@ -25,6 +25,10 @@ RELEASED = {
         "vae": None, "filename_prefix": "anvil", "target": "both", "tile": "auto", "frames": 0, "backend": "auto",
     },
     "AnvilLoadVAE": {"vae": None, "encoder": "auto", "decoder": "auto"},
+    "AnvilAccelerateUpscaler": {
+        "upscale_model": None, "backend": "auto", "on_unsupported": "pytorch", "precision": "auto",
+    },
+    "AnvilAccelerateInterpolator": {"interp_model": None, "backend": "auto", "on_unsupported": "pytorch"},
 }  # fmt: skip
 
 

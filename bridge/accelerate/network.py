@@ -1,7 +1,7 @@
 """Compiled modules outside a sampler: those of an upscaler, an interpolator or a VAE."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ class Engines:
         self.backend, self.stops = backend, stops
         self.status, self.static, self._matmuls = Status(current_node()), static, ENGINE if whole else None
         self.report = Report(self.status, str(self.backend.built_with))  # of the latest call
-        self.is_paused = False
+        self.size, self.is_paused = torch.Size(), False  # the first is that of static engines
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[Report]:
@@ -38,7 +38,8 @@ class Engines:
                 self.report.conclude()
 
     @contextlib.contextmanager
-    def running(self, modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    def running(self, modules: Iterable[torch.nn.Module], size: Sequence[int] = ()) -> Iterator[None]:
+        self.size = torch.Size(size)
         run = Run(compiler_for(self.backend, self.static, self.stops, self._matmuls), self.report, self.stops)
         try:
             units = (_SizedUnit(each, run, self) for each in modules)
@@ -65,8 +66,8 @@ class _SizedUnit(Unit):
     def __call__(self, own_forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_inside or self._engines.is_paused:  # the first is an adapter calling its block
             return own_forward(*args, **kwargs)
-        first = next(iter((*args, *kwargs.values())))
-        self._run.latent = getattr(first[0] if isinstance(first, list) else first, "shape", torch.Size())
+        first = next(iter((*args, *kwargs.values())), None)
+        self._run.latent = self._engines.size or getattr(first, "shape", torch.Size())
         if not isinstance(adapter := self._unit.module, Adapter):
             return self._unit(own_forward, args, kwargs)
         self._is_inside = True

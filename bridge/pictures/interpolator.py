@@ -13,6 +13,7 @@ from comfy_api.latest import io
 from ...arch.units import interpolator_units
 from ...runtime.backends.choice import AUTO
 from ..accelerate.accelerator import PYTORCH, backend_beside_weights, stops_at
+from ..accelerate.compiler import TOO_LITTLE_MEMORY
 from ..accelerate.network import NOT_FINITE, Engines
 from ..accelerate.unit import stopped
 from ..feedback import announce
@@ -41,12 +42,16 @@ class Interpolator(Engines):
         dtype, device = memory.intermediate_dtype(), memory.intermediate_device()
         result = torch.empty(count, *images.shape[1:], dtype=dtype, device=device)
         bar, total = comfy.utils.ProgressBar(count - len(images)), torch.zeros((), device=patcher.load_device)
-        with self.reporting() as report, self.running(interpolator_units(patcher.model)):
-            for index, frame in _a_step_behind(_new_frames(patcher, images, multiplier, total)):
-                result[index] = frame
-                if index % multiplier == 1:
-                    result[index - 1].copy_(images[index // multiplier]).clamp_(0, 1)
-                bar.update(1)
+        with self.reporting() as report, self.running(interpolator_units(patcher.model), images.shape[1:3]):
+            try:
+                for index, frame in _a_step_behind(_new_frames(patcher, images, multiplier, total)):
+                    result[index] = frame
+                    if index % multiplier == 1:
+                        result[index - 1].copy_(images[index // multiplier]).clamp_(0, 1)
+                    bar.update(1)
+            except memory.OOM_EXCEPTION:  # ComfyUI's own loop has a slower way that needs less
+                self.give_up("this clip", TOO_LITTLE_MEMORY)
+                return None
             if self.stops and not report.share:
                 raise stopped(f"Nothing ran on engines. {report.reasons()}")
             if not total.isfinite() and images.isfinite().all():

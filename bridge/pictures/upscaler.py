@@ -1,5 +1,6 @@
 """What AnvilAccelerateUpscaler does: a copy of the network runs on engines, in 16 bits if the picture stays."""
 
+import contextlib
 import functools
 import inspect
 import math
@@ -25,7 +26,6 @@ from ..settings import engine_dtype
 
 _LEVEL, _STRAY_SHARE = 1 / 255, 1e-3
 _RICHER = 2  # times the contrast of the picture that was checked. A flat one proves little.
-_TITLE = "the upscaler"
 
 
 def accelerate_upscaler(model: Any, backend: str = AUTO, on_unsupported: str = PYTORCH, precision: str = AUTO) -> Any:
@@ -47,13 +47,12 @@ class Upscaler(ImageModelDescriptor):  # type: ignore[type-arg]
     patcher: Any
     _units: list[torch.nn.Module]
     _checked_contrast: float
-    _first_tile: torch.Size
 
     def __init__(self, original: Any, engines: Engines, dtypes: list[torch.dtype], insists: bool = False) -> None:
         self.__dict__.update(vars(original))
         self.original, self.engines, self._dtypes, self._insists = original, engines, dtypes, insists
         self._tile: Callable[[torch.Tensor], torch.Tensor] | None = None  # during a picture
-        self._failure = ""
+        self._fault = ""  # of the dtype before this one
         self._convert()
 
     def __call__(self, image: torch.Tensor) -> torch.Tensor:
@@ -64,35 +63,43 @@ class Upscaler(ImageModelDescriptor):  # type: ignore[type-arg]
 
     def picture(self, image: torch.Tensor, upscale: Callable[[], torch.Tensor]) -> torch.Tensor:
         """`upscale` calls this model on the tiles of `image`."""
-        contrast, expected = float(image.float().std(dim=(-2, -1)).mean()), None
+        engines, contrast = self.engines, float(image.float().std(dim=(-2, -1)).mean())
+        own = functools.cache(lambda: self._in_pytorch(upscale))
         while self._dtypes:
-            is_checked = contrast <= _RICHER * self._checked_contrast or (self._insists and self.dtype.itemsize == 2)
-            if expected is None and not is_checked:
-                self.engines.report.announce("Checking the upscaler against ComfyUI's own picture.")
-                expected = self._in_pytorch(upscale)
-            try:
-                with self.engines.running(self._units):
-                    result = self._with(self._converted_tile, upscale)
-                fault = _fault(result, expected) if image.isfinite().all() else ""
-            except Exception as error:  # a network that we have never seen can fail in any way in 16 bits
-                if isinstance(error, AnvilError) or comfy.model_management.is_oom(error):
-                    raise  # ComfyUI's node answers the second with smaller tiles
-                fault = explained(error)
+            is_known = contrast <= _RICHER * self._checked_contrast or (self._insists and self.dtype.itemsize == 2)
+            result, fault = self._on_engines(upscale, None if is_known else own())
             if not fault:
-                if self.engines.stops and not self.engines.report.share:
-                    raise stopped(f"Nothing ran on engines. {self.engines.report.reasons()}")
-                self._checked_contrast = self._checked_contrast if expected is None else contrast
+                if engines.stops and not engines.report.share:
+                    raise stopped(f"Nothing ran on engines. {engines.report.reasons()}")
+                if self._fault:
+                    engines.status.note(f"It computes in fp32, as fp16 does not suit this model. {self._fault}")
+                self._checked_contrast = self._checked_contrast if is_known else max(self._checked_contrast, contrast)
                 return result
-            if len(self._dtypes) > 1:
-                self.engines.status.note(f"It computes in fp32, as fp16 does not suit this model. {fault}")
-                self.engines.report.counts.clear()
-            else:
-                self.engines.give_up(_TITLE, fault)
-            self._dtypes, self._failure = self._dtypes[1:], fault
+            engines.report.counts.clear()
+            if not own().isfinite().all():  # so the picture is to blame
+                engines.report.in_pytorch("this picture", "It has NaN or infinite values in PyTorch too.")
+                return own()
+            if engines.stops and len(self._dtypes) == 1:
+                raise stopped(fault)
+            self._dtypes, self._fault = self._dtypes[1:], fault
             self._convert()
             comfy.model_management.load_models_gpu([self.patcher], force_full_load=True)
-        self.engines.report.in_pytorch(_TITLE, self._failure)
-        return self._with(self.original, upscale) if expected is None else expected
+        engines.report.in_pytorch("the upscaler", self._fault)
+        return own()
+
+    def _on_engines(self, upscale: Callable[[], torch.Tensor], expected: torch.Tensor | None) -> tuple[Any, str]:
+        """The result, and what is wrong with it."""
+        try:
+            with self.engines.running(self._units):
+                result = self._with(self._converted_tile, upscale)
+        except Exception as error:  # a network that we have never seen can fail in any way in 16 bits
+            if isinstance(error, AnvilError) or comfy.model_management.is_oom(error):
+                raise  # ComfyUI's node answers the second with smaller tiles
+            return None, explained(error)
+        if not result.sum().isfinite():
+            return None, NOT_FINITE
+        strays = 0 if expected is None else int((result - expected).abs_().gt_(_LEVEL).count_nonzero()) / result.numel()
+        return result, f"{strays:.1%} of the picture was over 1/255 from ComfyUI's." if strays > _STRAY_SHARE else ""
 
     def _convert(self) -> None:
         self._checked_contrast, own = -math.inf, self.original.patcher
@@ -107,29 +114,25 @@ class Upscaler(ImageModelDescriptor):  # type: ignore[type-arg]
         self.patcher = comfy.model_patcher.ModelPatcher(holder, own.load_device, own.offload_device)
 
     def _converted_tile(self, tile: torch.Tensor) -> torch.Tensor:
-        self._first_tile = self._first_tile or tile.shape
-        self.engines.is_paused = self.engines.static and tile.shape != self._first_tile
-        if self.engines.is_paused:
-            self.engines.status.note("Edge tiles run in PyTorch, as this model needs engines for each size.")
+        if (engines := self.engines).static:
+            engines.size = engines.size or tile.shape
+            engines.is_paused = tile.shape != engines.size
+        if engines.is_paused:
+            engines.status.note("Edge tiles run in PyTorch, as this model needs engines for each size.")
         return super().__call__(tile.to(self.dtype, memory_format=self._layout)).to(tile.dtype)
 
     def _in_pytorch(self, upscale: Callable[[], torch.Tensor]) -> torch.Tensor:
-        comfy.model_management.load_models_gpu([self.original.patcher, self.patcher], force_full_load=True)
+        if self._dtypes:
+            self.engines.report.announce("Checking the upscaler against ComfyUI's own picture.")
+            comfy.model_management.load_models_gpu([self.original.patcher, self.patcher], force_full_load=True)
         return self._with(self.original, upscale)
 
     def _with(self, tile: Callable[[torch.Tensor], torch.Tensor], upscale: Callable[[], torch.Tensor]) -> torch.Tensor:
-        self._tile, self._first_tile = tile, torch.Size()
+        self._tile = tile
         try:
             return upscale()
         finally:
             self._tile = None
-
-
-def _fault(result: torch.Tensor, expected: torch.Tensor | None) -> str:
-    if not result.sum().isfinite():
-        return NOT_FINITE
-    strays = 0 if expected is None else int((result - expected).abs_().gt_(_LEVEL).count_nonzero()) / result.numel()
-    return f"{strays:.1%} of the picture was over 1/255 from ComfyUI's." if strays > _STRAY_SHARE else ""
 
 
 def _blending_on_the_gpu(tiled_scale: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -138,9 +141,8 @@ def _blending_on_the_gpu(tiled_scale: Callable[..., torch.Tensor]) -> Callable[.
 
     @functools.wraps(tiled_scale)
     def scale(samples: torch.Tensor, function: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        known = inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(function) else ()
-        model = next((each for each in (function, *known) if isinstance(each, Upscaler)), None)
-        if model is None or not len(samples):
+        model = _upscaler_in(function)
+        if model is None or "output_device" not in signature.parameters:  # as when another pack has replaced it
             return tiled_scale(samples, function, *args, **kwargs)
         call = signature.bind(samples, function, *args, **kwargs)
         call.apply_defaults()
@@ -157,3 +159,11 @@ def _blending_on_the_gpu(tiled_scale: Callable[..., torch.Tensor]) -> Callable[.
 
     scale.blends_on_the_gpu = True  # type: ignore[attr-defined]
     return scale
+
+
+def _upscaler_in(function: Any) -> Upscaler | None:
+    for cell in getattr(function, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # an empty cell
+            if isinstance(cell.cell_contents, Upscaler):
+                return cell.cell_contents
+    return function if isinstance(function, Upscaler) else None

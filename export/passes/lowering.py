@@ -102,7 +102,12 @@ def _join(graph: OnnxGraph, result: Value, parts: list[Value], axis: int = 0, st
 
 
 def _shaped(kind: str) -> Lowering:
-    return lambda graph, result, x, *_: graph.op(kind, graph.values[x], graph.sizes(result.shape))
+    def lower(graph: OnnxGraph, result: Value, x: Value, *_: Any) -> Any:
+        if not result.shape:  # TensorRT warns of an empty list of sizes
+            return graph.op("Squeeze", graph.values[x])
+        return graph.op(kind, graph.values[x], graph.sizes(result.shape))
+
+    return lower
 
 
 def _power(graph: OnnxGraph, result: Value, x: Value, exponent: float) -> Any:

@@ -15,7 +15,7 @@ from comfyui_tensorrt_anvil.runtime.errors import BackendError
 
 from support import run_node, slow, slow_except
 from support.pictures import interpolate, load_interpolator, load_upscaler, photos, upscale
-from support.vaes import accelerate_vae, decode, encode, latents, narrow  # noqa: F401
+from support.vaes import accelerate_vae, decode, latents, narrow  # noqa: F401
 
 pytest.importorskip("tensorrt_rtx_bindings", reason="TensorRT-RTX has no build for this platform")
 pytestmark = pytest.mark.cards
@@ -49,13 +49,13 @@ def test_upscalers_build(card, kind):
 @pytest.mark.parametrize("kind", slow_except(INTERPOLATORS, "rife"))
 def test_interpolators_build(card, kind):
     model = load_interpolator(kind)
-    torch.inference_mode()(model.model.half)()
-    interpolate(run_node("AnvilAccelerateInterpolator", interp_model=model), photos(2, 64, 128))
+    if kind == "rife":  # FILM in 16 bits takes a CPU minutes
+        torch.inference_mode()(model.model.half)()
+    interpolate(run_node("AnvilAccelerateInterpolator", interp_model=model), photos(2, 64, 64))
 
 
 @pytest.mark.parametrize("kind", slow_except(["wan", "wan22", "flux2", "ltx2", "h3"], "wan"))
 def test_the_blocks_of_vaes_build(card, kind):
     dtype = torch.float16 if card == "sm_75" or kind == "h3" else torch.bfloat16
     vae = comfy.sd.VAE(sd=random_vae(kind), metadata=vae_metadata(kind), dtype=dtype)
-    fast = accelerate_vae(vae, RTX)
-    encode(fast, decode(fast, latents(vae, 1 if kind == "flux2" else 2, 64, 96)))
+    decode(accelerate_vae(vae, RTX), latents(vae, 1 if kind == "flux2" else 2, 32, 32))

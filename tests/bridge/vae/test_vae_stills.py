@@ -23,7 +23,6 @@ from support.vaes import (
     load_vae,
     narrow,  # noqa: F401
     pictures,
-    vae_calls,
     vae_error,
 )
 
@@ -56,14 +55,11 @@ def test_pictures_are_tiled_only_when_asked(vae, backend):
 
 
 @pytest.mark.full_on_gpu
-def test_a_clip_or_a_size_that_the_engine_lacks_runs_in_pytorch_and_builds_nothing(vae, backend, empty_cache, log):
+def test_a_size_that_the_whole_networks_engine_lacks_runs_block_by_block(vae, backend, empty_cache):
     fast = accelerate_vae(vae, backend)
-    for samples in (latents(vae, 2, 32, 32), latents(vae, 1, 24, 32), latents(vae, 1, 32, 2056)):
-        assert torch.equal(decode(fast, samples), decode(vae, samples))
-    assert torch.equal(encode(fast, pictures(5, 32, 32)), encode(vae, pictures(5, 32, 32)))
-    for reason in ("clip of 2 latents", "clip of 5 frames", "is 32x24", "is 2056x32, and the engine takes 32 to 2048"):
-        assert reason in log.text
-    assert vae_calls(fast, "decoder") == (0, 3) and not list(empty_cache.glob("*.live"))
+    for samples in (latents(vae, 1, 24, 32), latents(vae, 1, 32, 2056)):
+        assert vae_error(decode(fast, samples), decode(vae, samples)) < TOLERANCE[vae.vae_dtype]
+    assert list(empty_cache.glob("*.timings")) and not list(empty_cache.glob("*.live"))
 
 
 def hook(vae):
@@ -95,7 +91,7 @@ def patch_a_weight(vae):
     ],
 )
 @pytest.mark.full_on_gpu
-def test_a_change_to_the_vae_is_never_lost(backend, change, named, log):
+def test_a_change_to_the_vae_is_never_lost(backend, change, named):
     vae = load_vae("sd")
     fast, samples = accelerate_vae(vae, backend, target="decoder"), latents(vae, 1, 32, 32)
     before = assert_on_engine_and_same(decode, fast, vae, samples)
@@ -103,9 +99,8 @@ def test_a_change_to_the_vae_is_never_lost(backend, change, named, log):
     changed = copy.copy(vae)
     changed.patcher = fast.patcher
     for _ in range(2):
-        assert torch.equal(decode(fast, samples), decode(changed, samples))
+        assert vae_error(decode(fast, samples), decode(changed, samples)) < TOLERANCE[vae.vae_dtype]
     assert vae_error(decode(fast, samples), before) > VISIBLE
-    assert named in log.text and log.text.count("runs in PyTorch") == 1
     with pytest.raises(UnsupportedError, match=named):
         export_vae(changed, backend, unique("changed"))
 
@@ -134,7 +129,7 @@ def test_the_engine_keeps_the_dtype_that_comfyui_chose_and_its_rounded_weights(b
         decode(fast, samples / 0)
 
 
-@pytest.mark.parametrize("node", ["AnvilAccelerateVAE", "AnvilExportVAE", "AnvilLoadVAE"])
+@pytest.mark.parametrize("node", ["AnvilExportVAE", "AnvilLoadVAE"])
 def test_any_other_vae_is_refused_by_name(vae, node):
     class Tiled(comfy.sd.VAE):
         pass

@@ -1,0 +1,42 @@
+"""A ControlNet that is sampled with an accelerated model runs on engines too."""
+
+import pytest
+import torch
+
+from comfyui_tensorrt_anvil.arch.units import blocks_of, work_of
+from comfyui_tensorrt_anvil.bridge.accelerate.report import ON_ENGINES
+from comfyui_tensorrt_anvil.bridge.accelerate.unit import Unit
+
+from support import accelerate, assert_differs, assert_same_picture, load, reasons, sample, share, slow
+from support.controls import controlled, controlnet_for, sd35_controlnet_for
+
+
+def work_on_engines(fast):
+    return fast.get_attachment("anvil").report.counts[ON_ENGINES]
+
+
+@pytest.mark.parametrize("kind", ["sd15", "flux", slow("sdxl"), slow("sd3")])
+def test_its_blocks_run_on_engines_for_that_sampler_only(kind, backend):
+    model = load(kind)
+    control = sd35_controlnet_for(model, True) if kind == "sd3" else controlnet_for(model)
+    fast, settings = accelerate(model, backend, on_unsupported="error"), {"steps": 1, "cfg": 1.0}
+    without = sample(fast, **settings)
+    alone = work_on_engines(fast)
+    assert_differs(assert_same_picture(fast, model, **settings, **controlled(model, control)), without)
+    assert share(fast) == 1 and work_on_engines(fast) - alone == sum(map(work_of, blocks_of(control.control_model))) > 0
+    assert not any("forward" in vars(each) for each in control.control_model.modules())
+
+
+@pytest.mark.full
+def test_nan_from_its_engines_never_reaches_the_picture(backend, monkeypatch):
+    model = load("sd15")
+    control, call = controlnet_for(model), Unit.__call__
+    last = list(blocks_of(control.control_model))[-1]
+
+    def overflowing(unit, *given):
+        return call(unit, *given) * (torch.nan if unit.module is last and not unit._run.has_overflowed else 1)
+
+    monkeypatch.setattr(Unit, "__call__", overflowing)
+    fast = accelerate(model, backend)
+    assert_same_picture(fast, model, steps=2, **controlled(model, control))
+    assert "NaN" in reasons(fast)

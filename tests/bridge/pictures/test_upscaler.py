@@ -1,0 +1,142 @@
+"""AnvilAccelerateUpscaler, in ComfyUI's own upscale node."""
+
+import comfy.utils
+import pytest
+import torch
+
+from comfyui_tensorrt_anvil.benchmarks.image_weights import UPSCALERS, random_upscaler
+from comfyui_tensorrt_anvil.bridge.pictures.upscaler import Upscaler
+
+from support import restart, run_node, slow, slow_except
+from support.pictures import load_upscaler, photos, upscale
+
+LEVEL = 1 / 255
+
+
+def accelerated(model, backend, **settings):
+    settings = {"on_unsupported": "error", **settings}
+    return run_node("AnvilAccelerateUpscaler", upscale_model=model, backend=backend, **settings)
+
+
+def assert_same_picture(fast, model, image):
+    actual, expected = upscale(fast, image), upscale(model, image)
+    assert (actual.shape, actual.dtype, actual.device) == (expected.shape, expected.dtype, expected.device)
+    assert (actual - expected).abs().max() < (2 * LEVEL if model.patcher.load_device.type == "cuda" else 1e-4)
+    assert fast.engines.report.share == 1
+    return actual
+
+
+def plans(cache):
+    return sorted(cache.glob("*.plan"))
+
+
+@pytest.mark.parametrize("kind", slow_except(UPSCALERS, "esrgan", "span", "realplksr"))
+def test_each_architecture_matches_and_leaves_its_input_alone(kind, backend):
+    model, image = load_upscaler(kind), photos(2, 21, 38)
+    before = upscale(model, image)
+    assert_same_picture(accelerated(model, backend), model, image)
+    assert torch.equal(upscale(model, image), before)
+
+
+@pytest.mark.parametrize(("kind", "scale"), [("compact", 1), ("compact", 3), slow("esrgan", 2), slow("span", 2)])
+def test_any_scale(kind, scale, backend):
+    model = load_upscaler(kind, scale=scale)
+    assert assert_same_picture(accelerated(model, backend), model, photos(1, 17, 24)).shape[1] == 17 * scale
+
+
+def test_edge_tiles_other_sizes_and_other_files_cause_no_build(backend, empty_cache):
+    restart()
+    model = load_upscaler("compact")
+    fast = accelerated(model, backend)
+    first = assert_same_picture(fast, model, photos(1, 64, 64))
+    built = plans(empty_cache)
+    assert_same_picture(fast, model, photos(1, 550, 530))
+    other = load_upscaler("compact", seed=1)
+    assert (
+        assert_same_picture(accelerated(other, backend), other, photos(1, 64, 64)) - first
+    ).abs().mean() > 10 * LEVEL
+    assert len(built) == 1 and plans(empty_cache) == built
+
+
+def test_window_attention_builds_for_whole_tiles_only(backend, empty_cache, log):
+    def in_tiles(model, image):
+        upscale(model, image[:, :32, :32])  # which loads it
+        image = image.movedim(-1, 1).to(model.device)
+        return comfy.utils.tiled_scale(image, lambda tile: model(tile), 32, 32, 8, model.scale)
+
+    restart()
+    model, image = load_upscaler("swinir"), photos(1, 32, 68)
+    fast = accelerated(model, backend)
+    upscale(fast, image[:, :32, :32])
+    built = plans(empty_cache)
+    assert (in_tiles(fast, image) - in_tiles(model, image)).abs().max() < 2 * LEVEL
+    assert built and plans(empty_cache) == built and "Edge tiles run in PyTorch" in log.text
+
+
+def test_a_node_may_call_it_tile_by_tile_or_through_the_class_as_ultimate_sd_upscale_does(backend):
+    from comfy_extras.nodes_upscale_model import ImageUpscaleWithModel
+
+    model, image = load_upscaler("compact"), photos(1, 24, 40)
+    fast, expected = accelerated(model, backend), upscale(model, image)
+    with torch.inference_mode():
+        (through_the_class,) = ImageUpscaleWithModel.execute(fast, image)
+    assert fast.engines.report.share == 1
+    called = fast(image.movedim(-1, 1).to(fast.device)).movedim(1, -1).cpu()
+    assert fast.engines.report.share == 1
+    assert all((each - expected).abs().max() < 2 * LEVEL for each in (through_the_class, called))
+
+
+def in_16_bits_if_it_may(model, backend):
+    """As on a GPU. ONNX Runtime has no fp16 on a CPU, so PyTorch then computes that attempt."""
+    engines = accelerated(model, backend, on_unsupported="pytorch").engines
+    return Upscaler(model, engines, [torch.float16, torch.float32])
+
+
+def with_large_activations(factor, offset):
+    """Nearly the same function in fp32."""
+    weights = random_upscaler("compact")
+    weights["body.0.weight"] *= factor
+    weights["body.0.bias"] = weights["body.0.bias"] * factor + offset
+    weights["body.2.weight"] /= factor
+    if offset:
+        weights["body.2.weight"][:, :, [0, 2]] = weights["body.2.weight"][..., [0, 2]] = 0  # no padding to read
+        weights["body.2.bias"] -= offset * weights["body.2.weight"].sum((1, 2, 3))
+    return load_upscaler("compact", weights)
+
+
+@pytest.mark.parametrize(
+    ("factor", "offset", "said"), [(1, 0, ""), (1e6, 0, "NaN or infinite"), (1, 300, "was over 1/255 from ComfyUI's")]
+)
+def test_it_computes_in_16_bits_only_where_the_picture_stays(factor, offset, said, backend, log):
+    model, image = with_large_activations(factor, offset), photos(1, 24, 24)
+    fast = in_16_bits_if_it_may(model, backend)
+    for _ in range(2):
+        assert (upscale(fast, image) - upscale(model, image)).abs().max() < (10 if offset else 1) * LEVEL
+    assert fast.dtype == (torch.float32 if said else torch.float16)
+    assert ("It computes in fp32" in log.text) == bool(said) and said in log.text
+
+
+def test_a_flat_first_picture_does_not_vouch_for_later_ones_and_a_bad_one_does_not_widen_it(backend):
+    weights = random_upscaler("compact")
+    weights["body.0.weight"] *= 1e4
+    weights["body.0.bias"] *= 0
+    weights["body.2.weight"] /= 100
+    model, image = load_upscaler("compact", weights), photos(1, 24, 24)
+    fast = in_16_bits_if_it_may(model, backend)
+    upscale(fast, 0 * image)
+    assert upscale(fast, image / 0 * 0).isnan().all()
+    with pytest.raises(RuntimeError, match="channels"):
+        upscale(fast, 0 * image[..., :2])
+    assert fast.dtype == torch.float16
+    actual = upscale(fast, image)
+    assert fast.dtype == torch.float32 and (actual - upscale(model, image)).abs().mean() < LEVEL
+
+
+def test_a_hook_on_the_network_is_kept(backend):
+    model, image = load_upscaler("esrgan"), photos(1, 16, 24)
+    before = upscale(model, image)
+    model.model.model[1].sub[0].RDB2.register_forward_hook(lambda module, inputs, output: -output)
+    fast = accelerated(model, backend, on_unsupported="pytorch")
+    actual = upscale(fast, image)
+    assert (actual - upscale(model, image)).abs().max() < 2 * LEVEL < (actual - before).abs().mean()
+    assert 0 < fast.engines.report.share < 1 and "patches it" in fast.engines.report.reasons()
