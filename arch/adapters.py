@@ -1,5 +1,7 @@
 """Blocks that keep something from one call to the next, as functions that keep nothing and so can be traced."""
 
+import functools
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -31,13 +33,19 @@ class WanResidualBlock(Adapter):
 
     def call(self, compiled: Any, x: torch.Tensor, feat_cache: Any = None, feat_idx: Any = None, **_: Any) -> Any:
         if feat_cache is None:
-            return compiled(_channels_last(x), None)[0]
+            return self._still(lambda part: compiled(_channels_last(part), None)[0], x)
         own = slice(feat_idx[0], feat_idx[0] + 2)
         if feat_cache[own.start] is None:  # a clip's first frame is not worth engines of its own
             return self.block.forward(x, feat_cache, feat_idx)
         feat_idx[0] = own.stop
         x, feat_cache[own] = compiled(_channels_last(x), tuple(map(_with_zeros_before, feat_cache[own])))
         return x
+
+    def _still(self, run: Callable[[torch.Tensor], Any], x: torch.Tensor) -> Any:
+        """Newer blocks loop over strips, which would be traced for each size. Twice divided, a part is one strip."""
+        if (in_strips := getattr(inspect.getmodule(self.block), "strip_apply", None)) is None:
+            return run(x)
+        return in_strips(functools.partial(in_strips, run, halo=2), x, halo=2)
 
 
 class LtxResidualBlock(Adapter):
