@@ -13,14 +13,14 @@ _LISTS = (nn.ModuleList, nn.Sequential)
 _MOST_OF_THE_WORK = 0.5
 
 
-def blocks_of(module: nn.Module, is_listed: bool = False, least: int = 1) -> Iterator[nn.Module]:
-    """The items of its lists that have several layers. Of an item with a list of `least` such, its parts instead."""
+def blocks_of(module: nn.Module, is_listed: bool = False, divides: Any = None) -> Iterator[nn.Module]:
+    """The items of its lists that have several layers. Of an item with a list of such, its parts instead."""
     for child in module.children():
         is_block = (is_listed or isinstance(module, _LISTS)) and _has_layers(child) and not isinstance(child, _LISTS)
-        if is_block and not _has_blocks(child, least):
+        if is_block and not (divides or _has_blocks)(child):
             yield child
         else:
-            yield from blocks_of(child, is_block, least)
+            yield from blocks_of(child, is_block, divides)
 
 
 def vae_units(network: nn.Module) -> list[nn.Module]:
@@ -33,7 +33,7 @@ def vae_units(network: nn.Module) -> list[nn.Module]:
 
 def upscaler_units(network: nn.Module) -> list[nn.Module]:
     """Blocks share their engines, which are then built in seconds. A network without any is one unit."""
-    blocks = list(dict.fromkeys(blocks_of(network, least=3)))  # a list of two is a block's two ways of attending
+    blocks = list(dict.fromkeys(blocks_of(network, divides=_has_three_blocks)))
     return blocks if sum(map(work_of, blocks)) > _MOST_OF_THE_WORK * work_of(network) else [network]
 
 
@@ -75,6 +75,12 @@ def _has_layers(module: nn.Module) -> bool:
     return len(list(itertools.islice(_layers(module), 2))) > 1
 
 
-def _has_blocks(module: nn.Module, least: int = 1) -> bool:
+def _has_blocks(module: nn.Module) -> bool:
     lists = (each for each in module.modules() if isinstance(each, nn.ModuleList))
-    return any(sum(_has_layers(item) for item in each if item is not None) >= least for each in lists)
+    return any(_has_layers(item) for each in lists for item in each if item is not None)
+
+
+def _has_three_blocks(module: nn.Module) -> bool:
+    """ESRGAN's are in a Sequential. A list of two is one of DAT's blocks' two ways of attending."""
+    lists = (each for each in module.modules() if isinstance(each, _LISTS))
+    return any(sum(map(_has_layers, each.children())) >= 3 for each in lists)

@@ -8,11 +8,6 @@ import torch
 from torch import nn
 
 
-def has_windows(network: nn.Module) -> bool:
-    """Whether it attends within windows. With symbolic sizes, those take minutes to trace."""
-    return any(hasattr(each, "calculate_mask") or hasattr(each, "window_size") for each in network.modules())
-
-
 def converted(module: Any, dtype: torch.dtype) -> Any:
     """It shares hooks and plain attributes with `module`, which ComfyUI hangs its own tables on."""
 
@@ -34,6 +29,8 @@ def converted(module: Any, dtype: torch.dtype) -> Any:
     }
     if folds:
         made.update_params = types.MethodType(_folded_already, made)
+    if type(module) is nn.GroupNorm and module.affine:
+        made.__class__ = _GroupNorm
     if hasattr(module, "calculate_mask"):
         made.calculate_mask = types.MethodType(_mask_beside_the_weights, made)
         made.register_buffer("like_the_weights", torch.empty(1, dtype=dtype), persistent=False)
@@ -42,6 +39,20 @@ def converted(module: Any, dtype: torch.dtype) -> Any:
 
 def _folded_already(self: Any) -> None:
     pass
+
+
+class _GroupNorm(nn.GroupNorm):
+    """PyTorch's kernel gives each group to one of the GPU's processors, and RealPLKSR has four groups."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        def mean(values: torch.Tensor) -> torch.Tensor:
+            by_group = values.mean(tuple(range(2, x.ndim))).view(x.shape[0], self.num_groups, -1)
+            return by_group.mean(2, keepdim=True).expand_as(by_group).reshape(x.shape[0], *by_channel)
+
+        by_channel = (-1, *[1] * (x.ndim - 2))
+        centred = x.float() - mean(x.float())
+        scale = torch.rsqrt(mean(centred * centred) + self.eps) * self.weight.view(by_channel)
+        return (centred * scale + self.bias.view(by_channel)).to(x.dtype)
 
 
 def _mask_beside_the_weights(self: Any, *args: Any, **kwargs: Any) -> Any:

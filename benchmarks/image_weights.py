@@ -13,7 +13,7 @@ _SWIN = {"window_size": 8, "mlp_ratio": 2.0, "upsampler": "nearest+conv"}
 _DAT = {"expansion_factor": 2.0}
 # Each one's class, its name for the scale, its full size and a narrow one.
 _UPSCALERS: dict[str, tuple[Any, str, dict[str, Any], dict[str, Any]]] = {
-    "esrgan": (ESRGAN.ESRGAN, "scale", {}, {"num_filters": 16, "num_blocks": 2}),
+    "esrgan": (ESRGAN.ESRGAN, "scale", {}, {"num_filters": 16, "num_blocks": 3}),
     "compact": (Compact.Compact, "upscale", {"num_conv": 32}, {"num_feat": 16, "num_conv": 2}),
     "span": (SPAN.SPAN, "upscale", {"num_in_ch": 3, "num_out_ch": 3, "norm": False}, {"feature_channels": 8}),
     "realplksr": (PLKSR.RealPLKSR, "upscaling_factor", {}, {"dim": 16, "n_blocks": 3}),

@@ -1,29 +1,29 @@
 """What AnvilAccelerateUpscaler does: a copy of the network runs on engines, in 16 bits if the picture stays."""
 
-import contextlib
 import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
 
 import comfy.model_management
 import comfy.model_patcher
-import comfy.utils
 import torch
 from spandrel import ImageModelDescriptor
 
-from ...arch.units import upscaler_units
-from ...arch.upscalers import converted, has_windows
+from ...arch.units import upscaler_units, work_of
+from ...arch.upscalers import converted
 from ...runtime.backends.choice import AUTO
 from ...runtime.errors import AnvilError
 from ..accelerate.accelerator import PYTORCH, backend_beside_weights, stops_at
 from ..accelerate.compiler import explained
 from ..accelerate.network import NOT_FINITE, Engines
+from ..accelerate.report import WORK
 from ..accelerate.unit import stopped
 from ..feedback import announce
 from ..settings import engine_dtype
+from .tiles import Tile, blend_on_the_gpu_for
 
+Picture = Callable[[], torch.Tensor]
 _LEVEL, _STRAY_SHARE = 1 / 255, 1e-3
 _RICHER = 2  # times the contrast of the picture that was checked. A flat one proves little.
 
@@ -34,10 +34,10 @@ def accelerate_upscaler(model: Any, backend: str = AUTO, on_unsupported: str = P
         announce("This upscaler is not as Load Upscale Model gives it, so it passes through unchanged.")
         return model
     opened = backend_beside_weights(model.patcher, backend)
-    engines = Engines(opened, stops_at(on_unsupported), static=has_windows(model.model), whole=True)
+    # With dynamic shapes, ESRGAN's convolutions take three times as long, and window attention minutes to trace.
+    engines = Engines(opened, stops_at(on_unsupported), static=True, whole=True)
     dtypes = [engine_dtype(torch.float16, precision, engines.backend), torch.float32]
-    if not hasattr(comfy.utils.tiled_scale, "blends_on_the_gpu"):
-        comfy.utils.tiled_scale = _blending_on_the_gpu(comfy.utils.tiled_scale)
+    blend_on_the_gpu_for(Upscaler)
     return Upscaler(model, engines, list(dict.fromkeys(dtypes)), insists=precision != AUTO)
 
 
@@ -47,11 +47,12 @@ class Upscaler(ImageModelDescriptor):  # type: ignore[type-arg]
     patcher: Any
     _units: list[torch.nn.Module]
     _checked_contrast: float
+    _work: int
 
     def __init__(self, original: Any, engines: Engines, dtypes: list[torch.dtype], insists: bool = False) -> None:
         self.__dict__.update(vars(original))
         self.original, self.engines, self._dtypes, self._insists = original, engines, dtypes, insists
-        self._tile: Callable[[torch.Tensor], torch.Tensor] | None = None  # during a picture
+        self._tile: Tile | None = None  # during a picture
         self._fault = ""  # of the dtype before this one
         self._convert()
 
@@ -59,12 +60,12 @@ class Upscaler(ImageModelDescriptor):  # type: ignore[type-arg]
         if self._tile is not None:
             return self._tile(image)
         with self.engines.reporting():
-            return self.picture(image, lambda: self(image))
+            return self.picture(image, *[lambda: self(image)] * 2)
 
-    def picture(self, image: torch.Tensor, upscale: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """`upscale` calls this model on the tiles of `image`."""
+    def picture(self, image: torch.Tensor, upscale: Picture, reference: Picture) -> torch.Tensor:
+        """Both call this model on the tiles of `image`. The second is ComfyUI's own way."""
         engines, contrast = self.engines, float(image.float().std(dim=(-2, -1)).mean())
-        own = functools.cache(lambda: self._in_pytorch(upscale))
+        own = functools.cache(lambda: self._in_pytorch(reference))
         while self._dtypes:
             is_known = contrast <= _RICHER * self._checked_contrast or (self._insists and self.dtype.itemsize == 2)
             result, fault = self._on_engines(upscale, None if is_known else own())
@@ -87,7 +88,7 @@ class Upscaler(ImageModelDescriptor):  # type: ignore[type-arg]
         engines.report.in_pytorch("the upscaler", self._fault)
         return own()
 
-    def _on_engines(self, upscale: Callable[[], torch.Tensor], expected: torch.Tensor | None) -> tuple[Any, str]:
+    def _on_engines(self, upscale: Picture, expected: torch.Tensor | None) -> tuple[Any, str]:
         """The result, and what is wrong with it."""
         try:
             with self.engines.running(self._units):
@@ -110,60 +111,28 @@ class Upscaler(ImageModelDescriptor):  # type: ignore[type-arg]
         self._layout = torch.channels_last if self._dtypes[0].itemsize == 2 else torch.contiguous_format
         self._model = converted(self.original.model, self._dtypes[0])
         self._units = upscaler_units(self._model)
+        self._work = sum(map(work_of, self._units))
         holder = torch.nn.Sequential(self._model)  # without the original's marks of where ComfyUI has loaded it
         self.patcher = comfy.model_patcher.ModelPatcher(holder, own.load_device, own.offload_device)
 
     def _converted_tile(self, tile: torch.Tensor) -> torch.Tensor:
-        if (engines := self.engines).static:
-            engines.size = engines.size or tile.shape
-            engines.is_paused = tile.shape != engines.size
+        engines = self.engines
+        engines.size = engines.size or tile.shape
+        engines.is_paused = tile.shape != engines.size
         if engines.is_paused:
-            engines.status.note("Edge tiles run in PyTorch, as this model needs engines for each size.")
+            engines.report.counts[WORK] += self._work * tile.numel() // engines.size.numel()
+            engines.status.note("Smaller tiles at the edges run in PyTorch, so that they need no build.")
         return super().__call__(tile.to(self.dtype, memory_format=self._layout)).to(tile.dtype)
 
-    def _in_pytorch(self, upscale: Callable[[], torch.Tensor]) -> torch.Tensor:
+    def _in_pytorch(self, upscale: Picture) -> torch.Tensor:
         if self._dtypes:
             self.engines.report.announce("Checking the upscaler against ComfyUI's own picture.")
             comfy.model_management.load_models_gpu([self.original.patcher, self.patcher], force_full_load=True)
         return self._with(self.original, upscale)
 
-    def _with(self, tile: Callable[[torch.Tensor], torch.Tensor], upscale: Callable[[], torch.Tensor]) -> torch.Tensor:
+    def _with(self, tile: Tile, upscale: Picture) -> torch.Tensor:
         self._tile = tile
         try:
             return upscale()
         finally:
             self._tile = None
-
-
-def _blending_on_the_gpu(tiled_scale: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """ComfyUI blends tiles on the CPU, which takes longer than the engines do. Other models' calls stay as they are."""
-    signature = inspect.signature(tiled_scale)
-
-    @functools.wraps(tiled_scale)
-    def scale(samples: torch.Tensor, function: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        model = _upscaler_in(function)
-        if model is None or "output_device" not in signature.parameters:  # as when another pack has replaced it
-            return tiled_scale(samples, function, *args, **kwargs)
-        call = signature.bind(samples, function, *args, **kwargs)
-        call.apply_defaults()
-        given, device = call.arguments, model.patcher.load_device
-        shape = (given["out_channels"], *(round(side * given["upscale_amount"]) for side in samples.shape[2:]))
-        output = torch.empty(len(samples), *shape, device=given["output_device"])
-        # The picture and its weights, and for a check two more, in under half of what is free.
-        if 8 * output[0].nbytes < comfy.model_management.get_free_memory(device):
-            given["output_device"] = device
-        with model.engines.reporting():
-            for image, target in zip(samples.split(1), output.split(1), strict=True):
-                target.copy_(model.picture(image, functools.partial(tiled_scale, **{**given, "samples": image})))
-        return output
-
-    scale.blends_on_the_gpu = True  # type: ignore[attr-defined]
-    return scale
-
-
-def _upscaler_in(function: Any) -> Upscaler | None:
-    for cell in getattr(function, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # an empty cell
-            if isinstance(cell.cell_contents, Upscaler):
-                return cell.cell_contents
-    return function if isinstance(function, Upscaler) else None

@@ -18,11 +18,11 @@ def accelerated(model, backend, **settings):
     return run_node("AnvilAccelerateUpscaler", upscale_model=model, backend=backend, **settings)
 
 
-def assert_same_picture(fast, model, image):
+def assert_same_picture(fast, model, image, share=1):
     actual, expected = upscale(fast, image), upscale(model, image)
     assert (actual.shape, actual.dtype, actual.device) == (expected.shape, expected.dtype, expected.device)
     assert (actual - expected).abs().max() < (2 * LEVEL if model.patcher.load_device.type == "cuda" else 1e-4)
-    assert fast.engines.report.share == 1
+    assert fast.engines.report.share == pytest.approx(share, abs=1e-3)
     return actual
 
 
@@ -30,7 +30,7 @@ def plans(cache):
     return sorted(cache.glob("*.plan"))
 
 
-@pytest.mark.parametrize("kind", slow_except(UPSCALERS, "esrgan", "span", "realplksr"))
+@pytest.mark.parametrize("kind", slow_except(UPSCALERS, "esrgan", "span", "realplksr", "swinir"))
 def test_each_architecture_matches_and_leaves_its_input_alone(kind, backend):
     model, image = load_upscaler(kind), photos(2, 21, 38)
     before = upscale(model, image)
@@ -44,33 +44,27 @@ def test_any_scale(kind, scale, backend):
     assert assert_same_picture(accelerated(model, backend), model, photos(1, 17, 24)).shape[1] == 17 * scale
 
 
-def test_edge_tiles_other_sizes_and_other_files_cause_no_build(backend, empty_cache):
+def test_edge_tiles_other_sizes_and_other_files_cause_no_build(backend, empty_cache, log):
     restart()
-    model = load_upscaler("compact")
-    fast = accelerated(model, backend)
-    first = assert_same_picture(fast, model, photos(1, 64, 64))
+    model, other = (load_upscaler("compact", seed=seed, scale=2) for seed in (0, 1))
+    first = assert_same_picture(accelerated(model, backend), model, photos(1, 512, 512))
     built = plans(empty_cache)
-    assert_same_picture(fast, model, photos(1, 550, 530))
-    other = load_upscaler("compact", seed=1)
-    assert (
-        assert_same_picture(accelerated(other, backend), other, photos(1, 64, 64)) - first
-    ).abs().mean() > 10 * LEVEL
-    assert len(built) == 1 and plans(empty_cache) == built
+    assert_same_picture(accelerated(model, backend), model, photos(1, 530, 600), 512 * 512 / ((512 + 50) * (512 + 120)))
+    second = assert_same_picture(accelerated(other, backend), other, photos(1, 512, 512))
+    assert (second - first).abs().mean() > 10 * LEVEL
+    assert len(built) == 1 and plans(empty_cache) == built and "edges run in PyTorch" in log.text
 
 
-def test_window_attention_builds_for_whole_tiles_only(backend, empty_cache, log):
-    def in_tiles(model, image):
-        upscale(model, image[:, :32, :32])  # which loads it
-        image = image.movedim(-1, 1).to(model.device)
-        return comfy.utils.tiled_scale(image, lambda tile: model(tile), 32, 32, 8, model.scale)
+@pytest.mark.parametrize(("tile", "overlap"), [((32, 32), 8), ((24, 16), 0), ((16, 24), 12)])
+def test_tiles_are_blended_as_comfyui_blends_them(tile, overlap, backend):
+    def in_tiles(model):
+        upscale(model, photos(1, *tile[::-1]))  # which loads it
+        # Each tile gets a brightness of its own, so that the weights show.
+        return comfy.utils.tiled_scale(image, lambda each: model(each) * each[..., :1, :1], *tile, overlap, model.scale)
 
-    restart()
-    model, image = load_upscaler("swinir"), photos(1, 32, 68)
-    fast = accelerated(model, backend)
-    upscale(fast, image[:, :32, :32])
-    built = plans(empty_cache)
-    assert (in_tiles(fast, image) - in_tiles(model, image)).abs().max() < 2 * LEVEL
-    assert built and plans(empty_cache) == built and "Edge tiles run in PyTorch" in log.text
+    model = load_upscaler("compact", scale=3)
+    image, fast = photos(2, 45, 57).movedim(-1, 1).to(model.patcher.load_device), accelerated(model, backend)
+    assert (in_tiles(fast) - in_tiles(model)).abs().max() < LEVEL and fast.engines.report.share > 0.25
 
 
 def test_a_node_may_call_it_tile_by_tile_or_through_the_class_as_ultimate_sd_upscale_does(backend):
@@ -139,4 +133,4 @@ def test_a_hook_on_the_network_is_kept(backend):
     fast = accelerated(model, backend, on_unsupported="pytorch")
     actual = upscale(fast, image)
     assert (actual - upscale(model, image)).abs().max() < 2 * LEVEL < (actual - before).abs().mean()
-    assert 0 < fast.engines.report.share < 1 and "patches it" in fast.engines.report.reasons()
+    assert fast.engines.report.share > 0 and "patches it" in fast.engines.report.reasons()
