@@ -8,10 +8,10 @@ import comfy.sd
 import torch
 
 from ...arch.units import work_of
+from ...runtime.errors import OutOfProfileError, ShortageError
 from ...runtime.vae.layout import DECODER, ENCODER
 from ...runtime.vae.tiles import require_finite
 from ..accelerate.report import WORK, Report
-from ..feedback import log
 from ..unsupported import refuse
 from .blocks import BlockRoute, in_pytorch
 from .choosing import Chooser
@@ -38,15 +38,16 @@ class Route:
             try:
                 return self._on_the_engine(vae, samples, self._admit(vae, tiled, args, options))
             except self.chooser.left_to_pytorch as error:
-                reason = str(error)
-            if self._blocks is None:
+                reason, cause = str(error), type(error)
+            if self._blocks is None or cause is ShortageError:  # blocks would need more memory still
                 self.report = Report(status, "")
                 self.report.counts[WORK] += self._work
                 self.report.in_pytorch(f"the {direction}", reason)
                 self.report.conclude()
                 result = in_pytorch(vae, direction, samples, tiled, args, options)
             else:
-                log(f"The {direction} runs block by block. {reason}", logging.DEBUG)
+                if cause is not OutOfProfileError:
+                    status.note(f"The {direction} runs block by block, which is slower. {reason}")
                 result, self.report = self._blocks.run(vae, samples, tiled, args, options), self._blocks.report
             self.engine_calls += bool(self.report.share)
             self.pytorch_calls += not self.report.share

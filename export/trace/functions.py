@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from comfy.ldm.modules.attention import wrap_attn
 
-from ... import arch
+from ...arch import units
 
 _NATIVE = sys.stdlib_module_names | {"comfy", "comfy_kitchen", "comfy_aimdo", "torch", "einops", "numpy"}
 # Networks from elsewhere than comfy.ldm, and this pack's adapters for some blocks.
-_NETWORKS = ("spandrel.", "spandrel_extra_arches.", "comfy_extras.frame_interpolation_models.", f"{arch.__name__}.")
+_NETWORKS = ("spandrel.", "spandrel_extra_arches.", "comfy_extras.frame_interpolation_models.", f"{units.__package__}.")
 # These move tensors and report on them, whoever wrote them.
 _PLUMBING = ("comfy.model_management", "comfy.memory_management", "comfy.model_prefetch", "comfy.patcher_extension")
 _CASTS = ("cast_bias_weight", "uncast_bias_weight")

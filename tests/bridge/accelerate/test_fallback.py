@@ -190,7 +190,7 @@ def test_a_second_node_replaces_the_first(comfyui):
 
 @pytest.mark.parametrize("setting", ["on_unsupported", "shapes"])
 def test_an_unknown_setting_is_refused_with_the_choices(comfyui, setting):
-    with pytest.raises(AnvilError, match=rf"{setting} is 'other'.*pytorch or error, and any or exact"):
+    with pytest.raises(AnvilError, match=rf"{setting} is 'other'. Choose (pytorch or error|any or exact)"):
         accelerate(load("flux"), "onnxruntime", **{setting: "other"})
 
 

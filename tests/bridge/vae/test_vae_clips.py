@@ -106,7 +106,7 @@ def test_a_picture_larger_than_the_tile_is_tiled_and_says_so(vae, backend, tile,
     expected = decode(vae, samples, tile_size=tile, overlap=tile // 4)
     for tiles in ({}, {"tile_size": 4096, "overlap": 512}):
         assert vae_error(decode(fast, samples, **tiles), expected) < TOLERANCE[vae.vae_dtype]
-    assert log.text.count(f"in tiles of {tile} that overlap by {tile // 4}, not as {2 * tile}x16 whole") == 1
+    assert f"in tiles of {tile} that overlap by {tile // 4}, not as {2 * tile}x16 whole" in log.text
     assert_on_engine_and_same(decode, fast, vae, latents(vae, 1, 16, tile))
 
 

@@ -73,7 +73,7 @@ def wrap_around(vae):
 
 
 def replace_a_method(vae):
-    vae.first_stage_model.decoder.conv_in.forward = lambda x: torch.ones(len(x), 128, *x.shape[2:]).to(x)
+    vae.first_stage_model.decoder.conv_in.forward = lambda x: x.repeat(1, 32, 1, 1)
 
 
 def patch_a_weight(vae):
@@ -91,7 +91,7 @@ def patch_a_weight(vae):
     ],
 )
 @pytest.mark.full_on_gpu
-def test_a_change_to_the_vae_is_never_lost(backend, change, named):
+def test_a_change_to_the_vae_is_never_lost(backend, change, named, log):
     vae = load_vae("sd")
     fast, samples = accelerate_vae(vae, backend, target="decoder"), latents(vae, 1, 32, 32)
     before = assert_on_engine_and_same(decode, fast, vae, samples)
@@ -101,6 +101,7 @@ def test_a_change_to_the_vae_is_never_lost(backend, change, named):
     for _ in range(2):
         assert vae_error(decode(fast, samples), decode(changed, samples)) < TOLERANCE[vae.vae_dtype]
     assert vae_error(decode(fast, samples), before) > VISIBLE
+    assert named in log.text
     with pytest.raises(UnsupportedError, match=named):
         export_vae(changed, backend, unique("changed"))
 
