@@ -87,7 +87,7 @@ class InterpolatorNetwork(Interpolate):
         with contextlib.ExitStack() as stack:
             if engines := made.get_attachment("anvil"):
                 stack.enter_context(engines.reporting())
-                stack.enter_context(engines.running(interpolator_units(made.model)))
+                stack.enter_context(engines.running(interpolator_units(made.model), self._images.shape[1:3]))
             features = {"img0": made.model.extract_features(first)}
             for _ in range(self.subject.frames - 1):
                 features["img1"] = made.model.extract_features(second)

@@ -149,7 +149,8 @@ def test_a_change_of_lora_and_the_start(tmp_path):
 
 @pytest.mark.full
 def test_the_peers_compile_and_match(tmp_path):
-    figures = figures_of(bench(tmp_path, "--narrow", "--models", "sd15", "--variants", *COMPILED, "--jobs", 2), "sd15")
+    result = bench(tmp_path, "--narrow", "--models", "wan-16", "--variants", *COMPILED, "--jobs", 2)
+    figures = figures_of(result, "wan-16")
     assert all(0 < figures[variant]["steady"]["error"] < EXACT for variant in COMPILED)
 
 
