@@ -122,13 +122,13 @@ class Upscaler(ImageModelDescriptor):  # type: ignore[type-arg]
         if engines.is_paused:
             engines.report.counts[WORK] += self._work * tile.numel() // engines.size.numel()
             engines.status.note("Smaller tiles at the edges run in PyTorch, so that they need no build.")
-        return super().__call__(tile.to(self.dtype, memory_format=self._layout)).to(tile.dtype)
+        return super().__call__(tile.to(self.dtype, copy=True, memory_format=self._layout)).to(tile.dtype)
 
     def _in_pytorch(self, upscale: Picture) -> torch.Tensor:
         if self._dtypes:
             self.engines.report.announce("Checking the upscaler against ComfyUI's own picture.")
             comfy.model_management.load_models_gpu([self.original.patcher, self.patcher], force_full_load=True)
-        return self._with(self.original, upscale)
+        return self._with(lambda tile: self.original(tile.clone()), upscale)  # RCAN writes to its input
 
     def _with(self, tile: Tile, upscale: Picture) -> torch.Tensor:
         self._tile = tile

@@ -72,6 +72,12 @@ def _batch_norm(x: torch.Tensor, mean: Any, variance: Any, **given: Any) -> torc
     return (x * scale.view(by_channel) + (given["bias"] - mean * scale).view(by_channel)).to(x.dtype)
 
 
+def _adaptive_average(x: torch.Tensor, output_size: Any) -> torch.Tensor:
+    """For channels-last pictures, PyTorch's own form changes its result's strides in place."""
+    is_whole = output_size in (1, (1, 1))
+    return x.mean((-2, -1), keepdim=True) if is_whole else functional.adaptive_avg_pool2d(x, output_size)
+
+
 def _roll(x: torch.Tensor, shifts: Any, dims: Any = None) -> torch.Tensor:
     if not isinstance(dims, list | tuple) or any(abs(s) >= x.shape[d] for s, d in zip(shifts, dims, strict=True)):
         return torch.roll(x, shifts, () if dims is None else dims)
@@ -103,6 +109,7 @@ _TORCH: dict[Any, Callable[..., Any]] = {
     functional.rms_norm: _rms_norm,
     functional.normalize: _normalize,
     functional.batch_norm: _batch_norm,
+    functional.adaptive_avg_pool2d: _adaptive_average,
     functional.pad: _pad,
     torch.roll: _roll,
     torch.einsum: _einsum,

@@ -77,7 +77,7 @@ class Watcher(ABC):
             return self.tensor(source)
         if kind in (int, float):
             return self.number(source)
-        if isinstance(value, _PLAIN):
+        if isinstance(value, _PLAIN) or origin(kind).startswith("einops."):  # a recipe, which equal layers share
             return guards.expect(source, "value", _itself)
         if isinstance(value, list | tuple):
             items = [self.watch(self._item(source, index)) for index in range(guards.expect(source, "length", len))]
@@ -128,7 +128,8 @@ class Watcher(ABC):
         if name == "forward" and (hole := self.layer(source)):
             return hole
         in_class = inspect.getattr_static(type(real), name, None)
-        if isinstance(in_class, types.FunctionType | property):
+        is_hidden = isinstance(getattr(real, "__dict__", {}).get(name), str)  # SCUNet's blocks have a `type`
+        if isinstance(in_class, types.FunctionType | property) and not is_hidden:
             function = guards.expect(source, f"method {name}", functools.partial(_native_method, name))
             if function is None:
                 raise self.refusal(source, f"method {name}", functools.partial(_own_method, name))

@@ -3,6 +3,7 @@
 import comfy.utils
 import pytest
 import torch
+from spandrel.architectures import HAT, RCAN, OmniSR, SCUNet
 
 from comfyui_tensorrt_anvil.benchmarks.image_weights import UPSCALERS, random_upscaler
 from comfyui_tensorrt_anvil.bridge.pictures.upscaler import Upscaler
@@ -36,6 +37,21 @@ def test_each_architecture_matches_and_leaves_its_input_alone(kind, backend):
     before = upscale(model, image)
     assert_same_picture(accelerated(model, backend), model, image)
     assert torch.equal(upscale(model, image), before)
+
+
+OTHERS = {
+    "rcan": lambda: RCAN.RCAN(n_resgroups=2, n_resblocks=3),
+    "hat": lambda: HAT.HAT(embed_dim=60, depths=[4], num_heads=[2], window_size=8, upsampler="pixelshuffle"),
+    "omnisr": lambda: OmniSR.OmniSR(res_num=1),
+    "scunet": lambda: SCUNet.SCUNet(config=[1] * 7),
+}
+
+
+@pytest.mark.parametrize("kind", slow_except(OTHERS, "rcan"))
+def test_other_architectures_need_no_declaration(kind, backend):
+    torch.manual_seed(0)
+    model = load_upscaler(kind, {name: each.contiguous().clone() for name, each in OTHERS[kind]().state_dict().items()})
+    assert_same_picture(accelerated(model, backend), model, photos(1, 40, 48))
 
 
 @pytest.mark.parametrize(("kind", "scale"), [("compact", 1), ("compact", 3), slow("esrgan", 2), slow("span", 2)])
