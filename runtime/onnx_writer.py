@@ -73,7 +73,7 @@ class OnnxWriter:
         # With the channels last, and each row's statistics first, it takes half the time of the plain form.
         wide = self.cast(op("Transpose", x, perm=[0, *range(2, rank), 1]), WIDE)
         grouped = op("Reshape", wide, constant([0] * (rank - 1) + [groups, width]))
-        in_a_row, rows = [rank - 2, rank], range(1, rank - 2)
+        in_a_row, rows = [rank - 2, rank] if rank > 2 else [rank], range(1, rank - 2)
         centred = op("Sub", grouped, row_means := mean(grouped, in_a_row))
         apart = op("Sub", row_means, means := mean(row_means, rows))
         variances = mean(op("Add", mean(op("Mul", centred, centred), in_a_row), op("Mul", apart, apart)), rows)

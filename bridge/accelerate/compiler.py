@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 INSIDE, BETWEEN = "layers inside the engines", "layers between the engines"
 TOO_LITTLE_MEMORY = "There was too little memory for its engines. Use a smaller size or batch, or close other programs."
 _NO_MEMORY = re.compile("out ?of ?memory", re.IGNORECASE)  # in TensorRT's messages
-_KEPT_SIZES, _KEPT_STATIC_SIZES = 16, 4
+_KEPT_SIZES = 16
 _MOST_LOSSES, _CLEARLY = 2, 1.2
 _MOST_MIXES = 2  # of weight formats that get engines of their own. A mixed file may have another in each block.
 
@@ -48,6 +48,7 @@ class Conditions:
     started: float = field(default_factory=time.time)
     until: float = math.inf  # when the first of its choices expires
     counts_host: bool = True  # not where a CUDA graph hides the host's time
+    losses: Counter[Any] = field(default_factory=Counter)  # in a row, of a candidate on a class of block
     mixes: dict[Traced, list[Any]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -66,28 +67,26 @@ class Compiler:
         self.backend, self._static, self._attention, self._matmuls = backend, static, attention, matmuls
         self._times = backend.device.type == "cuda"
         self._insists = insists or not self._times
-        self._kinds: OrderedDict[Any, dict[type, Kind]] = OrderedDict()  # by the latent's shape, if static
+        self._kinds: dict[type, OrderedDict[Any, Kind]] = defaultdict(OrderedDict)  # by the latent's shape, if static
         # By network, the kinds of call that a CUDA graph has answered rightly.
         self.recorded: weakref.WeakKeyDictionary[Any, OrderedDict[Any, Any]] = weakref.WeakKeyDictionary()
-        self._losses: Counter[Any] = Counter()  # in a row, of a candidate on a class of block
         self._unsaved: set[Subgraph] = set()
         self._retired: list[Program | None] = []  # so that the next sampler finds their contexts
 
-    def kind(self, module: torch.nn.Module, latent: torch.Size) -> Kind:
+    def kind(self, module: torch.nn.Module, latent: torch.Size, kept: int) -> Kind:
         """With static shapes, only what changes at one size of latent becomes symbolic: the prompt's length."""
-        kinds = recent(self._kinds, latent if self._static else None, dict, _KEPT_STATIC_SIZES)
-        return kinds.get(type(module)) or kinds.setdefault(type(module), Kind(self.backend.device, self._static))
+        kinds, key = self._kinds[type(module)], latent if self._static else None
+        return recent(kinds, key, lambda: Kind(self.backend.device, self._static), kept)
 
     def choose(self, match: Match, trial: Callable[[], Trial], conditions: Conditions) -> Choice:
         found = [match.values[node.args[0].index] for node in match.traced.trace.layers]
         # Offloaded layers arrive one by one, each while the one before it computes.
         may_enter = self._matmuls != PYTORCH and holes.are_resident(found, self.backend.device)
         forms = (may_enter, *self._layer_forms(found, conditions.mixes[match.traced]), *self._attention_forms(match))
-        counts_host = conditions.counts_host
-        key, choices = (match.size, forms, counts_host), match.traced.choices
+        key, choices = (match.size, forms, conditions.counts_host), match.traced.choices
         if key in choices and choices[key].until < conditions.started:
             del choices[key]
-        choice: Choice = recent(choices, key, lambda: self._try(match, forms, trial(), counts_host), _KEPT_SIZES)
+        choice: Choice = recent(choices, key, lambda: self._try(match, forms, trial(), conditions), _KEPT_SIZES)
         conditions.until = min(conditions.until, choice.until)
         return choice
 
@@ -98,7 +97,6 @@ class Compiler:
 
     def forget_choices(self) -> None:
         self.recorded.clear()
-        self._losses.clear()
         for kinds in self._kinds.values():
             for kind in kinds.values():
                 for traced in kind._traces:
@@ -152,48 +150,49 @@ class Compiler:
         can_measure = self._times and self.backend.is_capturable and dtype.itemsize == 2
         return can_measure and not _pytorch_attends_faster(self.backend, dtype)
 
-    def _try(self, match: Match, forms: tuple[Any, ...], trial: Trial, counts_host: bool) -> Choice:
+    def _try(self, match: Match, forms: tuple[Any, ...], trial: Trial, conditions: Conditions) -> Choice:
         trial.announce(f"Checking {trial.title}.")
         try:
             with trial.apart():
-                return self._fastest(match, self._candidates(match, forms), trial, counts_host)
+                return self._fastest(match, self._candidates(match, forms), trial, conditions)
         except Exception as error:
             reason = explained(error)
             # With more memory or other weights, it may well succeed.
             is_passing = reason == TOO_LITTLE_MEMORY or trial.overflows
             return Choice(None, reason, True, until=time.time() if is_passing else math.inf)
 
-    def _fastest(self, match: Match, candidates: dict[str, list[Node]], trial: Trial, counts_host: bool) -> Choice:
+    def _fastest(self, match: Match, candidates: dict[str, list[Node]], trial: Trial, conditions: Conditions) -> Choice:
         if not candidates:
             return Choice(None, "It has no steps that an engine could fuse.")
+        counts_host, losses, cls = conditions.counts_host, conditions.losses, type(match.values[0])
         timings = Timings(key_of(self._timings_key(match, candidates), counts_host), folders.cache())
         is_known = bool(timings.seconds)
         # A UNet has a dozen widths of one block, and a candidate costs seconds for each.
-        losses = {name: (type(match.values[0]), name, counts_host) for name in candidates}
-        hopeless = [name for name in candidates if self._losses[losses[name]] >= _MOST_LOSSES]
+        hopeless = [name for name in candidates if losses[cls, name] >= _MOST_LOSSES]
         known = sorted(timings.seconds.keys() & candidates, key=timings.seconds.__getitem__)
         names = list(dict.fromkeys([*known, *sorted(candidates, key=hopeless.__contains__)]))
         if is_known and not self._insists and timings.seconds[PYTORCH] <= timings.seconds[names[0]]:
             return _slower(timings, names[0])
-        programs, failure = dict[str, Program](), None
+        programs, failure = dict[str, Program](), ""
         for name in names:
             if programs and (is_known or not self._times or name in hopeless):
                 break
             try:
                 programs[name] = trial.checked(self._program(match, candidates[name], trial))
-            except AnvilError as error:
-                log(f"{trial.title} cannot run with its {name}. {(failure := error)}", logging.WARNING)
-        if failure and not programs:
-            raise failure
+            except Exception as error:
+                failure = explained(error)
+                log(f"{trial.title} cannot run with its {name}. {failure}", logging.WARNING)
+        if not programs:
+            raise AnvilError(failure)
         if not (is_known and programs.keys() <= timings.seconds.keys()):
             samples = {name: trial.timed(each, counts_host) for name, each in {PYTORCH: None, **programs}.items()}
-            timings.record(samples, lacks_some=failure is not None and explained(failure) == TOO_LITTLE_MEMORY)
+            timings.record(samples, lacks_some=failure == TOO_LITTLE_MEMORY)
             log(f"{trial.title} takes {timings}.")
         best = min(programs, key=timings.seconds.__getitem__)
         seconds = timings.seconds[PYTORCH], timings.seconds[best]
         for name in programs if len(programs) > 1 else ():
             has_lost = timings.seconds[name] > _CLEARLY * seconds[1]
-            self._losses[losses[name]] = (self._losses[losses[name]] + 1) * has_lost
+            losses[cls, name] = (losses[cls, name] + 1) * has_lost
         if seconds[0] <= seconds[1] and not self._insists:
             return _slower(timings, best)
         return Choice(programs[best], seconds=seconds, until=timings.until)

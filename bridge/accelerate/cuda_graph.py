@@ -56,7 +56,9 @@ class GraphedUNet:
         self._network, self._run = network, run
         self._entry = "_forward" if isinstance(network, UNetModel) else "forward"
         self._recorded = run.compiler.recorded.setdefault(network, OrderedDict())
-        self._calls, self._is_over, self._counts_host = 0, False, False
+        # A Union ControlNet copies its type from RAM at each call, which cannot be recorded.
+        self._is_over = self._counts_host = getattr(network, "control_add_embedding", None) is not None
+        self._calls = 0
         self._layout: Any = None
         self._state: _State | None = None
         self._replay: Replay | None = None
@@ -109,11 +111,12 @@ class GraphedUNet:
             return run(named)
         if self._calls == 2 and self._replay is None:
             return self._timed(run, named, device)
-        if self._state is not None and self._replay is not None and self._state.holds():
+        if self._state is not None and self._replay is not None:
             with self._state.pages.pinned() as is_whole:
-                if is_whole:
-                    self._run.report.counts.update(self._counted)
-                    return self._replay(named)
+                output = self._replay(named) if is_whole else None
+            if is_whole and self._state.holds():  # which takes milliseconds, so the GPU works meanwhile
+                self._run.report.counts.update(self._counted)
+                return output
         self.close()
         return run(named)
 
@@ -180,6 +183,7 @@ class _State:
         self._copies = list(map(dict, self._tables))
         self._functions = [own[name] for own in owns for name in ("weight_function", "bias_function") if name in own]
         self._weights = [each for own in owns for each in own["_parameters"].values() if each is not None]
+        self._memory = [each.data for each in self._weights]  # a replay reads it before a change is noticed
         self._addresses = list(map(torch.Tensor.data_ptr, self._weights))
         self.pages = Pages(own["_v"] for own in owns if "_v" in own)
 

@@ -26,6 +26,7 @@ class Run:
     report: Report
     stops: bool  # at a failed engine
     latent: torch.Size = field(default_factory=torch.Size)  # the shape of the present call's
+    kept_sizes: int = 4  # of static engines, for each class of block
     has_overflowed: bool = False
     is_recording: bool = False  # a CUDA graph
     conditions: Conditions = field(default_factory=Conditions)
@@ -48,7 +49,7 @@ class Unit:
         if run.has_overflowed or run.latent in self._passed_over:
             return own_forward(*args, **kwargs)
         try:
-            kind = compiler.kind(self.module, run.latent)
+            kind = compiler.kind(self.module, run.latent, run.kept_sizes)
             match = kind.match([self.module, args, kwargs, []], self._latest, self._announce_trace)
             self._latest, trace = match.traced, match.traced.trace
             reason = str(trace.failure or "")

@@ -109,7 +109,9 @@ def weight_of(layer: Any) -> Any:
 def form_of(layer: Any, takes_fp8: bool) -> Form | None:
     """None if only the layer itself knows how to use its weights."""
     own, weight = vars(layer), weight_of(layer)
-    if not _is_stock(layer) or own.get("padding_mode", "zeros") != "zeros" or "pre_quant_scale" in layer._parameters:
+    if not (_is_stock(layer) and _computes_plainly(layer.__class__)):
+        return None
+    if own.get("padding_mode", "zeros") != "zeros" or "pre_quant_scale" in layer._parameters:
         return None
     has_bias = layer.bias is not None
     if not isinstance(weight, QuantizedTensor):
@@ -193,6 +195,13 @@ def _is_stock(layer: Any) -> bool:
         getattr(own[n], "__func__", 0) is not m for n, m in zip(_LAYER_METHODS, methods, strict=True) if n in own
     )
     return _are_native(cls, *methods) and not any(replaced)
+
+
+@functools.lru_cache(maxsize=256)
+def _computes_plainly(cls: type) -> bool:
+    """ComfyUI has other layers too, such as a Control-LoRA's, which add to their weights as they run."""
+    methods = (getattr(cls, name) for name in _LAYER_METHODS if hasattr(cls, name))
+    return all(origin(method).startswith(("comfy.ops", "torch.")) for method in methods)
 
 
 @functools.lru_cache(maxsize=256)

@@ -61,7 +61,7 @@ def norms_in(graph):
     return [node for node in onnx.load_from_string(graph).graph.node if node.op_type == "GroupNormalization"]
 
 
-@pytest.mark.parametrize("shape", [(2, 96, 7, 5), (1, 32, 1, 3), (2, 64, 3, 4, 5), (2, 64, 9)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 96, 7, 5), (1, 32, 1, 3), (2, 64, 3, 4, 5), (2, 64, 9), (3, 128)], ids=str)
 def test_the_spelled_out_form_is_equal(shape):
     session, (values, expected) = onnxruntime.InferenceSession(norm_graph(shape, torch.float32)), drawn(shape)
     (actual,) = session.run(None, {name: each.numpy() for name, each in values.items()})
