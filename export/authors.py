@@ -33,6 +33,7 @@ def author_of(patch: Any, key: str = "") -> str:
         lambda cls: cls.__module__ == module,
         lambda cls: _is_custom(cls) and cls.__module__.split(".")[0] == pack,
         lambda cls: any(f"{each.__name__}(" in _source(cls) for each in helpers if each.__module__ == module),
+        lambda cls: "_" in key and all(word in cls.__name__.lower() for word in key.split("_")),
     )
     prompt = get_progress_state().dynprompt.get_original_prompt()
     classes = [(nodes.NODE_CLASS_MAPPINGS.get(entry["class_type"]), entry) for entry in prompt.values()]

@@ -5,6 +5,7 @@ import re
 import comfy.controlnet
 import nodes
 import pytest
+import torch
 
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError
 
@@ -105,11 +106,21 @@ def test_a_patch_behind_load():
     assert_accelerate_takes(freeu)
 
 
+@pytest.mark.full
 def test_a_patch_before_export():
     message = message_of(export, freeu(model := load("sd15")), BACKEND)
     assert "Take it out of the MODEL that goes to this node, or put Accelerate Model in this node's place" in message
     assert_same_picture(engine("sd15", BACKEND), model)
     assert_same_picture(accelerate(freeu(model), BACKEND), freeu(model))
+
+
+@pytest.mark.full
+def test_accelerate_that_was_told_to_stop():
+    model = load("sd15")
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, inputs, output: None):
+        message = message_of(sample, accelerate(model, BACKEND, on_unsupported="error"))
+        assert message.endswith("Set on_unsupported to pytorch to run it in PyTorch.")
+        assert_same_picture(accelerate(model, BACKEND, on_unsupported="pytorch"), model)
 
 
 def test_accelerate_behind_load_says_where_it_belongs(log):
@@ -135,6 +146,7 @@ def test_a_lora_behind_an_engine_that_takes_none():
     assert_matches(sample(loaded(export(with_lora(model, name), BACKEND, lora=False))), expected, model)
 
 
+@pytest.mark.full
 def test_a_node_that_no_file_can_hold(log):
     def rescaled(model):
         return run_node("RescaleCFG", model=model, multiplier=1.0)

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from comfyui_tensorrt_anvil.benchmarks import prompts
+from comfyui_tensorrt_anvil.benchmarks.image_weights import random_interpolator, random_upscaler
 from comfyui_tensorrt_anvil.benchmarks.prompts import node
 from comfyui_tensorrt_anvil.benchmarks.random_weights import save
 from comfyui_tensorrt_anvil.benchmarks.server import running_server
@@ -18,6 +19,7 @@ from support import SIDE, checkpoint, export, load
 from support.adapters import kohya
 
 FREEU = {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2}
+IMAGE = {"width": 64, "height": 64, "batch_size": 1, "color": 0x336699}
 ENGINE = {"engine": node("AnvilLoad", engine_name="real.bundle")}
 
 
@@ -90,6 +92,43 @@ def test_two_samplers_add_up_and_the_second_hides_nothing_of_the_first(server):
         server.request("/anvil/status/unknown")
 
 
+@pytest.mark.full
+def test_a_decode_on_an_engine_does_not_hide_an_encode_in_pytorch(server):
+    graph = {
+        "vae": node("VAELoader", vae_name="wan.safetensors"),
+        "export": node("AnvilExportVAE", vae=("vae", 0), filename_prefix="half", target="decoder"),
+        "fast": node("AnvilLoadVAE", vae=("vae", 0), encoder="auto", decoder=("export", 0)),
+        "image": node("EmptyImage", **IMAGE),
+        "encode": node("VAEEncode", vae=("fast", 0), pixels=("image", 0)),
+        "decode": node("VAEDecode", vae=("fast", 0), samples=("encode", 0)),
+        "show": node("PreviewImage", images=("decode", 0)),
+    }
+    records = status(server, graph)
+    assert records["fast"]["state"] == "partial" and 0 < records["fast"]["pytorch_share"] < 1
+    assert "No encoder in the tensorrt folders" in records["fast"]["notes"][0]
+    assert records["export"]["headline"] == "Built." and "half_" in records["fast"]["linked_files"]["decoder"]
+
+
+@pytest.mark.full
+def test_an_upscaler_and_an_interpolator_show_their_figures(server):
+    save(random_upscaler("esrgan"), server.base / "models" / "upscale_models" / "up.safetensors")
+    save(random_interpolator("rife"), server.base / "models" / "frame_interpolation" / "rife.safetensors")
+    graph = {
+        "image": node("EmptyImage", **IMAGE | {"batch_size": 2}),
+        "rife": node("FrameInterpolationModelLoader", model_name="rife.safetensors"),
+        "fast rife": node("AnvilAccelerateInterpolator", interp_model=("rife", 0)),
+        "frames": node("FrameInterpolate", interp_model=("fast rife", 0), images=("image", 0), multiplier=2),
+        "up": node("UpscaleModelLoader", model_name="up.safetensors"),
+        "fast up": node("AnvilAccelerateUpscaler", upscale_model=("up", 0)),
+        "large": node("ImageUpscaleWithModel", upscale_model=("fast up", 0), image=("frames", 0)),
+        "show": node("PreviewImage", images=("large", 0)),
+    }
+    records = status(server, graph)
+    assert set(records) == {"fast rife", "fast up"}
+    for record in records.values():
+        assert record["pytorch_share"] == 0 and record["speed_up"] > 0 and record["build_seconds"] > 0
+
+
 def test_the_figures_come_from_the_counts():
     record = Record(backend="TensorRT", build_seconds=130)
     record.counts.update({WORK: 8, ON_ENGINES: 6, IN_PYTORCH_NS: 12 * 10**9, ON_ENGINES_NS: 8 * 10**9})
@@ -112,6 +151,7 @@ def test_load_shows_why_a_sampler_failed_and_invents_no_speed_up(server):
         "My FreeU": titled("My FreeU", node("FreeU_V2", model=("engine", 0), **FREEU)),
         "PerturbedAttentionGuidance": node("PerturbedAttentionGuidance", model=("engine", 0), scale=3.0),
         "TorchCompileModel": node("TorchCompileModel", model=("engine", 0), backend="inductor"),
+        "My LoRA": titled("My LoRA", {**lora("fits"), "class_type": "LoraLoaderBypassModelOnly"}),
     }
     for title, patch in patches.items():
         failed = status(server, {**ENGINE, "patch": patch, **sampling("patch")})["engine"]
