@@ -281,6 +281,7 @@ def test_accelerate_says_what_it_does_and_what_that_gained(editor):
     state(editor).to_have_attribute("data-state", "partial")
 
 
+@pytest.mark.full
 @BOTH_RENDERERS
 def test_a_status_stays_with_its_tab_through_undo_and_reload_and_goes_with_its_cause(editor, manifest, nodes_2):
     page, status = editor.page, editor.page.locator(STATUS)

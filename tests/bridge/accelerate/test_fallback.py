@@ -50,7 +50,7 @@ def spoil(backend, empty_cache, log, monkeypatch):
 
         def build_wrongly(own, graph, *others):
             parsed = onnx.load_from_string(graph)
-            if re.findall(r"Tracing (\w+)", log.text)[-1] == block:
+            if re.findall(r"Tracing ([\w ]+)", log.text)[-1] == block:
                 for node in [node for node in parsed.graph.node if node.op_type == "Add"][-1:]:
                     node.op_type = "Sub"
             return build(own, parsed.SerializeToString(), *others)
@@ -67,15 +67,15 @@ def spoil(backend, empty_cache, log, monkeypatch):
 
 def test_a_wrong_engine_is_caught_once_and_only_its_block_runs_in_pytorch(backend, spoil, log):
     model = load("flux")
-    spoil(model, "SingleStreamBlock")
+    spoil(model, "the single stream block")
     fast = at_one_size(model, backend)
     for seed, is_checked in ((1, True), (3, False)):
         assert_same_picture(fast, model, positive=prompt(model, seed))
-        assert re.search(r"SingleStreamBlock\. Its engines differ from PyTorch by .*Try another", reasons(fast))
+        assert re.search(r"single stream block\. Its engines differ from PyTorch by .*Try another", reasons(fast))
         assert share(fast) < 1 and (FAILED_CHECK in log.text) == is_checked
-        assert log.text.count("SingleStreamBlock runs in PyTorch") == 1
+        assert log.text.count("single stream block runs in PyTorch") == 1
         if backend == "onnxruntime":  # on a GPU, a narrow block's engines may be slower
-            assert "DoubleStreamBlock" not in reasons(fast)
+            assert "double stream block" not in reasons(fast)
             assert f"{share(fast):.0%} of the blocks' work ran on engines" in log.text
         assert any(reasons(fast) in said and "on engines" in said for said in log.messages)
         log.clear()
@@ -85,9 +85,9 @@ def test_a_wrong_engine_is_caught_once_and_only_its_block_runs_in_pytorch(backen
 def test_a_wrong_engine_stops_the_prompt_if_asked_and_leaves_the_model_whole(backend, spoil):
     model = load("flux")
     expected = sample(model)
-    spoil(model, "SingleStreamBlock")
+    spoil(model, "the single stream block")
     for _ in range(2):
-        with pytest.raises(UnsupportedError, match=r"SingleStreamBlock.*differ from PyTorch.*on_unsupported"):
+        with pytest.raises(UnsupportedError, match=r"single stream block.*differ from PyTorch.*on_unsupported"):
             sample(at_one_size(model, backend, on_unsupported="error"))
     assert not any("forward" in vars(module) for module in model.model.modules())
     assert_matches(sample(model), expected, model)
