@@ -12,6 +12,7 @@ from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ...arch.units import blocks_of
+from ...export.trace.functions import is_native
 from ...runtime.engine import Backend
 from ...runtime.errors import AnvilError, BackendError
 from ..feedback import Status, announce, current_node
@@ -176,7 +177,8 @@ def _control_networks(model: Any, conds: Any) -> Iterator[torch.nn.Module]:
     """Those of the prompts, and those that newer models take as a patch."""
     if model.current_patcher is None:
         return
-    yield from (each.model for each in model.current_patcher.model_patches_models() if hasattr(each, "model"))
+    patches = (getattr(each, "model", None) for each in model.current_patcher.model_patches_models())
+    yield from (each for each in patches if isinstance(each, torch.nn.Module) and is_native(each))
     for cond in (cond for prompt in conds for cond in prompt or ()):
         control = cond.get("control")
         while control is not None:

@@ -20,7 +20,7 @@ def controlnet_for(model):
     else:
         del config["out_channels"]
         network, extra = comfy.cldm.cldm.ControlNet(**config, hint_channels=3), ["y"]
-    return comfy.controlnet.ControlNet(_randomized(network), load_device=model.load_device, extra_conds=extra)
+    return comfy.controlnet.ControlNet(randomized(network), load_device=model.load_device, extra_conds=extra)
 
 
 def sd35_controlnet_for(model, double_y_emb):
@@ -39,7 +39,7 @@ def sd35_controlnet_for(model, double_y_emb):
         dtype=model.model.get_dtype_inference(),
         operations=comfy.ops.manual_cast,
     )
-    control = comfy.controlnet.ControlNetSD35(_randomized(network), compression_ratio=1, load_device=model.load_device)
+    control = comfy.controlnet.ControlNetSD35(randomized(network), compression_ratio=1, load_device=model.load_device)
     control.preprocess_image = lambda image: image.repeat(1, 6, 1, 1)[:, :16]  # in the place of a VAE
     return control
 
@@ -47,10 +47,10 @@ def sd35_controlnet_for(model, double_y_emb):
 def t2i_adapter_for(model):
     """For the narrow SD1.5, whose third block is at half the latent's size."""
     network = comfy.t2i_adapter.adapter.Adapter([128], nums_rb=1, cin=192, ksize=1, sk=True, xl=False)
-    return comfy.controlnet.T2IAdapter(_randomized(network), 3, 4, "nearest-exact", model.load_device)
+    return comfy.controlnet.T2IAdapter(randomized(network), 3, 4, "nearest-exact", model.load_device)
 
 
-def _randomized(network):
+def randomized(network):
     generator = torch.Generator().manual_seed(3)
     for name, weight in network.requires_grad_(False).named_parameters():
         values = torch.randn(weight.shape, generator=generator)

@@ -1,14 +1,19 @@
 """A ControlNet that is sampled with an accelerated model runs on engines too."""
 
+import comfy.model_patcher
+import comfy.ops
 import pytest
 import torch
+from comfy.ldm.lumina.controlnet import ZImage_Control
+from comfy_extras.nodes_model_patch import QwenImageDiffsynthControlnet
 
 from comfyui_tensorrt_anvil.arch.units import blocks_of, work_of
 from comfyui_tensorrt_anvil.bridge.accelerate.report import ON_ENGINES
 from comfyui_tensorrt_anvil.bridge.accelerate.unit import Unit
 
-from support import accelerate, assert_differs, assert_same_picture, load, reasons, sample, share, slow
-from support.controls import controlled, controlnet_for, sd35_controlnet_for
+from support import SIDE, accelerate, assert_differs, assert_same_picture, load, reasons, sample, share, slow
+from support.controls import controlled, controlnet_for, randomized, sd35_controlnet_for
+from support.vaes import load_vae, pictures
 
 
 def work_on_engines(fast):
@@ -25,6 +30,22 @@ def test_its_blocks_run_on_engines_for_that_sampler_only(kind, backend):
     assert_differs(assert_same_picture(fast, model, **settings, **controlled(model, control)), without)
     assert share(fast) == 1 and work_on_engines(fast) - alone == sum(map(work_of, blocks_of(control.control_model))) > 0
     assert not any("forward" in vars(each) for each in control.control_model.modules())
+
+
+@pytest.mark.full
+def test_one_that_is_a_model_patch_does_too(backend):
+    model, settings = load("z_image"), {"steps": 1, "cfg": 1.0}
+    dtype = model.model.get_dtype_inference()
+    network = ZImage_Control(256, 2, 2, n_control_layers=2, dtype=dtype, operations=comfy.ops.manual_cast)
+    patch = comfy.model_patcher.ModelPatcher(randomized(network), model.load_device, model.offload_device)
+    with torch.inference_mode():
+        (patched,) = QwenImageDiffsynthControlnet().diffsynth_controlnet(
+            model, patch, load_vae("flux"), pictures(1, SIDE, SIDE)
+        )
+    fast, controlled_fast = (accelerate(each, backend, on_unsupported="error") for each in (model, patched))
+    assert_differs(assert_same_picture(controlled_fast, patched, **settings), sample(fast, **settings))
+    assert share(controlled_fast) == 1
+    assert work_on_engines(controlled_fast) - work_on_engines(fast) > work_of(network.control_noise_refiner)
 
 
 @pytest.mark.full

@@ -9,12 +9,12 @@ import torch
 from comfy.quant_ops import QuantizedTensor
 
 from comfyui_tensorrt_anvil.benchmarks.quantized_weights import quantized
-from comfyui_tensorrt_anvil.benchmarks.random_weights import random_weight
+from comfyui_tensorrt_anvil.benchmarks.random_weights import random_weight, save
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge.accelerate import network
 from comfyui_tensorrt_anvil.runtime.program.program import Program
 
-from support import TOLERANCE, restart, slow
+from support import TOLERANCE, model_folder, restart, run_node, slow
 from support.vaes import (
     accelerate_vae,
     assert_on_engine_and_same,
@@ -87,7 +87,8 @@ def test_ltx_carries_its_frames_from_chunk_to_chunk(backend, monkeypatch):
 def test_a_quantized_file(backend):
     weights = random_vae("h3")
     blocks = {name: each for name, each in weights.items() if ".transformer_blocks." in name}
-    vae = comfy.sd.VAE(sd={**weights, **quantized(blocks, "int8_convrot")})
+    name = save({**weights, **quantized(blocks, "int8_convrot")}, model_folder("vae") / "h3-int8.safetensors").name
+    vae = run_node("VAELoader", vae_name=name)
     if not isinstance(vae.first_stage_model.decoder.transformer_blocks[0].ff.w1.weight, QuantizedTensor):
         pytest.skip("needs a newer ComfyUI")
     assert_all_on_engines(decode, accelerate_vae(vae, backend), vae, latents(vae, 2, 64, 96), tolerance=0.02)
