@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn import functional
 
 _PAST_FRAMES = 2  # that a causal convolution reads
+_HALO = 2  # the rows that two 3x3 convolutions read beyond their own
+_LARGE_FRAME = 2**25  # in values
 
 
 class Adapter(nn.Module):
@@ -27,25 +29,38 @@ class Adapter(nn.Module):
 class WanResidualBlock(Adapter):
     """Its two convolutions keep their last frames in a list that all blocks share."""
 
+    def __init__(self, block: Any, is_clip: bool) -> None:
+        super().__init__(block)
+        self._is_clip = is_clip
+
     def forward(self, x: torch.Tensor, past: tuple[Any, ...] | None) -> Any:
         cache = None if past is None else list(past)
         return self.block.forward(x, cache, [0]), cache
 
     def call(self, compiled: Any, x: torch.Tensor, feat_cache: Any = None, feat_idx: Any = None, **_: Any) -> Any:
-        if feat_cache is None:
+        if feat_cache is None or not self._is_clip:
             return self._still(lambda part: compiled(_channels_last(part), None)[0], x)
         own = slice(feat_idx[0], feat_idx[0] + 2)
         if feat_cache[own.start] is None:  # a clip's first frame is not worth engines of its own
-            return self.block.forward(x, feat_cache, feat_idx)
-        feat_idx[0] = own.stop
-        x, feat_cache[own] = compiled(_channels_last(x), tuple(map(_with_zeros_before, feat_cache[own])))
-        return x
+            return self.block.forward(_channels_last(x), feat_cache, feat_idx)
+        feat_idx[0], height = own.stop, x.shape[3]
+        # An engine holds the old frames and the new at once, so whole large ones would take more VRAM than in PyTorch.
+        top = (height + 1) // 2 if x[:, :, 0].numel() > _LARGE_FRAME and height > 2 * _HALO else 0
+        rows = [slice(top + _HALO), slice(-top - _HALO, None)] if top else [slice(None)]
+        feat_cache[own] = [each if type(each) is list else [each[..., r, :] for r in rows] for each in feat_cache[own]]
+        (first, second), made = feat_cache[own], []
+        for index, some in enumerate(rows):
+            given = _channels_last(x[..., some, :]), (_as_past(first[index]), _as_past(second[index]))
+            part, (first[index], second[index]) = compiled(*given)
+            made.append(part)
+            del given
+        return torch.cat([made[0][..., :top, :], made[1][..., top - height :, :]], 3) if top else made[0]
 
     def _still(self, run: Callable[[torch.Tensor], Any], x: torch.Tensor) -> Any:
         """Newer blocks loop over strips, which would be traced for each size. Twice divided, a part is one strip."""
         if (in_strips := getattr(inspect.getmodule(self.block), "strip_apply", None)) is None:
             return run(x)
-        return in_strips(functools.partial(in_strips, run, halo=2), x, halo=2)
+        return in_strips(functools.partial(in_strips, run, halo=_HALO), x, halo=_HALO)
 
 
 class LtxResidualBlock(Adapter):
@@ -53,6 +68,10 @@ class LtxResidualBlock(Adapter):
 
     def forward(self, x: torch.Tensor, states: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:
         thread, owners = threading.get_ident(), self._owners()
+        if (
+            type(x) is torch.Tensor
+        ):  # and not a trace's. PyTorch pads the usual layout faster, and is timed at its best.
+            x = x.contiguous()
         before = [each.temporal_cache_state for each in owners]
         try:
             for owner, state in zip(owners, states, strict=True):
@@ -89,19 +108,12 @@ class FilmFlow(Adapter):
         return compiled(first, second)
 
 
-OF_VAE_BLOCKS: dict[str, type[Adapter]] = {
-    "comfy.ldm.wan.vae.ResidualBlock": WanResidualBlock,
-    "comfy.ldm.wan.vae2_2.ResidualBlock": WanResidualBlock,
-    "comfy.ldm.lightricks.vae.causal_video_autoencoder.ResnetBlock3D": LtxResidualBlock,
-}
-
-
 def _channels_last(x: torch.Tensor) -> torch.Tensor:
     """The layout in which a GPU convolves. The steps between the blocks keep it."""
     return x.contiguous(memory_format=torch.channels_last_3d)
 
 
-def _with_zeros_before(past: torch.Tensor) -> torch.Tensor:
-    """As the convolution would add them, so that a clip's second chunk is like the later ones."""
-    lacking = _PAST_FRAMES - past.shape[2]
-    return _channels_last(functional.pad(past, (0, 0, 0, 0, lacking, 0))) if lacking else past
+def _as_past(frames: torch.Tensor) -> torch.Tensor:
+    """With the zeros that the convolution would add, so that a clip's second chunk is like the later ones."""
+    lacking = _PAST_FRAMES - frames.shape[2]
+    return _channels_last(functional.pad(frames, (0, 0, 0, 0, lacking, 0)) if lacking else frames)

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from .adapters import OF_VAE_BLOCKS, Adapter, FilmFlow
+from .adapters import Adapter, FilmFlow, LtxResidualBlock, WanResidualBlock
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 _MOST_OF_THE_WORK = 0.5
+_LTX_BLOCK = "comfy.ldm.lightricks.vae.causal_video_autoencoder.ResnetBlock3D"
 
 
 def blocks_of(module: nn.Module, is_listed: bool = False, divides: Any = None) -> Iterator[nn.Module]:
@@ -23,12 +24,20 @@ def blocks_of(module: nn.Module, is_listed: bool = False, divides: Any = None) -
             yield from blocks_of(child, is_block, divides)
 
 
-def vae_units(network: nn.Module) -> list[nn.Module]:
+def vae_units(network: nn.Module, is_clip: bool) -> list[nn.Module]:
     """Its blocks, also those in its middle that are in no list."""
-    if adapted := [OF_VAE_BLOCKS[_name(each)](each) for each in network.modules() if _name(each) in OF_VAE_BLOCKS]:
-        return list(adapted)
+    modules = list(network.modules())
+    if is_wan(network):
+        blocks = [WanResidualBlock(each, is_clip) for each in modules if type(each).__name__ == "ResidualBlock"]
+        return [*blocks, *(each.resample for each in modules if is_clip and hasattr(each, "resample"))]
+    if ltx := [each for each in modules if _name(each) == _LTX_BLOCK]:
+        return list(map(LtxResidualBlock, ltx))
     classes = set(map(type, blocks_of(network)))
-    return [each for each in network.modules() if type(each) in classes and not _has_blocks(each)]
+    return [each for each in modules if type(each) in classes and not _has_blocks(each)]
+
+
+def is_wan(network: nn.Module) -> bool:
+    return _name(network) in ("comfy.ldm.wan.vae.WanVAE", "comfy.ldm.wan.vae2_2.WanVAE")
 
 
 def upscaler_units(network: nn.Module) -> list[nn.Module]:
@@ -54,11 +63,15 @@ def work_of(module: nn.Module) -> int:
     """Its layers' multiplications for one token."""
     sides = (("in_features", "out_features"), ("in_channels", "out_channels"))
     return sum(
-        own[width] * own[channels] * math.prod(own.get("kernel_size", ()))
+        own[width] * own[channels] * _taps(own.get("kernel_size", ()))
         for own in _layers(module)
         for width, channels in sides
         if width in own
     )
+
+
+def _taps(kernel: Any) -> int:
+    return kernel**2 if isinstance(kernel, int) else math.prod(kernel)  # a Control-LoRA's layers keep one number
 
 
 def _name(module: Any) -> str:

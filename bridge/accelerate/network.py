@@ -23,7 +23,7 @@ class Engines:
 
     def __init__(self, backend: Backend, stops: bool = False, static: bool = False, whole: bool = False) -> None:
         self.backend, self.stops = backend, stops
-        self.status, self.static, self._matmuls = Status(current_node()), static, ENGINE if whole else None
+        self.status, self.static, self.whole = Status(current_node()), static, whole
         self.report = Report(self.status, str(self.backend.built_with))  # of the latest call
         self.size, self.is_paused = torch.Size(), False  # the first is that of static engines
 
@@ -40,13 +40,14 @@ class Engines:
     @contextlib.contextmanager
     def running(self, modules: Iterable[torch.nn.Module], size: Sequence[int] = ()) -> Iterator[None]:
         self.size = torch.Size(size)
-        run = Run(compiler_for(self.backend, self.static, self.stops, self._matmuls), self.report, self.stops)
+        compiler = compiler_for(self.backend, self.static, self.stops, ENGINE if self.whole else None)
+        run = Run(compiler, self.report, self.stops)
         try:
             units = (_SizedUnit(each, run, self) for each in modules)
             with fastest_exact_attention(self.backend.device), installed(units):
                 yield
         finally:
-            run.compiler.save_kernels()
+            compiler.save_kernels()
 
     def give_up(self, title: str, reason: str) -> None:
         """What ran on engines in this call is thrown away."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...arch.units import vae_units
+from ...arch.units import is_wan, vae_units
 from ...runtime.errors import AnvilError
 from ...runtime.vae.layout import DECODER, ENCODER
 from ..accelerate.compiler import explained
@@ -41,8 +41,14 @@ class BlockRoute:
         engines, report = self.engines, self.engines.report
         if vae.device != engines.backend.device:
             return None, f"It is on '{vae.device}', and {engines.backend.built_with} is not. Choose its device first."
+        frames = (
+            samples.shape[-4 if self.direction == ENCODER else -3] if vae.latent_dim == 3 and samples.ndim > 3 else 1
+        )
+        # Wan's blocks gain only as one engine, and most with static shapes. A clip repays those, and a still does not.
+        engines.whole = is_wan(vae.first_stage_model)
+        engines.static = engines.whole and frames > 1
         try:
-            with engines.running(vae_units(vae.first_stage_model)):
+            with engines.running(vae_units(vae.first_stage_model, frames > 1)):
                 result = call()
         except Exception as error:  # a VAE that we have never seen can fail in any way
             if isinstance(error, AnvilError) or not report.counts[WORK]:
@@ -51,7 +57,7 @@ class BlockRoute:
         # A sum, as a clip can be gigabytes.
         if report.share and not result.sum(dtype=torch.float32).isfinite() and samples.isfinite().all():
             return None, NOT_FINITE
-        return result, "" if report.counts[WORK] else "It has no repeated blocks."
+        return result, "" if report.counts[WORK] else "It has no repeated blocks for this call."
 
     def _tiles(self, vae: Any, samples: torch.Tensor) -> dict[str, int]:
         """For the tiled method, if the picture is larger than the node's `tile`."""

@@ -70,7 +70,9 @@ class _BlockTracer(Watcher, Tracer):
         # Where PyTorch convolves, an engine then lays the input out for cuDNN, and the next one adds the bias.
         x, filters, bias, *settings = args
         x = x.contiguous(memory_format=torch.channels_last_3d)
-        return func(x, filters, None, *settings, **kwargs or {}) + bias.view(-1, 1, 1, 1)
+        made = func(x, filters, None, *settings, **kwargs or {})
+        node, result = self._recorder.recorded(made).node, self._channels_last(made.shape, made.dtype)
+        return self._recorder.add(node.op, node.args, node.kwargs, result) + bias.view(-1, 1, 1, 1)
 
     def tensor(self, source: Source) -> torch.Tensor:
         real, is_weight = self.guards.values[source.index], source.path.startswith(MODULE.path)
@@ -142,11 +144,14 @@ class _BlockTracer(Watcher, Tracer):
         if kind == holes.CONVOLUTION:
             for axis, (kernel, stride, padding, dilation) in enumerate(zip(*sizes[2:6], strict=True), start=2):
                 sides[axis] = (sides[axis] + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
-        result = self._empty(sides, x.dtype)
-        if kind == holes.CONVOLUTION and memory_order(x) == (channels_last := (0, *range(2, x.ndim), 1)):
-            with self._recorder.paused():
-                result = torch.empty_permuted(sides, channels_last, dtype=x.dtype, device=self._device)
+        result = self._channels_last(sides, x.dtype) if kind == holes.CONVOLUTION else None
+        if result is None or not memory_order(x) or memory_order(x) != memory_order(result):
+            result = self._empty(sides, x.dtype)
         return self._hole(holes.call_layer, (source, x, *args), kwargs, result)
+
+    def _channels_last(self, shape: Any, dtype: torch.dtype) -> torch.Tensor:
+        with self._recorder.paused():
+            return torch.empty_permuted(shape, (0, *range(2, len(shape)), 1), dtype=dtype, device=self._device)
 
     def _attend(self, function: Source, q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         container = None if isinstance(q, torch.Tensor) else type(q)

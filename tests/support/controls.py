@@ -11,9 +11,9 @@ import torch
 from . import SIDE, node_outputs, prompt
 
 
-def controlnet_for(model):
+def controlnet_for(model, **settings):
     config, dtype = dict(model.model.model_config.unet_config), model.model.get_dtype_inference()
-    config.update(dtype=dtype, operations=comfy.ops.manual_cast)
+    config.update(dtype=dtype, operations=comfy.ops.manual_cast, **settings)
     if config.get("image_model") == "flux":
         network = comfy.ldm.flux.controlnet.ControlNetFlux(**config, latent_input=False)
         extra = ["y", "guidance"]
@@ -21,6 +21,18 @@ def controlnet_for(model):
         del config["out_channels"]
         network, extra = comfy.cldm.cldm.ControlNet(**config, hint_channels=3), ["y"]
     return comfy.controlnet.ControlNet(randomized(network), load_device=model.load_device, extra_conds=extra)
+
+
+def union_controlnet_for(model):
+    """ComfyUI makes the parts that merge its hints 320 wide, whatever the model's width."""
+    control = controlnet_for(model, union_controlnet_num_control_type=6)
+    network, settings = control.control_model, {"dtype": control.control_model.dtype}
+    width, operations = network.model_channels, comfy.ops.manual_cast
+    network.task_embedding = torch.nn.Parameter(torch.empty(6, width, **settings))
+    network.transformer_layes[0] = comfy.cldm.cldm.ResBlockUnionControlnet(width, 4, operations=operations, **settings)
+    network.spatial_ch_projs = operations.Linear(width, width, **settings)
+    randomized(network)
+    return control
 
 
 def sd35_controlnet_for(model, double_y_emb):

@@ -4,6 +4,7 @@ import comfy.model_patcher
 import comfy.ops
 import pytest
 import torch
+from comfy.controlnet import ControlLora
 from comfy.ldm.lumina.controlnet import ZImage_Control
 from comfy_extras.nodes_model_patch import QwenImageDiffsynthControlnet
 
@@ -12,7 +13,7 @@ from comfyui_tensorrt_anvil.bridge.accelerate.report import ON_ENGINES
 from comfyui_tensorrt_anvil.bridge.accelerate.unit import Unit
 
 from support import SIDE, accelerate, assert_differs, assert_same_picture, load, reasons, sample, share, slow
-from support.controls import controlled, controlnet_for, randomized, sd35_controlnet_for
+from support.controls import controlled, controlnet_for, randomized, sd35_controlnet_for, union_controlnet_for
 from support.vaes import load_vae, pictures
 
 
@@ -46,6 +47,32 @@ def test_one_that_is_a_model_patch_does_too(backend):
     assert_differs(assert_same_picture(controlled_fast, patched, **settings), sample(fast, **settings))
     assert share(controlled_fast) == 1
     assert work_on_engines(controlled_fast) - work_on_engines(fast) > work_of(network.control_noise_refiner)
+
+
+def test_a_control_lora_keeps_its_matrices_also_after_an_ordinary_controlnet(backend):
+    model, generator = load("sd15"), torch.Generator().manual_seed(1)
+    ordinary, shared = controlnet_for(model), model.model.diffusion_model.state_dict()
+    own = {name: each.detach() for name, each in ordinary.control_model.state_dict().items() if name not in shared}
+    matrices = {}
+    for name, each in ordinary.control_model.state_dict().items():
+        if name in shared and each.ndim == 2 and "transformer_blocks" in name:
+            matrices[name.replace("weight", "up")] = torch.randn(len(each), 4, generator=generator)
+            matrices[name.replace("weight", "down")] = torch.randn(4, each.shape[1], generator=generator) / 8
+    fast = accelerate(model, backend, on_unsupported="error")
+    sample(fast, steps=1, **controlled(model, ordinary))
+    actual = assert_same_picture(fast, model, steps=1, **controlled(model, ControlLora(own | matrices)))
+    assert_differs(actual, sample(model, steps=1, **controlled(model, ControlLora(own))))
+
+
+@pytest.mark.full
+def test_a_union_controlnet(backend):
+    model = load("sd15")
+    control = union_controlnet_for(model)
+    fast, pictures = accelerate(model, backend, on_unsupported="error"), []
+    for kind in (1, 4):
+        control.set_extra_arg("control_type", [kind])
+        pictures.append(assert_same_picture(fast, model, steps=4, **controlled(model, control)))
+    assert not torch.equal(*pictures) and share(fast) > 0.9
 
 
 @pytest.mark.full

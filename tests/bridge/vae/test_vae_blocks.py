@@ -8,6 +8,7 @@ import pytest
 import torch
 from comfy.quant_ops import QuantizedTensor
 
+from comfyui_tensorrt_anvil.arch import adapters
 from comfyui_tensorrt_anvil.benchmarks.quantized_weights import quantized
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_weight, save
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
@@ -50,9 +51,16 @@ def test_wans_clips_of_any_length_have_no_join_and_share_their_engines(kind, bac
     fast = accelerate_vae(vae, backend)
     assert_all_on_engines(decode, fast, vae, latents(vae, 4, 48, 64))
     built = sorted(empty_cache.glob("*.plan"))
-    assert_all_on_engines(decode, fast, vae, latents(vae, 7, 64, 48))
+    assert_all_on_engines(decode, fast, vae, latents(vae, 8, 48, 64))
     assert built and sorted(empty_cache.glob("*.plan")) == built
     assert_all_on_engines(encode, fast, vae, pictures(13, 48, 64))
+
+
+@pytest.mark.parametrize("height", [40, slow(64)])
+def test_wans_large_frames_go_in_two_halves_with_no_seam(height, backend, monkeypatch):
+    monkeypatch.setattr(adapters, "_LARGE_FRAME", 0)
+    vae = load_vae("wan")
+    assert_all_on_engines(decode, accelerate_vae(vae, backend), vae, latents(vae, 5, height, 16))
 
 
 @pytest.mark.full
