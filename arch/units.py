@@ -26,7 +26,7 @@ def blocks_of(module: nn.Module, is_listed: bool = False, divides: Any = None) -
 
 def vae_units(network: nn.Module, is_clip: bool) -> list[nn.Module]:
     """Its blocks, also those in its middle that are in no list."""
-    modules = list(network.modules())
+    modules: list[Any] = list(network.modules())
     if is_wan(network):
         blocks = [WanResidualBlock(each, is_clip) for each in modules if type(each).__name__ == "ResidualBlock"]
         return [*blocks, *(each.resample for each in modules if is_clip and hasattr(each, "resample"))]

@@ -16,6 +16,7 @@ from .report import Report
 from .unit import Run, Unit, installed, stopped
 
 NOT_FINITE = "The engines gave NaN or infinite values."
+_KEPT_SIZES = 64  # a tiled clip has one for each level of its VAE, at each edge
 
 
 class Engines:
@@ -41,7 +42,7 @@ class Engines:
     def running(self, modules: Iterable[torch.nn.Module], size: Sequence[int] = ()) -> Iterator[None]:
         self.size = torch.Size(size)
         compiler = compiler_for(self.backend, self.static, self.stops, ENGINE if self.whole else None)
-        run = Run(compiler, self.report, self.stops)
+        run = Run(compiler, self.report, self.stops, kept_sizes=_KEPT_SIZES)
         try:
             units = (_SizedUnit(each, run, self) for each in modules)
             with fastest_exact_attention(self.backend.device), installed(units):

@@ -65,6 +65,9 @@ class _BlockTracer(Watcher, Tracer):
         return result, writes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.cudnn_convolution and args[0].ndim == 5:  # as ComfyUI convolves with some versions of cuDNN
+            x, filters, padding, stride, dilation, groups = args
+            return torch.conv3d(x, filters, None, stride, padding, dilation, groups)
         if func is not torch.conv3d or len(args) < 3 or args[2] is None:
             return super().__torch_function__(func, types, args, kwargs)
         # Where PyTorch convolves, an engine then lays the input out for cuDNN, and the next one adds the bias.

@@ -7,8 +7,19 @@ import pytest
 
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 
-from support import assert_differs, assert_matches, assert_same_picture, engine, export, load, run_node, sample
-from support.vaes import accelerate_vae, decode, export_vae, latents, load_vae, vae_calls
+from support import (
+    TOLERANCE,
+    VISIBLE,
+    assert_differs,
+    assert_matches,
+    assert_same_picture,
+    engine,
+    export,
+    load,
+    run_node,
+    sample,
+)
+from support.vaes import accelerate_vae, assert_on_engine_and_same, decode, export_vae, latents, load_vae, vae_error
 
 APPLY_CONTROL = "comfy.ldm.modules.diffusionmodules.openaimodel.apply_control"
 TRACED = [
@@ -75,13 +86,13 @@ def test_a_replacement_that_the_network_never_reaches_is_allowed(backend, monkey
     assert_same_picture(engine("sd15", backend), load("sd15"))
 
 
-def test_a_vae_runs_in_pytorch_and_is_not_exported(backend, monkeypatch):
+def test_a_vae_calls_the_replacement_and_is_not_exported(backend, monkeypatch, log):
     vae, path = load_vae("sd"), "torch.nn.functional.interpolate"
     fast, samples = accelerate_vae(vae, backend), latents(vae, 1, 64, 64)
     with monkeypatch.context() as pack:
         halve(pack, path)
-        assert decode(fast, samples).equal(decode(vae, samples))
+        replaced = decode(fast, samples)
+        assert vae_error(replaced, decode(vae, samples)) < TOLERANCE[vae.vae_dtype] and "block by block" in log.text
         with refusal(path):
             export_vae(vae, backend, "replaced")
-    decode(fast, samples)
-    assert vae_calls(fast, "decoder") == (1, 1)
+    assert vae_error(assert_on_engine_and_same(decode, fast, vae, samples), replaced) > VISIBLE

@@ -1,7 +1,5 @@
 """A UNet whose calls are replayed as one CUDA graph, which runs no Python and so must notice each change."""
 
-import sys
-
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
@@ -22,20 +20,18 @@ CHANGED_AFTER = 4  # steps
 @pytest.fixture
 def replays(comfyui, monkeypatch):
     """Counts the calls that a graph has answered since it was last asked."""
-    answered = []
+    answered, holds = [], cuda_graph._State.holds
 
-    replay = cuda_graph.Replay.__call__
-
-    def counted(own, given):
-        answered.append(sys._getframe(1).f_code.co_name == "__call__")  # and not the comparison after a recording
-        return replay(own, given)
+    def counted(state):
+        answered.append(holds(state))  # a replay's result is used only then
+        return answered[-1]
 
     def count():
         found = sum(answered)
         answered.clear()
         return found
 
-    monkeypatch.setattr(cuda_graph.Replay, "__call__", counted)
+    monkeypatch.setattr(cuda_graph._State, "holds", counted)
     monkeypatch.setattr(cuda_graph, "_WAITING", 0)  # or other tests on the same GPU would decide
     return count
 
@@ -59,13 +55,15 @@ def test_each_sampler_replays_with_its_own_prompt_size_and_lora(kind, replays):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("start", "end", "steady"), [(0, 1, STEPS), (0.33, 1, 3), (0, 0.45, CHANGED_AFTER)])
-def test_a_controlnet_is_replayed_and_may_start_or_end_in_the_middle(start, end, steady, replays):
+@pytest.mark.parametrize(
+    ("start", "end", "steady", "controls"), [(0, 1, STEPS, STEPS), (0.33, 1, 3, 5), (0, 0.45, 4, 4)]
+)
+def test_a_controlnet_is_replayed_and_may_start_or_end_in_the_middle(start, end, steady, controls, replays):
     model = load("sd15")
     settings = controlled(model, controlnet_for(model), start, end)
     settings["positive"][0][1]["control"].strength = 6  # the negative has the same one
     actual = on_engines(strict(model), model, steps=STEPS, **settings)
-    assert replays() == steady - BEFORE_THE_GRAPH
+    assert replays() == steady + controls - 2 * BEFORE_THE_GRAPH
     assert_differs(actual, flat(sample(model, steps=STEPS)))
 
 

@@ -115,13 +115,19 @@ def with_large_activations(factor, offset):
 
 
 @pytest.mark.parametrize(
-    ("factor", "offset", "said"), [(1, 0, ""), (1e6, 0, "NaN or infinite"), (1, 300, "was over 1/255 from ComfyUI's")]
+    ("factor", "offset", "said", "backend"),
+    [
+        (1, 0, "", "onnxruntime"),
+        (1e6, 0, "NaN or infinite", "onnxruntime"),
+        pytest.param(1e6, 0, "NaN or infinite", "tensorrt_rtx", marks=pytest.mark.gpu),
+        (1, 300, "was over 1/255 from ComfyUI's", "onnxruntime"),  # a GPU's fp32 convolutions round as fp16 does
+    ],
 )
-def test_it_computes_in_16_bits_only_where_the_picture_stays(factor, offset, said, backend, log):
+def test_it_computes_in_16_bits_only_where_the_picture_stays(factor, offset, said, backend, comfyui, log):
     model, image = with_large_activations(factor, offset), photos(1, 24, 24)
     fast = in_16_bits_if_it_may(model, backend)
     for _ in range(2):
-        assert (upscale(fast, image) - upscale(model, image)).abs().max() < (10 if offset else 1) * LEVEL
+        assert (upscale(fast, image) - upscale(model, image)).abs().max() < LEVEL
     assert fast.dtype == (torch.float32 if said else torch.float16)
     assert ("It computes in fp32" in log.text) == bool(said) and said in log.text
 
