@@ -58,4 +58,4 @@ def test_interpolators_build(card, kind):
 def test_the_blocks_of_vaes_build(card, kind):
     dtype = torch.float16 if card == "sm_75" or kind == "h3" else torch.bfloat16
     vae = comfy.sd.VAE(sd=random_vae(kind), metadata=vae_metadata(kind), dtype=dtype)
-    decode(accelerate_vae(vae, RTX), latents(vae, 1 if kind == "flux2" else 2, 32, 32))
+    decode(accelerate_vae(vae, RTX), latents(vae, 1 if kind == "flux2" else 2, *[64 if kind == "ltx2" else 32] * 2))
