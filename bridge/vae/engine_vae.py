@@ -1,5 +1,6 @@
 """A VAE whose public methods run on engines, or in PyTorch with a notice."""
 
+import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +10,15 @@ import torch
 
 from ...arch.units import work_of
 from ...runtime.errors import OutOfProfileError, ShortageError
-from ...runtime.vae.layout import DECODER, ENCODER
+from ...runtime.vae.layout import DECODER, ENCODER, VaeLayout
 from ...runtime.vae.tiles import require_finite
 from ..accelerate.report import WORK, Report
 from ..unsupported import refuse
 from .blocks import BlockRoute, in_pytorch
-from .choosing import Chooser
-from .clips import run_clip
+from .choosing import BuiltOnUse, Chooser
+from .clips import Notice, run_clip
 from .resident import one_at_a_time
+from .speed import Run, seconds_for
 from .stills import run_stills
 from .unsupported import in_vae
 
@@ -36,7 +38,8 @@ class Route:
         direction, status = self.chooser.direction, self.chooser.status
         with status.failing():
             try:
-                return self._on_the_engine(vae, samples, self._admit(vae, tiled, args, options))
+                own = functools.partial(in_pytorch, vae, direction, tiled=tiled, args=args, options=options)
+                return self._on_the_engine(vae, samples, self._admit(vae, tiled, args, options), own)
             except self.chooser.left_to_pytorch as error:
                 reason, cause = str(error), type(error)
             if self._blocks is None or cause is ShortageError:  # blocks would need more memory still
@@ -54,16 +57,21 @@ class Route:
             require_finite(result, samples, f"in the {direction}")
             return result
 
-    def _on_the_engine(self, vae: Any, samples: torch.Tensor, tiles: dict[str, int] | None) -> torch.Tensor:
+    def _on_the_engine(self, vae: Any, samples: torch.Tensor, tiles: dict[str, int] | None, own: Run) -> torch.Tensor:
         notices: list[str] = []
-        if self.chooser.source.family.takes_clips:
-            result, layout = run_clip(vae, self.chooser, samples, tiles, notices.append)
-        else:
-            result, layout = run_stills(vae, self.chooser, samples, tiles)
+
+        def run(given: torch.Tensor, notice: Notice = lambda text: None) -> tuple[torch.Tensor, VaeLayout]:
+            if self.chooser.source.family.takes_clips:
+                return run_clip(vae, self.chooser, given, tiles, notice)
+            return run_stills(vae, self.chooser, given, tiles)
+
+        result, layout = run(samples, notices.append)
+        is_timed = isinstance(self.chooser, BuiltOnUse)  # AnvilLoadVAE never puts PyTorch's weights in VRAM for this
+        seconds = seconds_for(self.chooser, layout, samples, tiles, own, lambda part: run(part)[0]) if is_timed else ()
         self.engine_calls += 1
         self.report = Report(self.chooser.status, self.chooser.built_with)
         self.report.counts[WORK] += self._work
-        self.report.on_engines(self._work)
+        self.report.on_engines(self._work, *seconds)
         self.report.conclude()
         text = " ".join([f"On the engine: {layout}.", *dict.fromkeys(notices)])
         self.chooser.status.note(text, logging.WARNING if notices else logging.INFO)

@@ -1,8 +1,4 @@
-"""The VAE nodes in a real ComfyUI server, and their benchmark."""
-
-import json
-import subprocess
-import sys
+"""The VAE nodes in a real ComfyUI server."""
 
 import pytest
 import torch
@@ -12,7 +8,6 @@ from comfyui_tensorrt_anvil.benchmarks.prompts import node
 from comfyui_tensorrt_anvil.benchmarks.random_weights import save
 from comfyui_tensorrt_anvil.benchmarks.server import running_server
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
-from comfyui_tensorrt_anvil.cli.comfyui import PACK
 from comfyui_tensorrt_anvil.export.validate import relative_error
 
 from support import TOLERANCE
@@ -61,7 +56,7 @@ def test_export_load_and_accelerate_through_the_prompt_queue(comfyui, empty_cach
             assert relative_error(server.latent(outcome), expected) < 3 * TOLERANCE[dtype]
             said = " ".join(outcome.texts["vae"])
             assert "On the engine: encoder" in said and "On the engine: decoder" in said and "in PyTorch" not in said
-        assert "Building an engine" in said
+        assert "Building an engine" in said and outcome.records["vae"]["speed_up"] > 0
 
         inputs = server.request("/object_info/AnvilLoadVAE")["AnvilLoadVAE"]["input"]["optional"]
         _, _, name = inputs["decoder"][1]["options"]
@@ -70,15 +65,3 @@ def test_export_load_and_accelerate_through_the_prompt_queue(comfyui, empty_cach
             server.run(round_trip(loader=loader, vae=node("AnvilLoadVAE", vae=("loader", 0), decoder=name)))
         assert name in server.run({"loader": loader, "export": export}).outputs["export"]["text"][0]
         assert (tmp_path / "models" / "tensorrt" / name).is_file()
-
-
-@pytest.mark.full
-def test_the_benchmark_compares_three_variants(tmp_path):
-    options = ["--narrow", "--clips", "5x264x16", "--tile", "256", "--runs", "1", "--json", tmp_path / "vae.json"]
-    subprocess.run([sys.executable, PACK / "run.py", "--no-setup", "bench-vae", *options], check=True)
-    cases = json.loads((tmp_path / "vae.json").read_text())["cases"]
-    assert [case["direction"] for case in cases] == ["encoder", "decoder"]
-    for case in cases:
-        engine, peer = (case["figures"][name]["seconds"] for name in ("engine", "ComfyUI, same tiles"))
-        assert case["speed_up"] == peer / engine and len(case["figures"]) == 3
-        assert 0 < case["error"] < TOLERANCE[torch.float16]
