@@ -19,6 +19,7 @@ import psutil
 import torch
 
 from ..cli.comfyui import command_calling
+from .report import cause
 from .report.results import Results
 from .subjects import COLD, COMPILE_BLOCKS, COMPILED, EXPORTED, SAMPLER, WARM, Job
 from .vram import family_of, leaving_free
@@ -110,7 +111,7 @@ class Schedule:
     def _record(self, job: Job, variant: str, part: str, figures: dict[str, Any]) -> None:
         job.parts[variant].remove(part)
         self._results.record(job.name, variant, part, figures)
-        outcome = figures["failed"].splitlines()[-1] if "failed" in figures else f"{figures['seconds']:.3g} s"
+        outcome = cause(figures["failed"]) if "failed" in figures else f"{figures['seconds']:.3g} s"
         self._say(f"{job.name}, {variant}, {part}: {outcome}")
 
     def _say(self, text: str) -> None:

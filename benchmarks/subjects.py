@@ -7,14 +7,16 @@ COMPILE_BLOCKS, COMPILE, COMPILE_GRAPH = "compile_blocks", "compile", "compile_g
 VARIANTS = {
     PYTORCH: "ComfyUI as it comes",
     ATTENTION: "ComfyUI, fastest attention",
-    COMPILE_BLOCKS: "torch.compile, each block",
     COMPILE: "TorchCompileModel",
     COMPILE_GRAPH: "torch.compile in a CUDA graph",
+    # After those, which would otherwise take every size that it has seen as a reason for dynamic shapes.
+    COMPILE_BLOCKS: "torch.compile, each block",
     ACCELERATE: "Anvil Accelerate",
     LOAD: "Anvil Load",
     LOAD_RANGE: "Anvil Load, a range of sizes",
 }
 COMPILED, EXPORTED = (COMPILE_BLOCKS, COMPILE, COMPILE_GRAPH), (LOAD, LOAD_RANGE)
+NO_TRITON = "torch.compile was left out, as it needs Triton. On Windows, that is the package triton-windows."
 
 COLD, WARM, STEADY, KERNELS, LORA, STARTUP = "cold", "warm", "steady", "kernels", "lora", "startup"
 PARTS = {
@@ -29,7 +31,7 @@ KERNEL_KINDS = ("matmuls", "attention", "convolutions", "rest")
 
 UNQUANTIZED, FP8, INT8 = "16", "fp8", "int8"
 FORMATS = {UNQUANTIZED: "16-bit", FP8: "fp8", INT8: "int8"}
-SAMPLER, WORKFLOWS = "sampler", ("picture_workflow", "clip_workflow")
+UNET, SAMPLER, WORKFLOWS = "unet", "sampler", ("picture_workflow", "clip_workflow")
 _NARROW_PIXELS, _NARROW_FRAMES = 128, 9
 _Size = tuple[int, int, int]  # width, height, frames
 _PICTURE = (1024, 1024, 1)
@@ -41,7 +43,7 @@ class Subject:
     """A model, and the picture or clip that it is asked for."""
 
     title: str
-    kind: str  # of random weights
+    kind: str  # of random weights; for a checkpoint, UNET or empty
     width: int = 1024
     height: int = 1024
     frames: int = 1
@@ -53,13 +55,14 @@ class Subject:
     formats: tuple[str, ...] = ("",)
     variants: tuple[str, ...] = tuple(VARIANTS)
     controlnet: bool = False
+    lora: float | None = None  # its strength
     vram: float | None = None  # in GB
     checkpoint: str = ""  # the file's fingerprint; empty for random weights
     narrow: bool = False
 
     @property
     def is_unet(self) -> bool:
-        return self.kind in ("sd15", "sdxl")
+        return self.kind in ("sd15", "sdxl", UNET)
 
     def narrowed(self) -> "Subject":
         frames = min(self.frames, _NARROW_FRAMES)
@@ -77,6 +80,7 @@ def _transformer(title: str, kind: str, tokens: int, size: _Size = _PICTURE, cfg
 
 
 _FLUX = _transformer("Flux", "flux", tokens=256, depth=3, depth_single_blocks=6)
+_FLUX_12GB = replace(_FLUX, depth={}, formats=(INT8,), variants=(ATTENTION, *_OURS), vram=12.0)
 _USUAL = {
     "sd15": Subject("SD1.5", "sd15", 512, 512),
     "sdxl": Subject("SDXL", "sdxl"),
@@ -93,7 +97,8 @@ SUBJECTS = {
     "sd35_medium": _transformer("SD3.5 Medium", "sd35_medium", tokens=154, cfg=2.0),
     "anima": _transformer("Anima", "anima", tokens=77, cfg=2.0),
     "flux_shallow": replace(_FLUX, depth={"depth": 5, "depth_single_blocks": 10}),
-    "flux_12gb": replace(_FLUX, depth={}, formats=(INT8,), variants=(ATTENTION, *_OURS), vram=12.0),
+    "flux_12gb": _FLUX_12GB,
+    "flux_12gb_lora": replace(_FLUX_12GB, lora=1.0),
     "sdxl_controlnet": Subject("SDXL with a ControlNet", "sdxl", variants=(ATTENTION, *_OURS), controlnet=True),
     "esrgan": Subject("ESRGAN 4x", "esrgan", task="upscale", variants=(COMPILE_BLOCKS, *_OURS)),
     "rife": Subject("RIFE's node", "rife", 1920, 1080, 17, task="interpolate", variants=_OURS),

@@ -50,7 +50,8 @@ def leaving_free(gigabytes: float) -> Iterator[None]:
     free, total = torch.cuda.mem_get_info()
     if gigabytes * 2**30 > total * 1.05:
         raise AnvilError(f"A card of {gigabytes:g} GB was asked for, and this has {total / 2**30:.0f}. Lower --vram.")
-    held = torch.empty(max(0, int(free + _CONTEXT_BYTES - gigabytes * 2**30)), dtype=torch.uint8, device="cuda")
+    held = torch.zeros(max(0, int(free + _CONTEXT_BYTES - gigabytes * 2**30)), dtype=torch.uint8, device="cuda")
+    torch.cuda.synchronize()  # Windows gives VRAM only to what has been written
     try:
         yield
     finally:

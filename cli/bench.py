@@ -1,6 +1,7 @@
 """Time the pack against ComfyUI and torch.compile, with the same attention kernel."""
 
 import argparse
+import importlib.util
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,16 +10,24 @@ from pathlib import Path
 from ..benchmarks.subjects import (
     COLD,
     COMPILE_GRAPH,
+    COMPILED,
     EXPORTED,
     FORMATS,
+    FP8,
+    INT8,
     KERNELS,
+    NO_TRITON,
     PARTS,
+    SAMPLER,
     STARTUP,
     STEADY,
     SUBJECTS,
+    UNET,
+    UNQUANTIZED,
     USUAL_SUBJECTS,
     VARIANTS,
     WARM,
+    WORKFLOWS,
     Job,
     Settings,
     Subject,
@@ -50,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     usual_models = list(map(_model, USUAL_SUBJECTS))
     source.add_argument("--models", nargs="+", type=_model, default=usual_models, metavar="NAME", help=text)
     parts = "; ".join(f"{name}: {text}" for name, text in PARTS.items())
-    variants = "%(choices)s (default: all but the last two, and compile_graph only for sd15 and sdxl)"
+    variants = "%(choices)s (default: all but the last two, and compile_graph only for a UNet)"
     for group, flags, choices, default, text in (
         (what, "--formats", FORMATS, FORMATS, "of a transformer's weights; fp8 is scaled, and int8 is ConvRot"),
         (what, "--variants --contenders", VARIANTS, (), variants),
@@ -86,7 +95,11 @@ def run(options: argparse.Namespace) -> Reply:
     subjects, wanted, comfyui = {}, {}, find_comfyui(options.comfyui)
     for name, subject, variants in _subjects(options):
         subjects[name], wanted[name] = subject, _parts(subject, variants, options)
+    lacks_triton = not (options.cpu or importlib.util.find_spec("triton"))
+    left_out = [each.pop(variant, None) for each in wanted.values() for variant in COMPILED if lacks_triton]
     if not any(wanted.values()) and STARTUP not in options.parts:
+        if any(left_out):
+            raise AnvilError(f"{NO_TRITON} Install it, or name other --variants.")
         raise AnvilError("None of these models has those --formats, --variants and --parts. Leave one flag out.")
     if not options.cpu:
         require_gpu("--cpu --narrow tries the benchmark on ONNX Runtime.")
@@ -106,6 +119,7 @@ def run(options: argparse.Namespace) -> Reply:
     for name, variant, part in chosen:
         if options.again or "failed" in found[name].get(variant, {}).get(part, {}):
             found[name].get(variant, {}).pop(part, None)
+    results.data["lacks_triton"] = any(left_out)
     results.save()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         folder, checkpoint = (options.folder or Path(temporary)).absolute(), options.checkpoint
@@ -131,12 +145,12 @@ def _model(text: str) -> tuple[str, str, list[str]]:
     """Its name, and the format and variants that it names."""
     head, _, tail = text.partition(":")
     (name, _, form), variants = head.partition("-"), tail.split(",") if tail else []
-    formats = SUBJECTS[name].formats if name in SUBJECTS else ()
+    formats = FORMATS if name in SUBJECTS and SUBJECTS[name].task in (SAMPLER, *WORKFLOWS) else {}
     for value, choices in ((name, SUBJECTS), (form, ("", *formats)), *((each, VARIANTS) for each in variants)):
         if value not in choices:
             known = ", ".join(filter(None, choices)) or "none"
             raise argparse.ArgumentTypeError(f"'{text}' has '{value}', where the choices are: {known}")
-    return name, form, variants
+    return name, "" if form == UNQUANTIZED and SUBJECTS[name].is_unet else form, variants
 
 
 def _parts(subject: Subject, variants: list[str], options: argparse.Namespace) -> dict[str, list[str]]:
@@ -155,14 +169,31 @@ def _subjects(options: argparse.Namespace) -> Iterator[tuple[str, Subject, list[
         if options.narrow:
             raise AnvilError("--narrow makes random models small, and cannot change a checkpoint. Leave one out.")
         require_checkpoint(file)
-        from ..refit.fingerprint import file_fingerprint
-
-        yield file.name + limit, Subject(file.name, "", checkpoint=file_fingerprint(file), **given), []
+        yield file.name + limit, replace(_checkpoint(file), **given), []
         return
     for name, own_format, variants in options.models:
         subject = SUBJECTS[name].narrowed() if options.narrow else SUBJECTS[name]
         if options.full_depth and subject.depth:
             name, subject = f"{name}-full", replace(subject, depth={})
-        for form in subject.formats:
-            if form in ([own_format] if own_format else ["", *options.formats]):
+        for form in [own_format] if own_format else subject.formats:
+            if own_format or form in ("", *options.formats):
                 yield f"{name}-{form}".rstrip("-") + limit, replace(subject, formats=(form,), **given), variants
+
+
+def _checkpoint(file: Path) -> Subject:
+    """Its kind and format are read here, as they decide which workers start. Pickles are from the UNets' days."""
+    import safetensors
+
+    from ..refit.fingerprint import file_fingerprint
+
+    kind, form = UNET, UNQUANTIZED
+    if file.suffix.lower() in (".safetensors", ".sft"):
+        try:
+            with safetensors.safe_open(file, "pt") as weights:
+                names = [name for name in weights.keys() if "diffusion_model." in name] or weights.keys()  # noqa: SIM118
+                dtypes = {weights.get_slice(name).get_dtype()[:2] for name in names if name.endswith(".weight")}
+        except safetensors.SafetensorError as error:
+            raise AnvilError(f"{file} is damaged ({error}). Download it again.") from error
+        kind = UNET if any("input_blocks." in name or "down_blocks." in name for name in names) else ""
+        form = INT8 if "I8" in dtypes else FP8 if "F8" in dtypes else UNQUANTIZED
+    return Subject(file.name, kind, formats=(form,), checkpoint=file_fingerprint(file))

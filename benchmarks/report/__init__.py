@@ -1,5 +1,6 @@
 """Reads figures out of results in which any of them may be missing."""
 
+import re
 from typing import Any
 
 from ..subjects import ACCELERATE, FORMATS, STEADY
@@ -21,11 +22,19 @@ def speed(model: Data, *peers: str, part: str = STEADY, name: str = "seconds", o
     return ratio(min(theirs, default=None), figure(model, of, part, name))
 
 
+def cause(failure: str) -> str:
+    """One line. PyTorch's compiler follows its errors with lines of advice."""
+    raised = re.findall(r"^(?:\w+\.)*(\w+: .+?)(?: \(e\.g\.|\. |$)", failure, re.MULTILINE)
+    last = failure.splitlines()[-1]
+    return str(raised[-1]) if raised and last.startswith(("Set TORCHDYNAMO", "torch.")) else last
+
+
 def title(model: Data) -> str:
     subject = model["subject"]
     blocks = "+".join(map(str, subject["depth"].values()))
     more = blocks and f"{blocks} blocks", subject["narrow"] and "narrow", subject["vram"] and f"{subject['vram']:g} GB"
-    return ", ".join(filter(None, (subject["title"], FORMATS.get(subject["formats"][0]), *more)))
+    form, lora = FORMATS.get(subject["formats"][0]), subject.get("lora") and "a LoRA"
+    return ", ".join(filter(None, (subject["title"], form, lora, *more)))
 
 
 def weights(data: Data) -> str:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..subjects import COLD, KERNEL_KINDS, KERNELS, LORA, PYTORCH, STARTUP, STEADY, VARIANTS, WARM
-from . import Data, figure, hardware, ratio, speed, title, weights
+from ..subjects import COLD, KERNEL_KINDS, KERNELS, LORA, NO_TRITON, PYTORCH, STARTUP, STEADY, VARIANTS, WARM
+from . import Data, cause, figure, hardware, ratio, speed, title, weights
 from .targets import Target, targets
 
 _MISSING = "-"
@@ -24,6 +24,8 @@ def report(data: Data) -> str:
         )
     if judged := sorted(targets(data), key=lambda target: target.what):
         sections.append(_table(["Target", "Subject", "Measured", "Floor", "Goal", "Verdict"], map(_target, judged)))
+    if data.get("lacks_triton"):
+        sections.append(NO_TRITON)
     if start := data.get(STARTUP):
         sections.append(
             f"The pack adds {start['seconds']:.2f} s to ComfyUI's start of {start['comfyui_seconds']:.1f} s, "
@@ -67,7 +69,7 @@ def _first_picture(model: Data, variant: str, part: str) -> str:
 
 def _notes(model: Data) -> Iterator[str]:
     for variant, parts in model["variants"].items():
-        errors = dict.fromkeys(figures["failed"].splitlines()[-1] for figures in parts.values() if "failed" in figures)
+        errors = dict.fromkeys(cause(figures["failed"]) for figures in parts.values() if "failed" in figures)
         reasons = figure(model, variant, STEADY, "reasons")
         for note in filter(None, [*(f"Failed: {error}" for error in errors), reasons]):
             yield f"- {title(model)}, {VARIANTS[variant]}. {note}"

@@ -20,6 +20,8 @@ from ..subjects import (
 )
 from . import Data, figure, ratio, speed, title
 
+_UNUSED_GB = 1.5  # ComfyUI leaves less than this of a card when a model does not fit
+
 
 class Target(NamedTuple):
     what: str
@@ -48,11 +50,13 @@ def targets(data: Data) -> Iterator[Target]:
 
 def _of_sampler(data: Data, model: Data, subject: Subject) -> Iterator[Target]:
     yield Target("Error of the latent", figure(model, ACCELERATE, STEADY, "error"), 0.05, None, "", True)
-    if subject.vram:
-        yield Target("A sampler against ComfyUI, in little VRAM", speed(model, ATTENTION), 1, 1.2)
+    peak = figure(model, ATTENTION, STEADY, "peak_vram_bytes") or 0
+    if subject.vram and peak / 2**30 > subject.vram - _UNUSED_GB:
+        yield Target("A model that does not fit, against ComfyUI", speed(model, ATTENTION), 1, 1.2)
         return
     if subject.controlnet:
-        alone = speed(data["models"][subject.kind], ATTENTION) if subject.kind in data["models"] else None
+        plain = data["models"].get(f"{subject.kind}-{subject.formats[0]}".rstrip("-"))
+        alone = plain and speed(plain, ATTENTION)
         yield Target("A sampler against ComfyUI, with a ControlNet", speed(model, ATTENTION), alone and 0.9 * alone)
         return
     if subject.is_unet:
@@ -61,14 +65,14 @@ def _of_sampler(data: Data, model: Data, subject: Subject) -> Iterator[Target]:
     elif {FP8, INT8} & set(subject.formats):
         yield Target("GPU time against ComfyUI, 8 bits", speed(model, ATTENTION, part=KERNELS), 1.15, 1.5)
         yield Target("GPU time against torch.compile, 8 bits", speed(model, *COMPILED, part=KERNELS), 1, 1.25)
-    elif not subject.checkpoint:
+    else:
         yield Target("GPU time against torch.compile, 16 bits", speed(model, *COMPILED, part=KERNELS), 0.95, 1.1)
     yield Target("A sampler against TorchCompileModel's", speed(model, COMPILE), 1)
     share = ratio(figure(model, ACCELERATE, STEADY), figure(model, ACCELERATE, STEADY, "call_seconds"))
     yield Target("A sampler against the sum of its calls", ratio(share, data["settings"]["steps"]), 1.1, is_cost=True)
     what = "The first picture" + ", on a busy machine" * bool(figure(model, ACCELERATE, COLD, "machine_was_busy"))
     floor, goal = (60, 20) if subject.is_unet else (30, 10)
-    yield Target(what, figure(model, ACCELERATE, COLD), None if subject.checkpoint else floor, goal, " s", True)
+    yield Target(what, figure(model, ACCELERATE, COLD), floor, goal, " s", True)
 
 
 def _of_node(model: Data, subject: Subject) -> Iterator[Target]:

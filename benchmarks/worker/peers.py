@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import comfy.model_management
+import comfy_kitchen
 import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
@@ -15,6 +16,8 @@ from ...arch.units import blocks_of
 _WARM_UPS = 3
 # Every size of block has code of its own. At the usual 8, the later ones would silently stay uncompiled.
 torch._dynamo.config.recompile_limit = 64
+# Wan and H3 call this kernel directly, and the compiler fails on trying to trace it.
+_OPAQUE_INT8_LINEAR = torch.compiler.disable(comfy_kitchen.int8_linear)
 
 
 class CompiledBlocks:
@@ -26,9 +29,11 @@ class CompiledBlocks:
     def installed(self) -> Iterator[None]:
         for block, forward in self._forwards.items():
             vars(block)["forward"] = forward
+        own, comfy_kitchen.int8_linear = comfy_kitchen.int8_linear, _OPAQUE_INT8_LINEAR
         try:
             yield
         finally:
+            comfy_kitchen.int8_linear = own
             for block in self._forwards:
                 del vars(block)["forward"]
 

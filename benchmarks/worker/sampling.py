@@ -24,6 +24,8 @@ class Sampling(Task):
         super().__init__(job)
         subject = job.subject
         self._model = comfy.sd.load_diffusion_model(job.checkpoint) if job.checkpoint else weights.random_model(subject)
+        if subject.lora:
+            self._model = self._with_lora(self._model, 0, subject.lora)
         self._prompts, self._latent = self._random_prompts(), self._empty_latent()
         self._calls: list[Callable[[], float]] = []  # their seconds, once the GPU has finished
         self._steps, self._profilers = 0, dict[int, Any]()  # by the steps before the one that each sees
@@ -73,13 +75,15 @@ class Sampling(Task):
 
     def lora_change(self, made: Any) -> float:
         """What a sampler takes longer when the one before it had another LoRA."""
-        shapes = {name: each.shape for name, each in self._model.model.diffusion_model.named_parameters()}
-        for seed in (1, 2):
-            lora = random_lora(shapes, attention_and_feed_forward(shapes), _LORA_RANK, seed)
-            self._patched.append(comfy.sd.load_lora_for_models(made, None, lora, 1.0, 0)[0])
+        self._patched += (self._with_lora(made, seed, 1.0) for seed in (1, 2))
         first, second = self._patched[-2:]
         _, changed, same = (timed(self.run, each, is_brief=True)[0] for each in (first, second, second))
         return changed - same
+
+    def _with_lora(self, model: Any, seed: int, strength: float) -> Any:
+        shapes = {name: each.shape for name, each in self._model.model.diffusion_model.named_parameters()}
+        lora = random_lora(shapes, attention_and_feed_forward(shapes), _LORA_RANK, seed)
+        return comfy.sd.load_lora_for_models(model, None, lora, strength, 0)[0]
 
     def _timed_call(self, apply_model: Any, call: dict[str, Any]) -> torch.Tensor:
         """On the GPU's own clock, so that the sampler never waits for the measurement."""

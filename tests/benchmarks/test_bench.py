@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+from comfyui_tensorrt_anvil import cli
 from comfyui_tensorrt_anvil.benchmarks.random_weights import weight_shapes
 from comfyui_tensorrt_anvil.benchmarks.schedule import suspended
 from comfyui_tensorrt_anvil.benchmarks.stand_ins.models import MODELS
@@ -18,6 +19,7 @@ from comfyui_tensorrt_anvil.benchmarks.subjects import COMPILED, SAMPLER, SUBJEC
 
 from support import TOLERANCE, checkpoint
 from support.command import trt_anvil
+from support.networks import quantized_checkpoint
 
 BRIEF = ("--cpu", "--steps", 2, "--runs", 1, "--width", 64, "--height", 64)
 EXACT = TOLERANCE[torch.float32]
@@ -63,11 +65,26 @@ def test_what_cannot_be_measured_is_refused_before_anything_is_written(tmp_path,
     assert message in bench(tmp_path, *arguments)["error"] and not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("text", "wrong"), [("sdxl-int8", "int8"), ("flux-4", "4"), ("flux:load,fast", "fast")])
+@pytest.mark.parametrize(("text", "wrong"), [("esrgan-int8", "int8"), ("flux-4", "4"), ("flux:load,fast", "fast")])
 def test_a_format_or_variant_that_a_model_lacks_is_wrong_usage(tmp_path, capsys, text, wrong):
     with pytest.raises(SystemExit, match="2"):
         bench(tmp_path, "--models", text)
     assert f"has '{wrong}', where the choices are" in capsys.readouterr().err
+
+
+def test_without_triton_a_gpu_leaves_the_compiler_out(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    _, result = trt_anvil("bench", "--variants", *COMPILED, "--output", tmp_path, "--json")
+    assert "needs Triton" in result["error"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "form", "expected"),
+    [("sd15", None, "16"), ("flux", "fp8_scaled", "fp8"), ("flux", "int8_convrot", "int8")],
+)
+def test_a_checkpoint_is_known_as_a_unet_or_by_its_format(kind, form, expected):
+    subject = cli.bench._checkpoint(quantized_checkpoint(kind, form) if form else checkpoint(kind))
+    assert (subject.is_unet, subject.formats) == (kind == "sd15", (expected,))
 
 
 @pytest.mark.parametrize("name", USUAL_SUBJECTS)
@@ -145,6 +162,14 @@ def test_a_change_of_lora_and_the_start(tmp_path):
     result = bench(tmp_path, "--narrow", "--models", "sd15", "--variants", "load", "--parts", "lora", "startup")
     assert figures_of(result, "sd15")["load"].keys() == {"lora"} and result["startup"]["seconds"] > 0
     assert "lora key not loaded" not in (tmp_path / "logs" / "sd15-load.log").read_text()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["sdxl-fp8", "sdxl-int8"])
+def test_a_unet_in_8_bits(tmp_path, name):
+    figures = figures_of(bench(tmp_path, "--narrow", "--models", f"{name}:accelerate"), name)["accelerate"]["steady"]
+    assert figures["share"] == 1 and figures["error"] < TOLERANCE[torch.bfloat16]
+    assert "mixed precision" in (tmp_path / "logs" / f"{name}-accelerate.log").read_text()
 
 
 @pytest.mark.full

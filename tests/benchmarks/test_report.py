@@ -45,6 +45,19 @@ def test_costs_and_a_controlnets_gain_are_judged(tmp_path):
     assert "| SDXL with a ControlNet | 1.7x | 1.8x | - | MISSED |" in (tmp_path / "table.md").read_text()
 
 
+@pytest.mark.parametrize("gigabytes", [7, 11])
+def test_only_a_model_that_fills_the_card_counts_as_one_that_does_not_fit(tmp_path, gigabytes):
+    results, peak = Results(tmp_path, GPU, Settings()), {"attention": {"peak_vram_bytes": gigabytes * 2**30}}
+    judged = add(results, "flux_12gb", "steady", "int8", peak, attention=3, accelerate=2)
+    assert judged == ({"A model that does not fit, against ComfyUI": (1.5, "goal met")} if gigabytes == 11 else {})
+
+
+def test_a_compilers_failure_is_one_line_with_its_cause(tmp_path):
+    failure = "Traceback:\ntorch._dynamo.exc.TorchRuntimeError: No data pointer. See it.\n\nSet TORCHDYNAMO_VERBOSE=1"
+    add(Results(tmp_path, GPU, Settings()), "sdxl", "steady", more={"compile": {"failed": failure}}, compile=None)
+    assert (tmp_path / "table.md").read_text().endswith("Failed: TorchRuntimeError: No data pointer\n")
+
+
 def test_nothing_is_judged_without_a_gpu(tmp_path):
     results = Results(tmp_path, {**GPU, "gpu": None}, Settings())
     assert add(results, "esrgan", "steady", pytorch=4, accelerate=1) == {
