@@ -50,11 +50,14 @@ class WanResidualBlock(Adapter):
         feat_cache[own] = [each if type(each) is list else [each[..., r, :] for r in rows] for each in feat_cache[own]]
         (first, second), made = feat_cache[own], []
         for index, some in enumerate(rows):
-            given = _channels_last(x[..., some, :]), (_as_past(first[index]), _as_past(second[index]))
+            given = (
+                _joined(x[..., some, :]) if top else _channels_last(x),
+                (_as_past(first[index]), _as_past(second[index])),
+            )
             part, (first[index], second[index]) = compiled(*given)
             made.append(part)
             del given
-        return torch.cat([made[0][..., :top, :], made[1][..., top - height :, :]], 3) if top else made[0]
+        return _joined(made[0][..., :top, :], made[1][..., top - height :, :]) if top else made[0]
 
     def _still(self, run: Callable[[torch.Tensor], Any], x: torch.Tensor) -> Any:
         """Newer blocks loop over strips, which would be traced for each size. Twice divided, a part is one strip."""
@@ -111,6 +114,13 @@ class FilmFlow(Adapter):
 def _channels_last(x: torch.Tensor) -> torch.Tensor:
     """The layout in which a GPU convolves. The steps between the blocks keep it."""
     return x.contiguous(memory_format=torch.channels_last_3d)
+
+
+def _joined(*parts: torch.Tensor) -> torch.Tensor:
+    """One above the other, channels last. Frame by frame, as only contiguous pieces are copied at full speed."""
+    clips, channels, frames, _, width = parts[0].shape
+    pieces = [part[n, :, t].movedim(0, -1) for n in range(clips) for t in range(frames) for part in parts]
+    return torch.cat(pieces).view(clips, frames, -1, width, channels).movedim(-1, 1)
 
 
 def _as_past(frames: torch.Tensor) -> torch.Tensor:

@@ -29,7 +29,8 @@ def vae_units(network: nn.Module, is_clip: bool) -> list[nn.Module]:
     modules: list[Any] = list(network.modules())
     if is_wan(network):
         blocks = [WanResidualBlock(each, is_clip) for each in modules if type(each).__name__ == "ResidualBlock"]
-        return [*blocks, *(each.resample for each in modules if is_clip and hasattr(each, "resample"))]
+        # The smaller upsamplers measure slower on engines.
+        return [*blocks, *(each.resample for each in modules if is_clip and vars(each).get("mode") == "upsample2d")]
     if ltx := [each for each in modules if _name(each) == _LTX_BLOCK]:
         return list(map(LtxResidualBlock, ltx))
     classes = set(map(type, blocks_of(network)))

@@ -142,7 +142,8 @@ class Accelerator:
             self.report.in_pytorch("Every block", "A node runs its own code instead. Remove it to use engines.")
         if self._stops and not self.report.share:
             raise stopped(f"Nothing ran on engines. {self.report.reasons()}")
-        if self.report.counts[ON_ENGINES] > work_before and not output.isfinite().all() and x.isfinite().all():
+        has_engines = self.report.counts[ON_ENGINES] and not run.has_overflowed  # a ControlNet's count too
+        if has_engines and not output.isfinite().all() and x.isfinite().all():
             reason = "The engines gave NaN or infinite values. Lower a LoRA's strength, or set `precision` to bf16."
             if self._stops:
                 raise stopped(reason)

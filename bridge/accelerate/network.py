@@ -40,7 +40,7 @@ class Engines:
 
     @contextlib.contextmanager
     def running(self, modules: Iterable[torch.nn.Module], size: Sequence[int] = ()) -> Iterator[None]:
-        self.size = torch.Size(size)
+        self.size, self.is_paused = torch.Size(size), False
         compiler = compiler_for(self.backend, self.static, self.stops, ENGINE if self.whole else None)
         run = Run(compiler, self.report, self.stops, kept_sizes=_KEPT_SIZES)
         try:

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import inspect
 import itertools
+import math
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +37,7 @@ def blend_on_the_gpu_for(cls: type[Any]) -> None:
 
     @functools.wraps(own)
     def tiled_scale(samples: torch.Tensor, function: Tile, *args: Any, **kwargs: Any) -> Any:
-        if (model := _held_by(function, cls)) is None:
+        if (model := _held_by(function, cls)) is None or not len(samples):
             return own(samples, function, *args, **kwargs)
         call = signature.bind(samples, function, *args, **kwargs)
         call.apply_defaults()
@@ -95,12 +97,19 @@ def _blended(
         rising = (torch.arange(1, length + 1, device=output_device) / max(feather, 1)).clamp_(max=1)
         return rising * rising.flip(0) if feather < length else torch.ones_like(rising)
 
+    corners = defaultdict(list)  # by the tiles' size, the whole ones first
     for top, left in itertools.product(*starts):
-        made = function(samples[..., top : top + tile_y, left : left + tile_x]).to(output_device)
-        (height, width), y, x = made.shape[2:], round(top * upscale_amount), round(left * upscale_amount)
-        weight = torch.outer(ramp(height), ramp(width))
-        total[..., y : y + height, x : x + width].addcmul_(made, weight)
-        weights[y : y + height, x : x + width] += weight
-        if pbar is not None:
-            pbar.update(1)
+        corners[min(tile_y, sides[0] - top), min(tile_x, sides[1] - left)].append((top, left))
+    for (rows, columns), alike in corners.items():
+        # Narrow tiles go together, as PyTorch takes longer to launch their kernels than the GPU to run them.
+        count = math.prod(next(iter(corners))) // (rows * columns)
+        for some in (alike[start : start + count] for start in range(0, len(alike), count)):
+            batch = function(torch.cat([samples[..., y : y + rows, x : x + columns] for y, x in some]))
+            for made, corner in zip(batch.to(output_device), some, strict=True):
+                (height, width), (y, x) = made.shape[1:], (round(each * upscale_amount) for each in corner)
+                weight = torch.outer(ramp(height), ramp(width))
+                total[0, :, y : y + height, x : x + width].addcmul_(made, weight)
+                weights[y : y + height, x : x + width] += weight
+            if pbar is not None:
+                pbar.update(len(some))
     return total.div_(weights)

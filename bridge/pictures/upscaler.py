@@ -24,7 +24,7 @@ from ..settings import engine_dtype
 from .tiles import Tile, blend_on_the_gpu_for
 
 Picture = Callable[[], torch.Tensor]
-_LEVEL, _STRAY_SHARE = 1 / 255, 1e-3
+_STRAY_SHARE, _WORST_LEVELS = 1e-3, 8  # of the values that are over one level of 255 off
 _RICHER = 2  # times the contrast of the picture that was checked. A flat one proves little.
 
 
@@ -62,6 +62,13 @@ class Upscaler(ImageModelDescriptor):  # type: ignore[type-arg]
         with self.engines.reporting():
             return self.picture(image, *[lambda: self(image)] * 2)
 
+    def to(self, *args: Any, **kwargs: Any) -> "Upscaler":
+        """Some nodes move and cast the model themselves. ComfyUI chooses its place, and the check its dtype."""
+        devices = (torch.device(each) for each in (*args, *kwargs.values()) if isinstance(each, str | torch.device))
+        if any(each.type == self.patcher.load_device.type for each in devices):
+            comfy.model_management.load_models_gpu([self.patcher], force_full_load=True)
+        return self
+
     def picture(self, image: torch.Tensor, upscale: Picture, reference: Picture) -> torch.Tensor:
         """Both call this model on the tiles of `image`. The second is ComfyUI's own way."""
         engines, contrast = self.engines, float(image.float().std(dim=(-2, -1)).mean())
@@ -72,6 +79,8 @@ class Upscaler(ImageModelDescriptor):  # type: ignore[type-arg]
             if not fault:
                 if engines.stops and not engines.report.share:
                     raise stopped(f"Nothing ran on engines. {engines.report.reasons()}")
+                if engines.is_paused:
+                    engines.status.note("Smaller tiles at the edges run in PyTorch, so that they need no build.")
                 if self._fault:
                     engines.status.note(f"It computes in fp32, as fp16 does not suit this model. {self._fault}")
                 self._checked_contrast = self._checked_contrast if is_known else max(self._checked_contrast, contrast)
@@ -99,8 +108,12 @@ class Upscaler(ImageModelDescriptor):  # type: ignore[type-arg]
             return None, explained(error)
         if not result.sum().isfinite():
             return None, NOT_FINITE
-        strays = 0 if expected is None else int((result - expected).abs_().gt_(_LEVEL).count_nonzero()) / result.numel()
-        return result, f"{strays:.1%} of the picture was over 1/255 from ComfyUI's." if strays > _STRAY_SHARE else ""
+        if expected is None:
+            return result, ""
+        levels = (result - expected).abs_().mul_(255)
+        worst, strays = float(levels.max()), int(levels.gt_(1).count_nonzero()) / result.numel()
+        fault = f"{strays:.2%} of the picture was over 1/255 from ComfyUI's, by up to {worst:.0f}/255."
+        return result, fault if strays > _STRAY_SHARE or worst > _WORST_LEVELS else ""
 
     def _convert(self) -> None:
         self._checked_contrast, own = -math.inf, self.original.patcher
@@ -121,14 +134,14 @@ class Upscaler(ImageModelDescriptor):  # type: ignore[type-arg]
         engines.is_paused = tile.shape != engines.size
         if engines.is_paused:
             engines.report.counts[WORK] += self._work * tile.numel() // engines.size.numel()
-            engines.status.note("Smaller tiles at the edges run in PyTorch, so that they need no build.")
         return super().__call__(tile.to(self.dtype, copy=True, memory_format=self._layout)).to(tile.dtype)
 
     def _in_pytorch(self, upscale: Picture) -> torch.Tensor:
         if self._dtypes:
             self.engines.report.announce("Checking the upscaler against ComfyUI's own picture.")
             comfy.model_management.load_models_gpu([self.original.patcher, self.patcher], force_full_load=True)
-        return self._with(lambda tile: self.original(tile.clone()), upscale)  # RCAN writes to its input
+        # A copy, as RCAN writes to its input.
+        return self._with(lambda tile: self.original(tile.to(self.original.dtype, copy=True)).to(tile.dtype), upscale)
 
     def _with(self, tile: Tile, upscale: Picture) -> torch.Tensor:
         self._tile = tile

@@ -1,5 +1,6 @@
 """A VAE whose public methods run on engines, or in PyTorch with a notice."""
 
+import copy
 import functools
 import logging
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ import comfy.sd
 import torch
 
 from ...arch.units import work_of
-from ...runtime.errors import OutOfProfileError, ShortageError
+from ...runtime.errors import NotFiniteError, OutOfProfileError, ShortageError
 from ...runtime.vae.layout import DECODER, ENCODER, VaeLayout
 from ...runtime.vae.tiles import require_finite
 from ..accelerate.report import WORK, Report
@@ -42,7 +43,7 @@ class Route:
                 return self._on_the_engine(vae, samples, self._admit(vae, tiled, args, options), own)
             except self.chooser.left_to_pytorch as error:
                 reason, cause = str(error), type(error)
-            if self._blocks is None or cause is ShortageError:  # blocks would need more memory still
+            if self._blocks is None or cause in (ShortageError, NotFiniteError):  # blocks would do no better
                 self.report = Report(status, "")
                 self.report.counts[WORK] += self._work
                 self.report.in_pytorch(f"the {direction}", reason)
@@ -54,7 +55,8 @@ class Route:
                 result, self.report = self._blocks.run(vae, samples, tiled, args, options), self._blocks.report
             self.engine_calls += bool(self.report.share)
             self.pytorch_calls += not self.report.share
-            require_finite(result, samples, f"in the {direction}")
+            if not self.report.share:  # or it has been looked through already
+                require_finite(result, samples, f"in the {direction}")
             return result
 
     def _on_the_engine(self, vae: Any, samples: torch.Tensor, tiles: dict[str, int] | None, own: Run) -> torch.Tensor:
@@ -101,6 +103,10 @@ class EngineVae(comfy.sd.VAE):
         def clone(self) -> "EngineVae":
             return with_routes(plain(self).clone(), self.anvil_routes)
 
+    def __deepcopy__(self, memo: Any) -> "EngineVae":
+        """Packs for seamless textures change such a copy. Engines are not copied."""
+        return with_routes(copy.deepcopy(plain(self), memo), self.anvil_routes)
+
     def encode(self, pixel_samples: torch.Tensor, *args: Any, **options: Any) -> Any:
         return self._anvil_run(ENCODER, pixel_samples, False, args, options)
 
@@ -127,6 +133,6 @@ def with_routes(vae: Any, routes: Mapping[str, Route | BlockRoute | None]) -> En
 
 def plain(vae: Any) -> Any:
     """A copy that runs in PyTorch."""
-    copy: Any = object.__new__(next(each for each in type(vae).__mro__ if not issubclass(each, EngineVae)))
-    vars(copy).update({name: value for name, value in vars(vae).items() if name != "anvil_routes"})
-    return copy
+    made: Any = object.__new__(next(each for each in type(vae).__mro__ if not issubclass(each, EngineVae)))
+    vars(made).update({name: value for name, value in vars(vae).items() if name != "anvil_routes"})
+    return made

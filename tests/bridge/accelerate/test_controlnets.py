@@ -12,8 +12,26 @@ from comfyui_tensorrt_anvil.arch.units import blocks_of, work_of
 from comfyui_tensorrt_anvil.bridge.accelerate.report import ON_ENGINES
 from comfyui_tensorrt_anvil.bridge.accelerate.unit import Unit
 
-from support import SIDE, accelerate, assert_differs, assert_same_picture, load, reasons, sample, share, slow
-from support.controls import controlled, controlnet_for, randomized, sd35_controlnet_for, union_controlnet_for
+from support import (
+    SIDE,
+    accelerate,
+    assert_differs,
+    assert_same_picture,
+    load,
+    node_outputs,
+    reasons,
+    sample,
+    share,
+    slow,
+)
+from support.controls import (
+    controlled,
+    controlnet_for,
+    randomized,
+    sd35_controlnet_for,
+    t2i_adapter_for,
+    union_controlnet_for,
+)
 from support.vaes import load_vae, pictures
 
 
@@ -57,7 +75,7 @@ def test_a_control_lora_keeps_its_matrices_also_after_an_ordinary_controlnet(bac
     for name, each in ordinary.control_model.state_dict().items():
         if name in shared and each.ndim == 2 and "transformer_blocks" in name:
             matrices[name.replace("weight", "up")] = torch.randn(len(each), 4, generator=generator)
-            matrices[name.replace("weight", "down")] = torch.randn(4, each.shape[1], generator=generator) / 8
+            matrices[name.replace("weight", "down")] = torch.randn(4, each.shape[1], generator=generator) / 32
     fast = accelerate(model, backend, on_unsupported="error")
     sample(fast, steps=1, **controlled(model, ordinary))
     actual = assert_same_picture(fast, model, steps=1, **controlled(model, ControlLora(own | matrices)))
@@ -65,23 +83,40 @@ def test_a_control_lora_keeps_its_matrices_also_after_an_ordinary_controlnet(bac
 
 
 @pytest.mark.full
-def test_a_union_controlnet(backend):
+def test_a_chain_with_a_late_one_and_a_t2i_adapter(backend):
     model = load("sd15")
-    control = union_controlnet_for(model)
-    fast, pictures = accelerate(model, backend, on_unsupported="error"), []
-    for kind in (1, 4):
-        control.set_extra_arg("control_type", [kind])
-        pictures.append(assert_same_picture(fast, model, steps=4, **controlled(model, control)))
-    assert not torch.equal(*pictures) and share(fast) > 0.9
+    first, late, adapter = controlnet_for(model), controlnet_for(model), t2i_adapter_for(model)
+    settings, fast = controlled(model, first), accelerate(model, backend, on_unsupported="error")
+    before, work = assert_same_picture(fast, model, **settings), work_on_engines(fast)
+    for control, start in ((late, 0.5), (adapter, 0.0)):
+        given = {"image": pictures(1, SIDE, SIDE), "strength": 2.0, "start_percent": start, "end_percent": 1.0}
+        outputs = node_outputs("ControlNetApplyAdvanced", **settings, control_net=control, **given)
+        settings = dict(zip(settings, outputs, strict=True))
+    assert_differs(assert_same_picture(fast, model, **settings), before)
+    assert share(fast) == 1 and work_on_engines(fast) > work
 
 
 @pytest.mark.full
-def test_nan_from_its_engines_never_reaches_the_picture(backend, monkeypatch):
+def test_a_union_controlnet(backend):
+    model = load("sd15")
+    control = union_controlnet_for(model)
+    fast, made = accelerate(model, backend, on_unsupported="error"), []
+    for kind in (1, 4):
+        control.set_extra_arg("control_type", [kind])
+        made.append(assert_same_picture(fast, model, steps=4, **controlled(model, control)))
+    assert not torch.equal(*made) and share(fast) > 0.9
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model_is_on_engines", [True, False])
+def test_nan_from_its_engines_never_reaches_the_picture(backend, monkeypatch, model_is_on_engines):
     model = load("sd15")
     control, call = controlnet_for(model), Unit.__call__
     last = list(blocks_of(control.control_model))[-1]
 
     def overflowing(unit, *given):
+        if not (model_is_on_engines or unit.module in set(control.control_model.modules())):
+            return given[0](*given[1], **given[2])
         return call(unit, *given) * (torch.nan if unit.module is last and not unit._run.has_overflowed else 1)
 
     monkeypatch.setattr(Unit, "__call__", overflowing)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from comfyui_tensorrt_anvil.bridge.pictures import interpolator
 from comfyui_tensorrt_anvil.runtime.errors import UnsupportedError
 from comfyui_tensorrt_anvil.runtime.program.program import Program
 
@@ -45,6 +46,18 @@ def test_a_clip_in_which_the_engines_give_nan_is_made_again_in_pytorch(backend, 
     with pytest.raises(UnsupportedError, match="NaN"):
         interpolate(strict, images)
     assert torch.equal(interpolate(fast, images), interpolate(model, images))
+
+
+def test_comfyuis_own_loop_takes_over_when_vram_runs_out(backend, monkeypatch):
+    def short_of_memory(*given):
+        raise torch.OutOfMemoryError
+        yield
+
+    monkeypatch.setattr(interpolator, "_new_frames", short_of_memory)
+    model, images = load_interpolator("rife"), photos(2, 64, 64)
+    fast = accelerated(model, backend, "pytorch")
+    assert torch.equal(interpolate(fast, images), interpolate(model, images))
+    assert "too little memory" in fast.get_attachment("anvil").report.reasons()
 
 
 def test_another_packs_model_passes_through(comfyui, log):

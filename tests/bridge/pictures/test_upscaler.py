@@ -1,5 +1,6 @@
 """AnvilAccelerateUpscaler, in ComfyUI's own upscale node."""
 
+import comfy.model_management
 import comfy.utils
 import pytest
 import torch
@@ -94,6 +95,51 @@ def test_a_node_may_call_it_tile_by_tile_or_through_the_class_as_ultimate_sd_ups
     called = fast(image.movedim(-1, 1).to(fast.device)).movedim(1, -1).cpu()
     assert fast.engines.report.share == 1
     assert all((each - expected).abs().max() < 2 * LEVEL for each in (through_the_class, called))
+
+
+def test_a_node_may_cast_it_or_give_it_an_empty_batch_and_it_stays_as_checked(backend):
+    model, image = load_upscaler("compact"), photos(1, 24, 40)
+    fast, device = accelerated(model, backend), model.patcher.load_device
+    dtype, tile = fast.dtype, image.movedim(-1, 1).to(device, torch.bfloat16)
+    with torch.inference_mode():
+        cast = fast.to(device, dtype=torch.bfloat16)(tile)
+        fast.to("cpu")
+    assert cast.dtype == torch.bfloat16 and (cast.movedim(1, -1).cpu() - upscale(model, image)).abs().max() < 4 * LEVEL
+    assert not len(upscale(fast, image[:0]))
+    assert_same_picture(fast, model, image)
+    assert fast.dtype == dtype
+
+
+def test_one_wrong_pixel_fails_the_check(backend, monkeypatch):
+    model, image, own = load_upscaler("compact"), photos(1, 24, 40), Upscaler._converted_tile
+
+    def with_a_spot(*given):
+        made = own(*given)
+        made[..., 9, 9] += 0.1
+        return made
+
+    monkeypatch.setattr(Upscaler, "_converted_tile", with_a_spot)
+    fast = accelerated(model, backend, on_unsupported="pytorch")
+    assert (upscale(fast, image) - upscale(model, image)).abs().max() < LEVEL
+    assert not fast.engines.report.share and "by up to 2" in fast.engines.report.reasons()
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, comfy.model_management.InterruptProcessingException])
+def test_a_shortage_or_cancel_leaves_it_as_it_was(backend, monkeypatch, error):
+    model, image, own = load_upscaler("compact"), photos(1, 24, 40), Upscaler._converted_tile
+    fast = accelerated(model, backend)
+    dtype = fast.dtype
+
+    def once(*given):
+        monkeypatch.setattr(Upscaler, "_converted_tile", own)
+        raise error
+
+    monkeypatch.setattr(Upscaler, "_converted_tile", once)
+    if error is not torch.OutOfMemoryError:  # which ComfyUI's node answers with smaller tiles
+        with pytest.raises(error):
+            upscale(fast, image)
+    assert_same_picture(fast, model, image)
+    assert fast.dtype == dtype
 
 
 def in_16_bits_if_it_may(model, backend):

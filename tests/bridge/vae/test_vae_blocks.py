@@ -15,7 +15,7 @@ from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge.accelerate import network
 from comfyui_tensorrt_anvil.runtime.program.program import Program
 
-from support import TOLERANCE, model_folder, restart, run_node, slow
+from support import TOLERANCE, VISIBLE, model_folder, restart, run_node, slow
 from support.vaes import (
     accelerate_vae,
     assert_on_engine_and_same,
@@ -53,14 +53,14 @@ def test_wans_clips_of_any_length_have_no_join_and_share_their_engines(kind, bac
     built = sorted(empty_cache.glob("*.plan"))
     assert_all_on_engines(decode, fast, vae, latents(vae, 8, 48, 64))
     assert built and sorted(empty_cache.glob("*.plan")) == built
-    assert_all_on_engines(encode, fast, vae, pictures(13, 48, 64))
+    assert_all_on_engines(encode, fast, vae, pictures(15, 48, 64))
 
 
 @pytest.mark.parametrize("height", [40, slow(64)])
 def test_wans_large_frames_go_in_two_halves_with_no_seam(height, backend, monkeypatch):
     monkeypatch.setattr(adapters, "_LARGE_FRAME", 0)
     vae = load_vae("wan")
-    assert_all_on_engines(decode, accelerate_vae(vae, backend), vae, latents(vae, 5, height, 16))
+    assert_all_on_engines(decode, accelerate_vae(vae, backend), vae, latents(vae, 5, height, 16, batch=2))
 
 
 @pytest.mark.full
@@ -120,6 +120,18 @@ def test_any_other_vae_is_tried_and_none_stops_the_workflow(backend, log):
     fast = accelerate_vae(pixels, backend)
     assert torch.equal(encode(fast, pictures(1, 8, 8)), encode(pixels, pictures(1, 8, 8)))
     assert vae_calls(fast, "encoder") == (0, 1) and "no repeated blocks" in log.text
+
+
+@pytest.mark.parametrize("kind", ["sd", slow("flux2")])
+def test_a_pack_may_copy_the_vae_whole_and_make_the_copy_circular(kind, backend):
+    vae = load_vae(kind)
+    fast, samples = accelerate_vae(vae, backend), latents(vae, 1, 32, 32)
+    copies = copy.deepcopy(fast), copy.deepcopy(vae)
+    for module in (module for each in copies for module in each.first_stage_model.modules()):
+        if isinstance(module, torch.nn.Conv2d):
+            module.padding_mode = "circular"
+    assert_on_engine_and_same(decode, *copies, samples)
+    assert vae_error(decode(copies[0], samples), decode(vae, samples)) > VISIBLE
 
 
 def test_a_result_with_nan_is_made_again_in_pytorch(backend, monkeypatch, log):
