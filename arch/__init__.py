@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..runtime.errors import BundleError, UnsupportedError
+from ..runtime.errors import ACCELERATE_INSTEAD, BundleError, UnsupportedError
 from .anima import Anima
 from .auraflow import AuraFlow
 from .base import Architecture, Network
@@ -33,8 +33,8 @@ def architecture_of(model: Any, network: Network, control: bool = False) -> Arch
     declared = next((known for known in ARCHITECTURES if known.describes(network, config)), None)
     if declared is None:
         raise UnsupportedError(
-            f"AnvilExport does not know the network {type(network).__module__}.{type(network).__name__}. It knows: "
-            f"{', '.join(known.name for known in ARCHITECTURES)}. Use AnvilAccelerate, which tries any network."
+            f"AnvilExport does not know the network of this {type(model.model_config).__name__} model. "
+            f"To run it on engines, {ACCELERATE_INSTEAD}, which tries any network."
         )
     return declared(config, model.latent_format.spacial_downscale_ratio, control)
 

@@ -22,7 +22,8 @@ from ..export.trace.traced_names import traced_names
 from ..export.weights.packing import packed_forms
 from ..export.weights.sources import model_weights, refuse_packed_weights
 from ..runtime.bundle.model import Bundle
-from ..runtime.errors import AnvilError, UnsupportedError
+from ..runtime.bundle.summary import speed_at_export
+from ..runtime.errors import ACCELERATE_INSTEAD, AnvilError, UnsupportedError
 from ..runtime.profile import Profile, Size
 from ..runtime.wording import size_text
 from . import folders, unsupported
@@ -30,10 +31,11 @@ from .feedback import Status, announce, current_node, progress_bar
 from .guards import ModuleWatch
 from .load.loading import model_from_bundle
 from .load.patcher import EnginePatcher
+from .load.speed import measure
 from .settings import PACKED_PRECISIONS, backend_for, engine_dtype
 from .written import remember_export
 
-_ADVICE = "Take it out of the MODEL that goes to this node, or put AnvilAccelerate in this node's place."
+_ADVICE = f"Take it out of the MODEL that goes to this node, or {ACCELERATE_INSTEAD}."
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ def export_model(patcher: Any, settings: ExportSettings) -> tuple[EnginePatcher,
     bundle = export_file(patcher, settings, *folders.export_target(settings.filename_prefix))
     exported = model_from_bundle(bundle, patcher)
     exported.engine.is_exports_output = True
+    _time(patcher, exported, bundle)
     _carry_sampler_settings(patcher, exported)
     return exported, folders.engine_name(bundle.path)
 
@@ -122,6 +125,16 @@ def export_file(
 def refuse_engine(patcher: Any) -> None:
     if isinstance(patcher, EnginePatcher):
         raise UnsupportedError("This MODEL is an engine already. Connect the checkpoint's loader to the export node.")
+
+
+def _time(source: Any, exported: EnginePatcher, bundle: Bundle) -> None:
+    engine, status = exported.engine, exported.engine.status
+    status.show("Timing the engine against PyTorch.")
+    engine.status = Status(None)  # these calls are not the prompt's
+    timing = functools.partial(measure, source, exported, engine.architecture, bundle.manifest)
+    engine.speed_at_export, engine.status = speed_at_export(bundle.manifest, folders.cache(), timing), status
+    with status.record() as record:
+        record.doing, record.speed_at_export = "", engine.speed_at_export
 
 
 def _carry_sampler_settings(source: Any, exported: EnginePatcher) -> None:

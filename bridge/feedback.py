@@ -12,7 +12,8 @@ import comfy.utils
 from comfy_execution.progress import get_progress_state
 from comfy_execution.utils import get_executing_context
 
-from ..export.authors import title_of_node
+from ..export.authors import current_node as current_node
+from ..export.authors import feeding, running_prompt, title_of_node, titled
 from ..runtime.errors import AnvilError
 from ..runtime.progress import OnProgress
 from ..runtime.wording import plain
@@ -24,24 +25,9 @@ logger = logging.getLogger(__name__)
 _STEPS = 200
 
 
-def current_node() -> str | None:
-    context = get_executing_context()
-    return None if context is None else get_progress_state().dynprompt.get_display_node_id(context.node_id)
-
-
 def current_prompt() -> str | None:
     context = get_executing_context()
     return None if context is None else context.prompt_id
-
-
-def current_title(otherwise: str) -> str:
-    entry = _running_prompt().get(current_node() or "")
-    return title_of_node(entry) if entry else otherwise
-
-
-def _running_prompt() -> prompts.Prompt:
-    prompt: prompts.Prompt = get_progress_state().dynprompt.get_original_prompt()
-    return prompt
 
 
 def announce(text: str, level: int = logging.INFO) -> None:
@@ -58,34 +44,49 @@ def prompt_server() -> Any | None:
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
+def _now() -> tuple[str, str | None]:
+    return get_progress_state().prompt_id, current_node()
+
+
 class Status:
     """The running node's voice. It lives on with that node's output, and writes to each later prompt's record."""
 
     def __init__(self, node: str | None) -> None:
-        prompt, self._prompt_id = _running_prompt(), get_progress_state().prompt_id
+        prompt, self._asked_in = running_prompt(), _now()
         self._names = [node] if node in prompt and node else []
         self._kind, self._key = prompt.get(node or "", {}).get("class_type"), prompts.signature(prompt, node or "")
-        self._made_in, self._sent = (self._prompt_id, node), dict[str, Any]()
+        self._made_in, self._sent = self._asked_in, dict[str, Any]()
         with prompts.lock:
-            self._lasting = prompts.lasting_notes(self._key, self._prompt_id)
+            self._lasting = prompts.lasting_notes(self._key, self._made_in[0])
+
+    def _nodes(self) -> list[str]:
+        """ComfyUI's cache gives the output to each node that is alike, in any workflow and under any id or title."""
+        if (now := _now()) != self._asked_in:
+            prompt = running_prompt()
+            kin = [node for node, entry in prompt.items() if entry["class_type"] == self._kind]
+            alike = [node for node in kin if prompts.signature(prompt, node) == self._key]
+            # A ControlNet's VAE comes with the conditioning.
+            chains = feeding(prompt, now[1]), feeding(prompt, now[1], stops_at=frozenset())
+            self._names = next(filter(None, ([node for node in chain if node in alike] for chain in chains)), [])
+            self._asked_in, self._sent = now, {}
+        return self._names
+
+    def title(self, otherwise: str) -> str:
+        return title_of_node(running_prompt()[names[0]]) if (names := self._nodes()) else otherwise
 
     @contextlib.contextmanager
     def record(self) -> Iterator[Record]:
         """To change it."""
-        if (prompt_id := get_progress_state().prompt_id) != self._prompt_id:
-            # ComfyUI's cache may have given the output to another workflow, where the node has another id.
-            alike = [node for node, entry in _running_prompt().items() if entry["class_type"] == self._kind]
-            self._names = [node for node in alike if prompts.signature(_running_prompt(), node) == self._key]
-            self._prompt_id, self._sent = prompt_id, {}
-        if (server := prompt_server()) is None or not self._names:
+        prompt_id, names = get_progress_state().prompt_id, self._nodes()
+        if (server := prompt_server()) is None or not names:
             yield Record()
             return
         with prompts.lock:
-            yield (record := prompts.record_for(prompt_id, self._names, self._key))
+            yield (record := prompts.record_for(server.prompt_queue, prompt_id, running_prompt(), names))
             record.used_by, data = current_node(), record.to_json()
         if data != self._sent:
             self._sent = data
-            server.send_sync("anvil.status", {"prompt_id": prompt_id, "node": self._names[0], **data}, server.client_id)
+            server.send_sync("anvil.status", {"prompt_id": prompt_id, "node": names[0], **data}, server.client_id)
 
     def show(self, text: str) -> None:
         """What it is doing just now, or nothing."""
@@ -99,11 +100,11 @@ class Status:
     def note(self, text: str, level: int = logging.INFO) -> None:
         """Stays for the whole prompt, and is logged once in it."""
         with self.record() as record:
-            if text not in record.notes:
-                log(text, level)
-            record.notes[text] = level >= logging.WARNING
-            if (self._prompt_id, current_node()) == self._made_in:
-                self._lasting[text] = record.notes[text]
+            if (shown := titled(text)) not in record.notes:
+                log(shown, level)
+            record.notes[shown] = level >= logging.WARNING
+            if _now() == self._made_in:
+                self._lasting[text] = record.notes[shown]
 
     @contextlib.contextmanager
     def building(self, text: str) -> Iterator[None]:

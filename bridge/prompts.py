@@ -8,16 +8,14 @@ from typing import Any
 import nodes
 from comfy_execution.graph_utils import is_link
 
-from ..export.authors import title_of_node
+from ..export.authors import Prompt, feeding, title_of_node, titled
 from .record import Record
 
-Prompt = dict[str, dict[str, Any]]
-
-_KEPT = 1000
+_KEPT = 10_000  # as many as ComfyUI's history has prompts
 _PACK = __name__.removesuffix("bridge.prompts")
 
 lock = threading.RLock()  # prompts run in another thread than the routes
-_records: OrderedDict[str, dict[str, Record]] = OrderedDict()
+_records: dict[str, dict[str, Record]] = {}
 # What a node said as it executed holds for as long as ComfyUI reuses its output. By signature, with the prompt's id.
 _lasting: OrderedDict[int, tuple[str, dict[str, bool]]] = OrderedDict()
 
@@ -40,23 +38,26 @@ def lasting_notes(key: int, executing_in: str | None = None) -> dict[str, bool]:
     """A node that executes again starts afresh."""
     if key not in _lasting or executing_in not in (None, _lasting[key][0]):
         _lasting[key] = executing_in or "", {}
-    return _used(_lasting, key)[1]  # type: ignore[no-any-return]
+    _lasting.move_to_end(key)
+    if len(_lasting) > _KEPT:
+        _lasting.popitem(last=False)
+    return _lasting[key][1]
 
 
-def record_for(prompt_id: str, names: list[str], key: int) -> Record:
-    """One for all of `names`, which are nodes that share an output."""
-    _records.setdefault(prompt_id, {})
-    records: dict[str, Record] = _used(_records, prompt_id)
-    record = records.get(names[0]) or Record(notes=dict(lasting_notes(key)))
+def record_for(queue: Any, prompt_id: str, prompt: Prompt, names: list[str]) -> Record:
+    """One for all of `names`, which are nodes that share an output. It is kept while its prompt is in the history."""
+    if prompt_id not in _records:
+        for forgotten in [each for each in _records if each not in queue.history]:
+            del _records[forgotten]
+    records = _records.setdefault(prompt_id, {})
+    record = records.get(names[0]) or _new_record(prompt, names[0])
     records.update(dict.fromkeys(names, record))
     return record
 
 
-def _used(table: OrderedDict[Any, Any], key: Any) -> Any:
-    table.move_to_end(key)
-    if len(table) > _KEPT:
-        table.popitem(last=False)
-    return table[key]
+def _new_record(prompt: Prompt, node: str, is_idle: bool = False) -> Record:
+    notes = lasting_notes(signature(prompt, node)).items()
+    return Record(notes={titled(text, feeding(prompt, node)): warns for text, warns in notes}, is_idle=is_idle)
 
 
 def status_of(queue: Any, prompt_id: str) -> dict[str, Any] | None:
@@ -73,11 +74,11 @@ def status_of(queue: Any, prompt_id: str) -> dict[str, Any] | None:
 def _concluded(records: dict[str, Record], past: dict[str, Any]) -> dict[str, Any]:
     prompt, events = past["prompt"][2], dict(past["status"]["messages"])
     end = events.get("execution_error") or events.get("execution_interrupted") or {}
-    last, error = end.get("node_id"), end.get("exception_message", "").strip()
+    last, error = end.get("node_id"), end.get("exception_message", "").strip() or end.get("exception_type", "")
     records = {node: dataclasses.replace(record, doing="") for node, record in records.items()}
     for node in events.get("execution_cached", {}).get("nodes", ()):
         if _is_ours(prompt[node]) and node not in records:
-            records[node] = Record(notes=dict(lasting_notes(signature(prompt, node))), is_idle=True)
+            records[node] = _new_record(prompt, node, is_idle=True)
     if last is not None:
         stop = f"The run stopped with an error in {title_of_node(prompt[last])}." if error else "Cancelled."
         for record in records.values():

@@ -9,7 +9,7 @@ from typing import Any
 from comfy.patcher_extension import WrappersMP
 
 from ..arch.base import Architecture
-from ..export.authors import author_of
+from ..export.authors import author_of, titled
 from ..runtime.errors import UnsupportedError
 from ..runtime.splitter import Call
 
@@ -104,7 +104,7 @@ def registered(table: Mapping[str, Mapping[Any, list[Any]]]) -> Iterator[tuple[s
 
 def named(patch: Any, otherwise: str, key: str = "") -> str:
     """After the node that made it. Where that cannot be found, the technical name is the only clue."""
-    return f"the patch from {author}" if (author := author_of(patch, key)) else otherwise
+    return f"the patch from {titled(author)}" if (author := author_of(patch, key)) else otherwise
 
 
 def _origin(patch: Any) -> str:

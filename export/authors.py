@@ -3,13 +3,45 @@
 import contextlib
 import functools
 import inspect
+import re
 import types
 from typing import Any
 
 import nodes
+from comfy_execution.graph_utils import is_link
 from comfy_execution.progress import get_progress_state
+from comfy_execution.utils import get_executing_context
 
 from .trace.functions import origin
+
+Prompt = dict[str, dict[str, Any]]
+
+# Results that seldom bring a model along.
+_DATA = frozenset({"LATENT", "IMAGE", "MASK", "CONDITIONING", "AUDIO", "SIGMAS", "STRING", "INT", "FLOAT"})
+
+
+def current_node() -> str | None:
+    context = get_executing_context()
+    return None if context is None else get_progress_state().dynprompt.get_display_node_id(context.node_id)
+
+
+def running_prompt() -> Prompt:
+    prompt: Prompt = get_progress_state().dynprompt.get_original_prompt()
+    return prompt
+
+
+def feeding(prompt: Prompt, node: str | None, stops_at: frozenset[str] = _DATA) -> Prompt:
+    """`node` and those that its models come through. All of them if there is no such node."""
+    if node is None or node not in prompt:
+        return prompt
+    found = [node]
+    for each in found:
+        for source, slot in filter(is_link, prompt[each].get("inputs", {}).values()):
+            if source in prompt and source not in found:
+                outputs = getattr(nodes.NODE_CLASS_MAPPINGS.get(prompt[source]["class_type"]), "RETURN_TYPES", ())
+                if slot >= len(outputs) or str(outputs[slot]) not in stops_at:
+                    found.append(source)
+    return {each: prompt[each] for each in found}
 
 
 def title_of_node(entry: dict[str, Any]) -> str:
@@ -19,8 +51,19 @@ def title_of_node(entry: dict[str, Any]) -> str:
     return str(title).removesuffix(" (TensorRT Anvil)")
 
 
+def titled(text: str, among: Prompt | None = None) -> str:
+    """With titles for the marks of `author_of`. Caches ignore titles, so a text gets them only as it is shown."""
+
+    def titles(mark: re.Match[str]) -> str:
+        entries = (among or feeding(running_prompt(), current_node())).values()
+        alike = [entry for entry in entries if entry["class_type"] == mark[1]] or [{"class_type": mark[1]}]
+        return " or ".join(dict.fromkeys(map(title_of_node, alike)))
+
+    return re.sub("\0(.*?)\0", titles, text)
+
+
 def author_of(patch: Any, key: str = "") -> str:
-    """The title of that node in the running prompt, or nothing. `key` is the name under which the patch is stored."""
+    """A mark of that node's class for `titled`, or nothing. `key` is the name under which the patch is stored."""
     while isinstance(patch, functools.partial | types.MethodType):
         patch = patch.func if isinstance(patch, functools.partial) else patch.__func__
     name, module = getattr(patch, "__qualname__", type(patch).__name__).split(".")[0], origin(patch)
@@ -35,11 +78,11 @@ def author_of(patch: Any, key: str = "") -> str:
         lambda cls: any(f"{each.__name__}(" in _source(cls) for each in helpers if each.__module__ == module),
         lambda cls: "_" in key and all(word in cls.__name__.lower() for word in key.split("_")),
     )
-    prompt = get_progress_state().dynprompt.get_original_prompt()
-    classes = [(nodes.NODE_CLASS_MAPPINGS.get(entry["class_type"]), entry) for entry in prompt.values()]
-    patchers = [(cls, entry) for cls, entry in classes if cls and "MODEL" in cls.RETURN_TYPES]
-    found = ([title_of_node(entry) for cls, entry in patchers if clue(cls)] for clue in clues)  # type: ignore[no-untyped-call]
-    return " or ".join(dict.fromkeys(next(filter(None, found), ())))
+    kinds = (entry["class_type"] for entry in feeding(running_prompt(), current_node()).values())
+    classes = {kind: nodes.NODE_CLASS_MAPPINGS.get(kind) for kind in kinds}
+    patchers = {kind: cls for kind, cls in classes.items() if cls and "MODEL" in cls.RETURN_TYPES}
+    found = ([f"\0{kind}\0" for kind, cls in patchers.items() if clue(cls)] for clue in clues)  # type: ignore[no-untyped-call]
+    return " or ".join(next(filter(None, found), ()))
 
 
 def _is_custom(cls: type) -> bool:

@@ -16,7 +16,7 @@ import torch
 
 from ..runtime.bundle.container import within
 from ..runtime.dtypes import dtype_name, named_dtype
-from ..runtime.errors import BundleError, UnsupportedError
+from ..runtime.errors import ACCELERATE_INSTEAD, BundleError, UnsupportedError
 from .bounded import Bounded, modest
 from .meta_model import META, PlainOps
 
@@ -111,7 +111,7 @@ def _known_name(cls: type, known: Iterable[type]) -> str:
         return cls.__name__
     raise UnsupportedError(
         f"The model uses {cls.__module__}.{cls.__qualname__}, which is not one of ComfyUI's own classes and cannot be "
-        "stored in a bundle. Move the node that sets it to after AnvilLoad, or use AnvilAccelerate instead."
+        f"stored in a bundle. Move the node that sets it to after AnvilLoad, or {ACCELERATE_INSTEAD}."
     )
 
 
@@ -167,7 +167,7 @@ def _encode(value: Any, path: str, tensors: Tensors) -> Any:
         return {key: _encode(item, f"{path}.{key}", tensors) for key, item in value.items()}
     raise UnsupportedError(
         f"The model's {path} is a {type(value).__name__}, which cannot be stored in a bundle. "
-        "Move the node that sets it to after AnvilLoad, or use AnvilAccelerate instead."
+        f"Move the node that sets it to after AnvilLoad, or {ACCELERATE_INSTEAD}."
     )
 
 

@@ -84,7 +84,8 @@ class BaseWeights:
             raise AnvilError(
                 f"{self._source_label} is not the model that {self._bundle.path.name} was exported from: "
                 f"'{name}' {'is missing' if weight is None else 'differs'}. "
-                f"Connect {manifest.source['name'] or 'that model'} to AnvilLoad's `model` input."
+                f"Load the engine with AnvilLoad, and give its `model` input "
+                f"{manifest.source['name'] or 'the one that was exported'}."
             )
         self._proven.add(name)
         return weight

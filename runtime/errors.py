@@ -3,6 +3,7 @@
 from .wording import plain
 
 REEXPORT = "Export the model again on this machine."
+ACCELERATE_INSTEAD = "put AnvilAccelerate in this node's place"
 
 
 class AnvilError(RuntimeError):

@@ -1,34 +1,32 @@
 // Adds the panels to this pack's nodes, and draws them again whenever what they show may have changed.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { addEnginePanel, drawEnginePanel } from "./engine_panel.js";
+import { addEnginePanel, drawEnginePanel, refusesFile } from "./engine_panel.js";
+import { idOf, isOurs, nodeKeys, ourPaths } from "./graph.js";
 import { after, replaceStalePanels } from "./panel.js";
-import { latestRecords, watchRuns } from "./runs.js";
+import { latestRun, watchRuns } from "./runs.js";
 import { addStatus, drawStatus, placeCards } from "./status.js";
 
-// By folder, not by id: an earlier pack that is installed keeps its own nodes under the ids that this one aliases.
-const MODULE = `custom_nodes.${decodeURIComponent(new URL(import.meta.url).pathname.split("/").at(-2))}`;
-const isOurs = (node) => node.constructor.nodeData?.python_module === MODULE;
-
-// Each of the pack's nodes, after the subgraph nodes that it lies in. A subgraph may be used more than once.
-function* pathsIn(graph, above = []) {
-  for (const node of graph.nodes) {
-    if (node.isSubgraphNode()) yield* pathsIn(node.subgraph, [...above, node]);
-    else if (isOurs(node)) yield [...above, node];
-  }
+// What failed stays in view while the user follows its advice.
+function outdated({ state, headline, linked_files }) {
+  const notes = state === "failed" ? [headline] : [];
+  return { state: "idle", headline: "Changed since the latest run.", rows: {}, notes, linked_files };
 }
 
 async function draw(rereadsFiles) {
-  const records = pathsIn(app.rootGraph).next().done ? {} : await latestRecords();
-  const uses = new Map();
-  for (const path of pathsIn(app.rootGraph)) {
+  const { records, keys } = ourPaths().length ? await latestRun() : {};
+  const [uses, keysNow] = [new Map(), nodeKeys()];
+  for (const path of ourPaths()) {
     const isOff = path.some(({ mode }) => mode === LiteGraph.NEVER || mode === 4); // muted or bypassed
-    const record = isOff ? undefined : records[path.map(({ id }) => id).join(":")];
+    const id = idOf(path);
+    let record = isOff ? undefined : records?.[id];
+    const hasChanged = keys?.[id] !== keysNow[id] || (refusesFile(path.at(-1)) && record?.state !== "failed");
+    if (record && hasChanged && record.state !== "working") record = outdated(record);
     for (const node of path) uses.set(node, [...(uses.get(node) ?? []), { path, record }]);
   }
   drawStatus(uses);
   for (const [node, itsUses] of uses) {
-    drawEnginePanel(node, itsUses, rereadsFiles);
+    drawEnginePanel(node, itsUses, rereadsFiles, redraw);
     node.graph.events.addEventListener("node:property:changed", onBypass); // once for each graph
     if (node.graph === app.canvas.graph) replaceStalePanels(node);
   }

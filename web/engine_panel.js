@@ -1,5 +1,6 @@
 // On the loaders: what the chosen engines hold, and whether this machine can run them.
 import { api } from "../../scripts/api.js";
+import { valueOf } from "./graph.js";
 import { addPanel, element, facts } from "./panel.js";
 
 const LOADERS = {
@@ -31,16 +32,6 @@ async function describe(input, name) {
   return [verdict, facts(summary.rows)];
 }
 
-// The input's value, which a subgraph node may hold. Undefined if a linked node decides it when it runs.
-function valueOf(path, name) {
-  const node = path.at(-1);
-  const link = node.graph.getLink(node.inputs.find((input) => input.name === name)?.link);
-  if (link?.originIsIoNode) return valueOf(path.slice(0, -1), path.at(-2).inputs[link.origin_slot].name);
-  // A primitive node writes its value into the widget.
-  if (link && node.graph.getNodeById(link.origin_id)?.type !== "PrimitiveNode") return undefined;
-  return node.widgets.find((widget) => widget.name === name)?.value ?? "";
-}
-
 async function contentFor({ input, name, exported }, notFiles) {
   if (exported) return [...(await describe(input, exported)), ...note("As of the latest run.")];
   if (name === undefined) return note("The linked node names the engine when the workflow runs.");
@@ -57,7 +48,9 @@ export function addEnginePanel(node) {
   for (const socket of node.inputs) if (inputs.includes(socket.name)) socket.type = "COMBO,STRING";
 }
 
-export async function drawEnginePanel(node, uses, rereadsFiles) {
+export const refusesFile = (node) => Boolean(panels.get(node)?.content.querySelector(".anvil-refused"));
+
+export async function drawEnginePanel(node, uses, rereadsFiles, onDrawn) {
   const panel = panels.get(node);
   if (!panel) return;
   const { inputs, notFiles } = LOADERS[node.comfyClass];
@@ -79,4 +72,5 @@ export async function drawEnginePanel(node, uses, rereadsFiles) {
   if (panel.choices !== choices) return; // a later call has overtaken this one
   panel.content.replaceChildren(...sections);
   panel.content.ariaBusy = "false";
+  onDrawn();
 }

@@ -1,6 +1,7 @@
 // Which prompts came from which tab. Session storage lets that outlast a reload.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { nodeKeys } from "./graph.js";
 
 const KEY = "TensorRTAnvil.runs";
 const KEPT = 1000;
@@ -20,7 +21,7 @@ function update(id, facts) {
 export function watchRuns(onChange) {
   const queuePrompt = api.queuePrompt;
   api.queuePrompt = async function (...args) {
-    const tab = { graph: app.rootGraph.id, path: app.extensionManager.workflow.activeWorkflow?.path };
+    const tab = { graph: app.rootGraph.id, path: app.extensionManager.workflow.activeWorkflow?.path, keys: nodeKeys() };
     let response;
     try {
       return (response = await queuePrompt.apply(this, args));
@@ -40,8 +41,8 @@ export function watchRuns(onChange) {
   }
 }
 
-// Of the open tab's latest prompt, by node.
-export async function latestRecords() {
+// The open tab's latest prompt: its records, and its nodes' keys when it was queued.
+export async function latestRun() {
   const { activeWorkflow, openWorkflows } = app.extensionManager.workflow;
   // Two tabs may hold one graph's id, and saving a tab changes its path.
   const others = openWorkflows.map(({ path }) => path).filter((path) => path !== activeWorkflow?.path);
@@ -51,5 +52,5 @@ export async function latestRecords() {
   if (!id || run.isRefused) return {};
   const response = await api.fetchApi(`/anvil/status/${id}`).catch(() => undefined); // ComfyUI may be restarting
   const records = response?.ok ? await response.json() : {};
-  return activeWorkflow === app.extensionManager.workflow.activeWorkflow ? records : {};
+  return activeWorkflow === app.extensionManager.workflow.activeWorkflow ? { records, keys: run.keys } : {};
 }

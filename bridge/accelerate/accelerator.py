@@ -40,7 +40,7 @@ def accelerate(
         raise AnvilError(f"`shapes` is '{shapes}'. Choose {ANY} or {EXACT}.")
     if isinstance(patcher, EnginePatcher):
         text = "This MODEL is an engine already, so it passes through unchanged."
-        announce(f"{text} To use this node, {patcher.engine.use_accelerate}.", logging.WARNING)
+        announce(f"{text} To use this node, give it the checkpoint's loader in place of the engine.", logging.WARNING)
         return patcher
     opened = backend_beside_weights(patcher, backend)
     dtype = engine_dtype(torch.float16, precision, opened)

@@ -5,8 +5,9 @@ import re
 import time
 from collections import Counter
 
+from ...export.authors import titled
 from ..feedback import Status, log
-from ..record import IN_PYTORCH_NS, ON_ENGINES, ON_ENGINES_NS, WORK, percent
+from ..record import IN_PYTORCH_NS, ON_ENGINES, ON_ENGINES_NS, WORK, percent, reason_lines
 
 __all__ = ["ON_ENGINES", "WORK", "Report", "title_of"]
 
@@ -40,7 +41,7 @@ class Report:
             self._record("Running.")
 
     def in_pytorch(self, block: str, reason: str) -> None:
-        is_new = block not in self._blocks.setdefault(reason, [])
+        is_new = block not in self._blocks.setdefault(reason := titled(reason), [])
         if is_new:
             self._blocks[reason].append(block)
             log(f"{block[0].upper()}{block[1:]} runs in PyTorch. {reason}", logging.WARNING)
@@ -54,7 +55,7 @@ class Report:
         self._building_since = time.perf_counter()
 
     def reasons(self) -> str:
-        return " ".join(f"In PyTorch: {', '.join(blocks)}. {reason}" for reason, blocks in self._blocks.items())
+        return " ".join(reason_lines(self._blocks))
 
     def show_progress(self) -> None:
         self._record("Running.")

@@ -24,7 +24,7 @@ from ...export.weights.sources import WeightPatcher
 from ...refit.patched_engine import PatchedEngine
 from ...runtime.backends.choice import open_backend
 from ...runtime.bundle.model import Bundle
-from ...runtime.bundle.summary import reason_against
+from ...runtime.bundle.summary import reason_against, speed_at_export
 from ...runtime.dtypes import FROM_WIDER, scale_name
 from ...runtime.engine import Backend
 from ...runtime.errors import BackendError, UnsupportedError
@@ -70,6 +70,7 @@ class BundleEngine(ManagedEngine):
         self._placeholders = {name: weight for name, weight in weights.items() if isinstance(weight, Placeholder)}
         names = functools.partial(_traced_names, self.architecture, network.dtype, manifest.profile)
         self.watch = ModuleWatch(blueprint_of(network), weights.items(), names)
+        self.speed_at_export = speed_at_export(manifest, folders.cache())
         self._rope = RopeTables()
         self._lending = contextlib.ExitStack()
         self._noticed: set[str] = set()  # in this sampler

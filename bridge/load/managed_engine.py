@@ -15,7 +15,7 @@ from ...refit.patched_engine import PatchedEngine
 from ...runtime.errors import AnvilError, OutOfProfileError
 from ...runtime.program.runner import Runner
 from .. import unsupported
-from ..feedback import Status, current_node, current_title, log
+from ..feedback import Status, current_node, log
 from ..guards import ModuleWatch
 from ..record import ON_ENGINES, WORK
 from .patch_identity import PatchStack
@@ -24,14 +24,22 @@ from .patch_identity import PatchStack
 class ManagedEngine(ABC):
     watch: ModuleWatch
     is_exports_output = False
+    speed_at_export = ""
 
     def __init__(self, architecture: Architecture, size_bytes: int) -> None:
         self.architecture, self.size_bytes = architecture, size_bytes
-        self.status, self.title = Status(current_node()), current_title("AnvilLoad")
-        self.use_accelerate = f"replace {self.title} with the checkpoint's loader followed by AnvilAccelerate"
+        self.status = Status(current_node())
         self.resident: PatchedEngine | None = None
         self._streamed_bytes = 0
         self._notes: dict[str, tuple[str, int]] = {}  # by subject, for as long as the engine stays as it is
+
+    @property
+    def title(self) -> str:
+        return self.status.title("AnvilLoad")
+
+    @property
+    def use_accelerate(self) -> str:
+        return f"replace {self.title} with the checkpoint's loader followed by AnvilAccelerate"
 
     @property
     def loaded_bytes(self) -> int:
@@ -77,6 +85,7 @@ class ManagedEngine(ABC):
                 ) from error
         with self.status.record() as record:
             record.counts.update((WORK, ON_ENGINES))
+            record.speed_at_export = self.speed_at_export
             record.notes.update((text, level >= logging.WARNING) for text, level in self._notes.values())
 
     @abstractmethod

@@ -12,10 +12,10 @@ from ...export.resources import reserved_vram
 from ...export.weights.sources import PREFIX, WeightPatcher
 from ...runtime.errors import UnsupportedError
 from .. import unsupported
-from ..feedback import current_title, log
+from ..feedback import Status, current_node, log
 from .managed_engine import ManagedEngine
 
-_WARNINGS = "anvil warnings"
+_MISFITS = "anvil misfits"  # the nodes whose weights are all for another model
 
 
 class EnginePatcher(comfy.model_patcher.ModelPatcher):
@@ -73,7 +73,7 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
         self._refuse_what_is_not_contained()
         super().pre_run()
         with self.engine.status.record() as record:
-            record.notes.update(dict.fromkeys(self.get_attachment(_WARNINGS) or (), True))
+            record.notes.update(dict.fromkeys(map(_misfit, self.get_attachment(_MISFITS) or ()), True))
         self.engine.refuse(self.engine.watch.changes(self.model.diffusion_model))
 
     def cleanup(self) -> None:
@@ -88,9 +88,8 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
             with self.engine.status.failing():
                 self.engine.require_patchable(offered)
         else:
-            text = f"None of the weights from {current_title('this LoRA')} are for the engine's model."
-            log(text, logging.WARNING)
-            self.set_attachments(_WARNINGS, (*(self.get_attachment(_WARNINGS) or ()), text))
+            log(_misfit(node := Status(current_node())), logging.WARNING)
+            self.set_attachments(_MISFITS, (*(self.get_attachment(_MISFITS) or ()), node))
         accepted: list[Any] = super().add_patches(patches, strength_patch, strength_model)
         return accepted
 
@@ -164,6 +163,10 @@ class EnginePatcher(comfy.model_patcher.ModelPatcher):
                 module.to(device)
         self.model.device = device
         self.model.model_loaded_weight_memory = self.loaded_size()
+
+
+def _misfit(node: Status) -> str:
+    return f"None of the weights from {node.title('this LoRA')} are for the engine's model."
 
 
 def _as_it_is(weight: torch.Tensor, **options: Any) -> torch.Tensor:

@@ -44,7 +44,8 @@ def _load_checkpoint(bundle: Bundle, dtype: torch.dtype) -> Any:
             f"To be patched or read, {bundle.path.name} needs the weights of "
             f"{source['name'] or 'the model it was exported from'}, "
             "and no file in the checkpoints or diffusion_models folders matches it. "
-            "Put that file back under any name, or connect the model to AnvilLoad's `model` input."
+            "Put that file back under any name, "
+            "or load the engine with AnvilLoad, and give its `model` input that model."
         )
     options = {"dtype": dtype, "offload_device": torch.device("cpu")}
     return comfy.sd.load_diffusion_model(str(candidates[0]), model_options=options)

@@ -109,7 +109,7 @@ def _source(vae: Any) -> VaeSource:
     if type(plain(vae)) is not comfy.sd.VAE:
         raise UnsupportedError(
             f"This VAE is a {type(vae).__module__}.{type(vae).__qualname__}, whose own code no engine contains. "
-            "Load it with ComfyUI's own Load VAE node, or use AnvilAccelerateVAE."
+            "Load it with ComfyUI's own Load VAE node, or put AnvilAccelerateVAE in this node's place."
         )
     source = VaeSource(plain(vae))
     # As attributes, they would hide the engine's methods.

@@ -12,7 +12,7 @@ from torch.nn import functional
 from ...runtime.cache import DiskCache
 from ...runtime.dtypes import dtype_name
 from ...runtime.engine import Backend, Plan, ShapeRange, input_name
-from ...runtime.errors import BackendError, UnsupportedError
+from ...runtime.errors import ACCELERATE_INSTEAD, BackendError, UnsupportedError
 from ...runtime.program import stored
 from ...runtime.program.graph import Node, Value, evaluated
 from ...runtime.program.stored import STEPS, Step, StoredProgram, attention, subgraph_prefix
@@ -165,7 +165,7 @@ class Planner:
             return {"Mul": self._encoded([argument.base] * int(argument.exp))}
         if (kind := _SAME_ARITHMETIC.get(name := type(argument).__name__, name)) not in stored.ARITHMETIC:
             raise UnsupportedError(
-                f"A bundle cannot hold the size {argument}. Export one size, or use AnvilAccelerate."
+                f"A bundle cannot hold the size {argument}. Export one size, or {ACCELERATE_INSTEAD}."
             )
         return {kind: self._encoded(argument.args)}
 
@@ -179,6 +179,7 @@ def _name_of(op: Any) -> str:
         stored.op_named(name := _NAMES.get(op) or str(op))
     except (ValueError, AttributeError) as error:
         raise UnsupportedError(
-            f"The network calls {getattr(op, '__name__', op)}, which a bundle cannot hold. Use AnvilAccelerate instead."
+            f"The network calls {getattr(op, '__name__', op)}, which a bundle cannot hold. "
+            f"To run it on engines, {ACCELERATE_INSTEAD}."
         ) from error
     return name

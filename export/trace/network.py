@@ -10,10 +10,11 @@ from torch.nn import functional
 
 from ...arch.units import blocks_of
 from ...runtime.dtypes import scale_name
-from ...runtime.errors import UnsupportedError
+from ...runtime.errors import ACCELERATE_INSTEAD, UnsupportedError
 from ...runtime.program.graph import Source, Value, leaves, mapped
 from ...runtime.program.stored import attention
 from ...runtime.progress import OnProgress
+from ..authors import titled
 from ..meta_model import borrowing, weights_of
 from ..passes.layers import packed_linear
 from ..spec import GraphSpec
@@ -36,8 +37,7 @@ def trace_network(spec: GraphSpec, on_progress: OnProgress) -> tuple[Trace, Side
     made = tracer.trace()
     if made.failure:
         raise UnsupportedError(
-            f"{type(spec.meta_model).__name__} could not be exported. {made.failure} "
-            "Update the pack, or use AnvilAccelerate."
+            f"This model could not be exported. {titled(str(made.failure))} Update the pack, or {ACCELERATE_INSTEAD}."
         )
     return made, tracer.sides
 

@@ -23,9 +23,10 @@ class VaeSource:
         family = family_of(vae.get_sd())
         if family is None:
             raise UnsupportedError(
-                f"There is no engine for this VAE, a {type(vae.first_stage_model).__name__} with "
-                f"{vae.latent_channels} latent channels that enlarges {vae.spacial_compression_decode()} times. "
-                f"Engines exist for: {'; '.join(each.title for each in FAMILIES)}. Use AnvilAccelerateVAE for it."
+                "There is no engine for this VAE, which has "
+                f"{vae.latent_channels} latent channels and enlarges {vae.spacial_compression_decode()} times. "
+                f"Engines exist for: {'; '.join(each.title for each in FAMILIES)}. "
+                "To run it on engines, put AnvilAccelerateVAE in this node's place."
             )
         self.vae, self.family = vae, family
         self._digests: dict[tuple[str, torch.dtype], str] = {}

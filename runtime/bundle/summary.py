@@ -2,6 +2,7 @@
 
 import platform
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 from ..backends.choice import install_command, open_backend
 from ..backends.ort import ONNXRUNTIME
 from ..backends.trt_library import RTX, RTX_MAGIC, other_rtx_version
-from ..cache import DiskCache
+from ..cache import DiskCache, key_of
 from ..engine import TITLES, BuiltWith
 from ..errors import BackendError
 from ..vae.layout import PLAN_SUFFIX
@@ -46,8 +47,18 @@ def summarize(path: Path, device: torch.device, cache: DiskCache) -> Summary:
         rows = {**_model_rows(manifest), **_build_rows(manifest), **_size_row(path.stat().st_size)}
     except OSError as error:
         raise unreadable(path, error) from error
+    if speed := speed_at_export(manifest, cache):
+        rows["Speed-up"] = speed
     reason = reason_against(manifest.built_with.backend, manifest.built_with, device, cache)
     return Summary(rows, not reason, reason)
+
+
+def speed_at_export(manifest: Manifest, cache: DiskCache, measure: Callable[[], str] = str) -> str:
+    """It is in the cache and not in the file, as it holds only for this machine."""
+    name = f"{key_of('speed', manifest.identity)}.timings"
+    if not (text := (cache.read(name) or b"").decode()) and (text := measure()):
+        cache.write(name, text.encode())
+    return text
 
 
 def _reason_against_bare_plan(header: bytes, device: torch.device, cache: DiskCache) -> str:

@@ -151,7 +151,7 @@ def test_a_network_with_no_declaration_is_accelerated_and_not_exported(backend):
     first = assert_same_picture(fast, model, **PIXART_SIZE)
     assert_differs(assert_same_picture(fast, model, **PIXART_SIZE, positive=prompt(model, 3)), first)
     assert share(fast) == 1
-    with pytest.raises(UnsupportedError, match=r"does not know the network .*PixArtMS.*Accelerate Model"):
+    with pytest.raises(UnsupportedError, match=r"does not know the network of this PixArt.*Accelerate Model"):
         export(model, backend)
 
 

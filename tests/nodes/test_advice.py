@@ -6,7 +6,11 @@ import comfy.controlnet
 import nodes
 import pytest
 import torch
+from comfy.ldm.modules.diffusionmodules import openaimodel
 
+from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
+from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.export import validate
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError
 
 from support import (
@@ -18,20 +22,34 @@ from support import (
     engine,
     export,
     load,
+    load_file,
+    model_folder,
     node_outputs,
     prompt,
     run_node,
     sample,
     share,
     slow,
+    unique,
 )
 from support.adapters import kohya, lora_file, with_lora
 from support.controls import controlled, controlnet_for
 from support.legacy_plans import installed, onnx_plan, original_loader
+from support.table import svd_clip
+from support.vaes import (
+    accelerate_vae,
+    assert_on_engine_and_same,
+    decode,
+    export_vae,
+    latents,
+    load_vae,
+    narrow,  # noqa: F401
+)
 
 pytestmark = pytest.mark.usefixtures("comfyui")
 
 BACKEND = "onnxruntime"
+IN_ITS_PLACE = "put Accelerate Model in this node's place"
 REPLACE = "replace Load Engine with the checkpoint's loader followed by Accelerate Model"
 
 
@@ -99,6 +117,89 @@ def test_an_earlier_packs_exporter_is_not_told_to_set_what_it_lacks():
     assert re.search(r"precision.*This node lacks that setting, so use Export Engine in its place\.$", message)
 
 
+@pytest.mark.full
+def test_export_engine_in_the_place_of_an_earlier_packs_exporter(monkeypatch):
+    """As on a machine where the backend that auto chooses cannot build this model."""
+    model, sizes = load("sd15"), {"batch_size_opt": 1, "height_opt": 64, "width_opt": 64, "context_opt": 1}
+    with monkeypatch.context() as patch:
+        patch.setitem(validate._ALLOWANCE, torch.float32, 0)
+        inputs = {"model": model, "filename_prefix": "a", "num_video_frames": 1, **sizes}
+        message = message_of(node_outputs, "STATIC_TRT_MODEL_CONVERSION", **inputs)
+    assert re.search(r"another backend.*use Export Engine in its place\.$", message)
+    name = new_export_node(model, width=64, height=64, backend=BACKEND, precision="fp32")
+    assert_same_picture(original_loader(name, "sd1.x"), model, width=64, height=64)
+
+
+@pytest.mark.full
+def test_a_network_that_export_does_not_know():
+    message = message_of(export, model := load("pixart"), BACKEND)
+    assert IN_ITS_PLACE in message and "comfy." not in message and "PixArtMS" not in message
+    assert_same_picture(accelerate(model, BACKEND, on_unsupported="error"), model, width=320, height=256)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [(lambda x: x * (1 + (x.sum() > 1e30).item()), "could not be exported"), (torch.special.i0e, "cannot hold")],
+    ids=["a value is read", "an unknown operation"],
+)
+def test_a_network_that_no_bundle_can_hold(extra, cause, monkeypatch, empty_cache):
+    """As if ComfyUI had changed its own code."""
+    embed = openaimodel.timestep_embedding
+    monkeypatch.setattr(openaimodel, "timestep_embedding", lambda *args, **kwargs: extra(embed(*args, **kwargs)))
+    message = message_of(export, load("sd15"), BACKEND, width=80)
+    assert cause in message and IN_ITS_PLACE in message
+    assert_accelerate_takes()
+
+
+@pytest.mark.full
+def test_a_checkpoint_that_an_earlier_packs_loader_cannot_find():
+    path = save(random_checkpoint("sd15", 31), model_folder("diffusion_models") / f"{unique('gone')}.safetensors")
+    model, lora = load_file(path), lora_file(kohya("sd15"))
+    name, expected = export(model, BACKEND), sample(with_lora(model, lora))
+    path.rename(path.with_suffix(".away"))
+    message = message_of(sample, with_lora(original_loader(name, "sd1.x"), lora))
+    assert "load the engine with Load Engine, and give its model input that model" in message
+    assert_matches(sample(with_lora(run_node("AnvilLoad", engine_name=name, model=model), lora)), expected, model)
+
+
+@pytest.mark.full
+def test_a_lora_that_overflows():
+    fast, model, lora = engine("sd15", BACKEND), load("sd15"), lora_file(kohya("sd15"))
+    assert "Lower the strength" in message_of(sample, with_lora(fast, lora, 1e30))
+    assert_same_picture(with_lora(fast, lora), with_lora(model, lora))
+
+
+@pytest.mark.full
+def test_frames_for_a_model_that_makes_stills():
+    model = load("sd15")
+    assert message_of(export, model, BACKEND, frames=5).endswith("Set it to 1.")
+    assert_same_picture(loaded(export(model, BACKEND, frames=1)), model)
+
+
+@pytest.mark.full
+def test_a_clip_of_another_length():
+    call = svd_clip(3)(model := load("svd"))
+    message = message_of(sample, engine("svd", BACKEND, frames=2, batch_size=1), **call)
+    assert_same_picture(loaded(new_export_node(model, **settings_in(message))), model, **call)
+
+
+@pytest.mark.full
+def test_a_vae_that_has_no_engine_files():
+    message = message_of(export_vae, vae := load_vae("flux2"), BACKEND, "none")
+    assert "put Accelerate VAE in this node's place" in message and "Autoencod" not in message
+    assert_on_engine_and_same(decode, accelerate_vae(vae, BACKEND), vae, latents(vae, 1, 64, 64))
+
+
+@pytest.mark.full
+def test_frames_for_a_vae_whose_engines_take_stills():
+    vae, prefix = load_vae("wan"), unique("stills")
+    assert message_of(export_vae, vae, BACKEND, prefix, frames=5).endswith("Set it to 0.")
+    name = export_vae(vae, BACKEND, prefix, frames=0, target="decoder")
+    assert_on_engine_and_same(decode, run_node("AnvilLoadVAE", vae=vae, decoder=name), vae, latents(vae, 1, 64, 64))
+    folders.engine_path(name).unlink()
+
+
 def test_a_patch_behind_load():
     fast = engine("sd15", BACKEND)
     assert f"Remove it, or {REPLACE}" in message_of(sample, freeu(fast))
@@ -125,7 +226,7 @@ def test_accelerate_that_was_told_to_stop():
 
 def test_accelerate_behind_load_says_where_it_belongs(log):
     accelerate(engine("sd15", BACKEND), BACKEND)
-    assert REPLACE in log.text
+    assert "give it the checkpoint's loader in place of the engine" in log.text
 
 
 @pytest.mark.full

@@ -18,6 +18,7 @@ from comfyui_tensorrt_anvil.runtime.bundle.model import open_bundle, write_bundl
 from comfyui_tensorrt_anvil.runtime.engine import BuiltWith
 
 from support import SIDE, checkpoint, export, load, slow_except, slow_node
+from support.adapters import kohya
 from support.browser import open_comfyui
 from support.legacy_files import reforge_bundle
 
@@ -274,10 +275,17 @@ def run(editor):
     editor.wait_until_idle()
 
 
-def test_accelerate_says_what_it_does_and_what_that_gained(editor):
-    said = said_until(editor, accelerated(), r"Ran on engines.*Speed-up\d\.\d\dx.*Time.*Build\d.*In PyTorch0% of")
+@BOTH_RENDERERS
+def test_accelerate_says_what_it_does_and_what_that_gained(editor, nodes_2):
+    editor.use_nodes_2(nodes_2)
+    size = {"latent": prompts.sampling("fast", 64, 192 + 16 * nodes_2)["latent"]}
+    said = said_until(
+        editor, accelerated() | size, r"Ran on engines.*Speed-up\d\.\d\dx.*Time.*Build\d.*In PyTorch0% of"
+    )
     assert re.search("Tracing|Building engines, once", said)
-    said_until(editor, accelerated("patched"), r"Ran partly in PyTorch.*In PyTorch\d+% of.*PerturbedAttentionGuidance")
+    said_until(
+        editor, accelerated("patched") | size, r"Ran partly in PyTorch.*In PyTorch\d+% of.*PerturbedAttentionGuidance"
+    )
     state(editor).to_have_attribute("data-state", "partial")
 
 
@@ -334,6 +342,38 @@ def test_a_status_stays_with_its_tab_through_undo_and_reload_and_goes_with_its_c
     editor.expect(status).to_be_empty()
 
 
+@pytest.mark.full
+@BOTH_RENDERERS
+def test_a_success_is_not_shown_for_a_model_that_has_changed(editor, manifest, nodes_2):
+    def expect(name):
+        editor.page.evaluate("app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState()")
+        editor.page.wait_for_timeout(500)
+        state(editor).to_have_attribute("data-state", name)
+
+    editor.use_nodes_2(nodes_2)
+    save(kohya("sd15"), editor.server.base / "models" / "loras" / "fits.safetensors")
+    shutil.copy(engine_file(editor, "real.bundle"), path := engine_file(editor, "brief.bundle"))
+    editor.command("Comfy.RefreshNodeDefinitions")
+    graph = {"it": node("AnvilLoad", engine_name="brief.bundle"), **prompts.sampling("lora", SIDE, SIDE, steps=2)}
+    editor.open({**graph, "lora": node("LoraLoaderModelOnly", model=("it", 0), lora_name="fits.safetensors")}, "it")
+    editor.set("sampler", "control_after_generate", "randomize")
+    run(editor)
+    state(editor).to_contain_text("patched weights reached the engine")
+    for target, name, other, own in (("lora", "strength_model", 0, 1), ("it", "engine_name", "real.bundle", path.name)):
+        editor.set(target, name, other)
+        state(editor).to_have_text("–Changed since the latest run.")  # noqa: RUF001
+        editor.set(target, name, own)
+        expect("success")
+    for change, name in (("lora.mode = 4", "idle"), ("lora.mode = 0", "success"), ("app.graph.remove(lora)", "idle")):
+        editor.page.evaluate(f"() => {{ const lora = app.graph.getNodeById('lora'); {change}; }}")
+        expect(name)
+    editor.command("Comfy.Undo")
+    expect("success")
+    path.unlink()
+    editor.command("Comfy.RefreshNodeDefinitions")
+    expect("idle")
+
+
 @BOTH_RENDERERS
 def test_a_node_in_a_subgraph_reports_there_and_on_the_subgraph_node(editor, manifest, nodes_2, tmp_path):
     page = editor.page
@@ -376,8 +416,13 @@ def test_accelerate_in_a_subgraph_shows_its_figures_outside(editor, nodes_2):
     editor.expect(editor.shown(".anvil-card dl")).to_contain_text("In PyTorch0% of the work")
 
 
-def test_the_vae_loader_describes_each_half_and_says_why_pytorch_ran(editor):
+@BOTH_RENDERERS
+def test_the_vae_loader_describes_each_half_and_says_why_pytorch_ran(editor, nodes_2):
+    editor.use_nodes_2(nodes_2)
+    for earlier in engine_file(editor, "").glob("*.rtxplan"):
+        earlier.unlink()
     graph = decoding(node("AnvilLoadVAE", vae=("vae", 0), encoder="pytorch"))
+    graph["latent"]["inputs"]["width"] += 16 * nodes_2
     said_until(editor, graph, "Nothing ran on engines.*No decoder in the tensorrt folders suits")
     panel = editor.expect(editor.shown(PANEL))
     panel.to_have_text(re.compile("encoderRuns in PyTorch.decoderAn engine that suits is chosen"))
@@ -398,8 +443,13 @@ def test_the_vae_loader_describes_each_half_and_says_why_pytorch_ran(editor):
 
 
 @pytest.mark.full
-def test_accelerate_vae_goes_on_building_after_a_reload_and_stops_at_cancel(editor):
+@BOTH_RENDERERS
+def test_accelerate_vae_goes_on_building_after_a_reload_and_stops_at_cancel(editor, nodes_2):
+    editor.use_nodes_2(nodes_2)
+    save(random_vae("wan", seed=28 + nodes_2), editor.server.base / "models" / "vae" / f"{nodes_2}.safetensors")
+    editor.command("Comfy.RefreshNodeDefinitions")
     graph = decoding(node("AnvilAccelerateVAE", vae=("vae", 0)))
+    graph["vae"] = node("VAELoader", vae_name=f"{nodes_2}.safetensors")
     editor.open({**graph, "vae": node("SlowToBuild", vae=("loader", 0)), "loader": graph["vae"]}, "fast")
     editor.queue()
     state(editor).to_contain_text("Building")
@@ -440,7 +490,10 @@ def test_a_loader_that_is_linked_to_an_export_describes_its_engine(editor, nodes
 
 
 @pytest.mark.full
-def test_a_cancelled_export_does_not_go_on_saying_that_it_builds(editor):
+@BOTH_RENDERERS
+def test_a_cancelled_export_does_not_go_on_saying_that_it_builds(editor, nodes_2):
+    editor.use_nodes_2(nodes_2)
+    editor.page.evaluate("window.building = false")
     editor.open(prompts.export(checkpoint("sd15").name, 192, 64), "export")
     editor.page.evaluate("app.api.addEventListener('progress', () => (window.building = true), { once: true })")
     editor.queue()

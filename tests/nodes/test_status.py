@@ -3,8 +3,11 @@
 import json
 import re
 import shutil
+import time
 
+import execution
 import pytest
+import torch
 
 from comfyui_tensorrt_anvil.benchmarks import prompts
 from comfyui_tensorrt_anvil.benchmarks.image_weights import random_interpolator, random_upscaler
@@ -13,9 +16,12 @@ from comfyui_tensorrt_anvil.benchmarks.random_weights import save
 from comfyui_tensorrt_anvil.benchmarks.server import running_server
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.bridge.prompts import record_for, status_of
 from comfyui_tensorrt_anvil.bridge.record import IN_PYTORCH_NS, ON_ENGINES, ON_ENGINES_NS, WORK, Record
+from comfyui_tensorrt_anvil.runtime.backends.ort import OnnxRuntimeEngine
+from comfyui_tensorrt_anvil.runtime.wording import plain
 
-from support import SIDE, checkpoint, export, load
+from support import SIDE, assert_same_picture, checkpoint, crashing_node, export, load, run_node, unique
 from support.adapters import kohya
 
 FREEU = {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2}
@@ -33,6 +39,8 @@ def server(comfyui, tmp_path_factory):
     save(kohya("sd15"), models / "loras" / "fits.safetensors")
     save(kohya("flux"), models / "loras" / "other.safetensors")
     save(random_vae("wan", seed=7), models / "vae" / "wan.safetensors")
+    (base / "custom_nodes").mkdir()
+    shutil.copy(crashing_node.__file__, base / "custom_nodes")
     # Some packs mute the log, and the record must not depend on it.
     with running_server(base, ["--cpu", "--verbose", "ERROR"]) as running:
         yield running
@@ -42,7 +50,7 @@ def status(server, graph, on_progress=None):
     records = server.request(f"/anvil/status/{server.attempt(graph, on_progress).prompt_id}")
     for record in records.values():
         text = " ".join([record["headline"], *record["notes"]])
-        assert not re.search(r"`|Anvil[A-Z]|attn\d|[a-z]Block|\b1 (call|weight)s| 0\.0 GB", text)
+        assert not re.search(r"\0|`|Anvil[A-Z]|attn\d|[a-z]Block|\b1 (call|weight)s| 0\.0 GB", text)
     return records
 
 
@@ -52,6 +60,13 @@ def titled(title, entry):
 
 def sampling(model, seed=0, side=SIDE):
     return prompts.sampling(model, side, SIDE, seed, steps=2)
+
+
+def two_samplers(first, second, seed):
+    graph = sampling(first, seed)
+    inputs = graph["sampler"]["inputs"] | {"model": (second, 0), "latent_image": ("sampler", 0)}
+    graph["save"]["inputs"]["samples"] = ("second", 0)
+    return {**graph, "second": node("KSampler", **inputs)}
 
 
 def accelerated():
@@ -75,17 +90,13 @@ def test_two_samplers_add_up_and_the_second_hides_nothing_of_the_first(server):
     assert alone["rows"]["Speed-up"].startswith(f"{alone['speed_up']:.2f}x")
     assert (alone["seconds_saved"] > 0) == (alone["speed_up"] > 1)
 
-    graph |= sampling("pag", seed=1)
-    graph["second"] = node(
-        "KSampler", **graph["sampler"]["inputs"] | {"model": ("fast", 0), "latent_image": ("sampler", 0)}
-    )
-    graph["save"]["inputs"]["samples"] = ("second", 0)
+    graph |= {**two_samplers("pag", "fast", seed=1), "pag": titled("Renamed", graph["pag"])}
     both = status(server, graph)["fast"]
-    assert both["state"] == "partial" and both["notes"] == alone["notes"]
+    assert both["state"] == "partial" and both["notes"][0] == alone["notes"][0].replace("My guidance", "Renamed")
     assert 0 < both["pytorch_share"] < alone["pytorch_share"]
 
-    plain = status(server, {**accelerated(), **sampling("fast", seed=2)})["fast"]
-    assert plain["pytorch_share"] == plain["build_seconds"] == 0 and "patches it" not in str(plain["notes"])
+    bare = status(server, {**accelerated(), **sampling("fast", seed=2)})["fast"]
+    assert bare["pytorch_share"] == bare["build_seconds"] == 0 and "patches it" not in str(bare["notes"])
     again = status(server, {**accelerated(), **sampling("fast", seed=2)})["fast"]
     assert again["state"] == "idle" and again["speed_up"] is None
     with pytest.raises(RuntimeError, match="No prompt 'unknown'"):
@@ -144,6 +155,90 @@ def test_the_figures_come_from_the_counts():
     assert slower["state"] == "warning" and slower["rows"]["Time lost"] == "about 4.0 s"
 
 
+def test_any_reason_makes_a_run_partial_and_ratios_share_a_line():
+    slower = "PyTorch is faster on this GPU: engines took {} times as long."
+    reasons = {slower.format(ratio): ["the sequential"] for ratio in ("1.20", "10.50", "1.11")}
+    record = Record(reasons=reasons | {slower.format("2.00"): ["the block"], "It keeps 'x'.": ["the block"]})
+    record.counts.update((WORK, ON_ENGINES))
+    shown = record.to_json()
+    assert (shown["state"], shown["rows"]["In PyTorch"]) == ("partial", "under 1% of the work")
+    assert shown["notes"] == [
+        f"In PyTorch: the sequential, the block. {slower.format('1.11 to 10.50')}",
+        "In PyTorch: the block. It keeps 'x'.",
+    ]
+
+
+@pytest.mark.full
+def test_token_merging_is_partial(server):
+    merged = node("TomePatchModel", model=("fast", 0), ratio=0.3)
+    record = status(server, {**accelerated(), "tome": merged, **sampling("tome")})["fast"]
+    assert record["state"] == "partial" and not record["rows"]["In PyTorch"].startswith("0%")
+
+
+@pytest.mark.parametrize("name", ["AnvilExport run_sd15_1.bundle", "my AnvilLoad v1.5/`old` one.engine"])
+def test_a_files_name_is_not_reworded(name):
+    assert plain(f"Use AnvilLoad. {name} has `lora` off.") == f"Use Load Engine. {name} has lora off."
+
+
+def test_a_record_is_kept_as_long_as_its_prompt_is_in_the_history(comfyui):
+    queue, ids = execution.PromptQueue(None), [unique("prompt") for _ in range(1100)]
+    for each in ids:
+        record_for(queue, each, ENGINE, ["engine"]).counts.update((WORK, ON_ENGINES))
+        queue.history[each] = {"prompt": (0, each, ENGINE), "status": {"messages": []}, "outputs": {}}
+    assert status_of(queue, ids[0])["engine"]["headline"] == "Ran on engines."
+    queue.delete_history_item(ids[0])
+    assert status_of(queue, ids[0]) is None
+    record_for(queue, "next", ENGINE, ["engine"])
+    assert not record_for(queue, ids[0], ENGINE, ["engine"]).counts
+
+
+def test_of_nodes_that_are_alike_only_the_one_that_is_used_speaks(server):
+    graph = {name: titled(name.title(), ENGINE["engine"]) for name in ("unused", "first", "other")}
+    graph["idle"] = titled("Unconnected", node("FreeU_V2", model=("other", 0), **FREEU | {"b1": 1.1}))
+    graph["patch"] = titled("Used", node("FreeU_V2", model=("other", 0), **FREEU))
+    for seed in (20, 21):
+        records = status(server, {**graph, **two_samplers("first", "patch", seed)})
+        assert (records["first"]["state"], records["other"]["state"]) == ("success", "failed")
+        assert "the patch from Used. Remove it, or replace Other with" in records["other"]["headline"]
+        assert records.get("unused", {"state": "idle"})["state"] == "idle"
+    failed = status(server, {"x": titled("Bob", ENGINE["engine"]), **sampling("x", side=192)})["x"]
+    assert "choose its new file in Bob. Or replace Bob with" in failed["headline"]
+
+
+def test_an_accelerate_node_does_not_show_its_twins_run(server):
+    graph = {**accelerated(), "twin": accelerated()["fast"], "unused": accelerated()["fast"]}
+    graph["pag"] = node("PerturbedAttentionGuidance", model=("twin", 0), scale=3.0)
+    records = status(server, {**graph, **two_samplers("fast", "pag", seed=22)})
+    assert records["fast"]["pytorch_share"] == 0 < records["twin"]["pytorch_share"]
+    assert records.get("unused", {"state": "idle"})["state"] == "idle"
+
+
+def test_accelerate_behind_load_says_that_it_did_nothing(server):
+    graph = {**ENGINE, "fast": node("AnvilAccelerate", model=("engine", 0)), **sampling("fast", seed=23)}
+    assert status(server, graph)["fast"]["headline"] == "Nothing was built or run here."
+
+
+def test_a_crash_without_a_message_is_not_called_cancelled(server):
+    graph = {**ENGINE, "patch": node("Crashing", model=("engine", 0)), **sampling("patch")}
+    assert status(server, graph)["engine"]["headline"] == "The run stopped with an error in KSampler."
+
+
+@pytest.mark.full
+def test_the_speed_at_export_is_that_of_the_engine_and_a_failure_to_time_costs_no_export(comfyui, monkeypatch):
+    run, model = OnnxRuntimeEngine.run, load("sd15")
+    with monkeypatch.context() as patch:
+        patch.setattr(model.model, "memory_required", lambda shape: 2**60)
+        fast = run_node("AnvilLoad", engine_name=export(model, "onnxruntime", width=96, height=64))
+    assert not fast.engine.speed_at_export
+    with monkeypatch.context() as patch:
+        patch.setattr(OnnxRuntimeEngine, "run", lambda *given: torch.empty(2**60))
+        export(model, "onnxruntime", width=96, height=64)
+    assert_same_picture(fast, model, width=96, height=64)
+    monkeypatch.setattr(OnnxRuntimeEngine, "run", lambda *given: time.sleep(1) or run(*given))
+    fast = run_node("AnvilLoad", engine_name=export(model, "onnxruntime", width=96, height=64))
+    assert re.match(r"0\.\d\dx, measured at export for 96x64 and a batch of 2: [\d.]+ s a", fast.engine.speed_at_export)
+
+
 def test_load_shows_why_a_sampler_failed_and_invents_no_speed_up(server):
     ran = status(server, {**ENGINE, **sampling("engine")})["engine"]
     assert ran["state"] == "success" and ran["pytorch_share"] == 0 and ran["speed_up"] is ran["seconds_saved"] is None
@@ -166,10 +261,10 @@ def test_what_is_said_of_a_lora_lasts_exactly_as_long_as_the_lora(server):
     for seed in (1, 2):
         fits = status(server, {**ENGINE, "lora": lora("fits"), **sampling("lora", seed)})["engine"]
         assert fits["state"] == "success" and "patched weights reached the engine" in fits["notes"][0]
-    for seed in (3, 4):
-        other = status(server, {**ENGINE, "lora": titled("Style", lora("other")), **sampling("lora", seed)})["engine"]
+    for seed, title in ((3, "Style"), (4, "Renamed")):
+        other = status(server, {**ENGINE, "lora": titled(title, lora("other")), **sampling("lora", seed)})["engine"]
         assert other["state"] == "warning"
-        assert other["notes"] == ["None of the weights from Style are for the engine's model."]
+        assert other["notes"] == [f"None of the weights from {title} are for the engine's model."]
     assert status(server, {**ENGINE, **sampling("engine", 5)})["engine"]["notes"] == []
 
 
@@ -183,6 +278,14 @@ def test_export_says_that_it_builds_and_keeps_its_warning_when_cached(server):
     for record in (first.records["export"], status(server, graph)["export"]):
         assert record["state"] == "warning" and first.outputs["export"]["text"][0] in str(record["notes"])
         assert record["notes"][-1] == "The file does not hold RescaleCFG: add that node again after the loader."
+    renamed = status(server, {**graph, "rescale": titled("Mine", graph["rescale"])})["export"]
+    assert renamed["notes"][-1].startswith("The file does not hold Mine:")
+
+    speed, (name,) = first.records["export"]["rows"]["Speed-up"], first.outputs["export"]["text"]
+    assert re.match(rf"\d+\.\d\dx, measured at export for {SIDE}x{SIDE}", speed)
+    assert first.records["export"]["pytorch_share"] is None
+    loaded = status(server, {"it": node("AnvilLoad", engine_name=name), **sampling("it")})["it"]
+    assert loaded["rows"]["Speed-up"] == server.request(f"/anvil/summary?name={name}")["rows"]["Speed-up"] == speed
 
 
 def test_an_error_in_another_node_or_cancel_leaves_no_node_working(server):
