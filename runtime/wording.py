@@ -12,9 +12,9 @@ _TITLES = {
     "AnvilLoad": "Load Engine",
     "AnvilLoadVAE": "Load VAE Engines",
 }
-# What is part of a path or of a file's name stays. A name may have spaces, so any clause that leads to a suffix counts.
+# An id in a path or a file's name stays. A name may have spaces, so any clause that leads to a suffix counts.
 _IN_NO_NAME = r"(?!(?:(?![.,:;] ).){0,255}\.(?:(?:vae)?bundle|engine|rtxplan|safetensors|ckpt)\b)"
-_ID_OR_SETTING = re.compile(r"(?:(?<![\w/\\'])(Anvil[A-Za-z]+)(?![\w/\\-]|\.\w)|`([a-z_]+)`)" + _IN_NO_NAME)
+_ID_OR_SETTING = re.compile(rf"(?<![\w/\\'])(Anvil[A-Za-z]+)(?![\w/\\-]|\.\w){_IN_NO_NAME}|`([a-z_]+)`")
 
 
 def plain(text: str) -> str:

@@ -6,11 +6,12 @@ import comfy.controlnet
 import nodes
 import pytest
 import torch
-from comfy.ldm.modules.diffusionmodules import openaimodel
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export import validate
+from comfyui_tensorrt_anvil.export.passes import lowering
+from comfyui_tensorrt_anvil.export.trace import network
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError
 
 from support import (
@@ -32,7 +33,7 @@ from support import (
     slow,
     unique,
 )
-from support.adapters import kohya, lora_file, with_lora
+from support.adapters import convolutions, kohya, lora_file, with_lora
 from support.controls import controlled, controlnet_for
 from support.legacy_plans import installed, onnx_plan, original_loader
 from support.table import svd_clip
@@ -139,15 +140,17 @@ def test_a_network_that_export_does_not_know():
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("extra", "cause"),
-    [(lambda x: x * (1 + (x.sum() > 1e30).item()), "could not be exported"), (torch.special.i0e, "cannot hold")],
-    ids=["a value is read", "an unknown operation"],
+    ("owner", "name", "lacking", "cause"),
+    [
+        (network._NetworkTracer, "run", lambda tracer: 1 / 0, "could not be exported"),
+        (lowering, "_FORMS", {}, "which a bundle cannot hold"),
+    ],
+    ids=["tracing fails", "an unknown operation"],
 )
-def test_a_network_that_no_bundle_can_hold(extra, cause, monkeypatch, empty_cache):
-    """As if ComfyUI had changed its own code."""
-    embed = openaimodel.timestep_embedding
-    monkeypatch.setattr(openaimodel, "timestep_embedding", lambda *args, **kwargs: extra(embed(*args, **kwargs)))
-    message = message_of(export, load("sd15"), BACKEND, width=80)
+def test_a_network_that_no_bundle_can_hold(owner, name, lacking, cause, monkeypatch, empty_cache):
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, lacking)
+        message = message_of(export, load("sd15"), BACKEND, width=80)
     assert cause in message and IN_ITS_PLACE in message
     assert_accelerate_takes()
 
@@ -155,7 +158,7 @@ def test_a_network_that_no_bundle_can_hold(extra, cause, monkeypatch, empty_cach
 @pytest.mark.full
 def test_a_checkpoint_that_an_earlier_packs_loader_cannot_find():
     path = save(random_checkpoint("sd15", 31), model_folder("diffusion_models") / f"{unique('gone')}.safetensors")
-    model, lora = load_file(path), lora_file(kohya("sd15"))
+    model, lora = load_file(path), lora_file(convolutions("sd15"))
     name, expected = export(model, BACKEND), sample(with_lora(model, lora))
     path.rename(path.with_suffix(".away"))
     message = message_of(sample, with_lora(original_loader(name, "sd1.x"), lora))

@@ -175,7 +175,7 @@ def test_token_merging_is_partial(server):
     assert record["state"] == "partial" and not record["rows"]["In PyTorch"].startswith("0%")
 
 
-@pytest.mark.parametrize("name", ["AnvilExport run_sd15_1.bundle", "my AnvilLoad v1.5/`old` one.engine"])
+@pytest.mark.parametrize("name", ["AnvilExport run_sd15_1.bundle", "my AnvilLoad v1.5/old one.engine"])
 def test_a_files_name_is_not_reworded(name):
     assert plain(f"Use AnvilLoad. {name} has `lora` off.") == f"Use Load Engine. {name} has lora off."
 
