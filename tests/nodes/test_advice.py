@@ -13,6 +13,7 @@ from comfyui_tensorrt_anvil.export import validate
 from comfyui_tensorrt_anvil.export.passes import lowering
 from comfyui_tensorrt_anvil.export.trace import network
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError
+from comfyui_tensorrt_anvil.runtime.program import stored
 
 from support import (
     SIDE,
@@ -150,6 +151,7 @@ def test_a_network_that_export_does_not_know():
 def test_a_network_that_no_bundle_can_hold(owner, name, lacking, cause, monkeypatch, empty_cache):
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, lacking)
+        patch.setattr(stored, "_OF_ATEN", ())
         message = message_of(export, load("sd15"), BACKEND, width=80)
     assert cause in message and IN_ITS_PLACE in message
     assert_accelerate_takes()
