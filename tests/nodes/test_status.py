@@ -228,14 +228,14 @@ def test_the_speed_at_export_is_that_of_the_engine_and_a_failure_to_time_costs_n
     run, model = OnnxRuntimeEngine.run, load("sd15")
     with monkeypatch.context() as patch:
         patch.setattr(model.model, "memory_required", lambda shape: 2**60)
-        fast = run_node("AnvilLoad", engine_name=export(model, "onnxruntime", width=96, height=64))
+        fast = run_node("AnvilLoad", engine_name=export(model, "onnxruntime", timed=True, width=96, height=64))
     assert not fast.engine.speed_at_export
     with monkeypatch.context() as patch:
         patch.setattr(OnnxRuntimeEngine, "run", lambda *given: torch.empty(2**60))
-        export(model, "onnxruntime", width=96, height=64)
+        export(model, "onnxruntime", timed=True, width=96, height=64)
     assert_same_picture(fast, model, width=96, height=64)
     monkeypatch.setattr(OnnxRuntimeEngine, "run", lambda *given: time.sleep(1) or run(*given))
-    fast = run_node("AnvilLoad", engine_name=export(model, "onnxruntime", width=96, height=64))
+    fast = run_node("AnvilLoad", engine_name=export(model, "onnxruntime", timed=True, width=96, height=64))
     assert re.match(r"0\.\d\dx, measured at export for 96x64 and a batch of 2: [\d.]+ s a", fast.engine.speed_at_export)
 
 

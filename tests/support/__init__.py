@@ -4,6 +4,7 @@ import gc
 import os
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import comfy.model_management
 import filelock
@@ -14,7 +15,7 @@ import torch
 
 from comfyui_tensorrt_anvil.benchmarks.random_weights import random_checkpoint, save
 from comfyui_tensorrt_anvil.benchmarks.stand_ins import random_conditioning
-from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.bridge import exporting, folders
 from comfyui_tensorrt_anvil.bridge.accelerate import compiler
 from comfyui_tensorrt_anvil.export.validate import relative_error
 
@@ -74,10 +75,12 @@ def load_file(path):
     return run_node("UNETLoader", unet_name=path.name, weight_dtype="default")
 
 
-def export(model, backend, **settings):
-    """The engine's name. Equal exports are built once for the whole run."""
+def export(model, backend, timed=False, **settings):
+    """The engine's name. Equal exports are built once for the whole run. On a CPU, timing each would add minutes."""
     settings = {"filename_prefix": "test", "width": SIDE, "height": SIDE, "batch_size": 2, **settings}
-    return node_outputs("AnvilExport", model=model, backend=backend, **settings)[1]
+    measure = exporting.measure if timed or model.load_device.type == "cuda" else lambda *given: ""
+    with mock.patch.object(exporting, "measure", measure):
+        return node_outputs("AnvilExport", model=model, backend=backend, **settings)[1]
 
 
 def engine(kind, backend, **settings):
