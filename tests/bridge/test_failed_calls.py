@@ -46,7 +46,7 @@ def test_a_fault_that_lasts_is_met_once_in_each_of_two_samplers_and_then_no_more
             sample(fast, steps=steps)
         counts.append(len(attempts))
         assert share(fast) == 0 and "A kernel is too large." in reasons(fast)
-    assert counts[0] == counts[1] > counts[2] == 0
+    assert counts == [2, 4, 0]  # for two kinds of block. The second sampler tries both partitions of each.
 
 
 def test_load_stops_with_the_backends_words(comfyui):
