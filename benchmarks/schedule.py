@@ -123,7 +123,8 @@ class Schedule:
             folder.mkdir(parents=True, exist_ok=True)
         variables = {name: str(Path(job.folder, name.partition("_")[0].lower())) for name in _CACHES}
         if job.is_shared:
-            compilers = "4" if job.subject.is_unet else "1"  # a UNet has hundreds of kernels, and would finish last
+            has_many_kernels = job.subject.is_unet or job.subject.task != SAMPLER  # and would finish last
+            compilers = "4" if has_many_kernels else "1"
             variables.update(OMP_WAIT_POLICY="PASSIVE", TORCHINDUCTOR_COMPILE_THREADS=compilers)
         if job.is_shared and job.subject.task == SAMPLER:  # the other tasks copy and blend pictures on the CPU
             variables.update(OMP_NUM_THREADS="1")

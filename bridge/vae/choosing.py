@@ -174,7 +174,7 @@ class BuiltOnUse(Chooser):
                     self._failures[for_good] = reason
                 elif current_prompt():
                     self._failures[for_now] = reason
-        raise UnsupportedError(f"No engine could be built. {reason}")
+        raise BackendError(f"No engine could be built. {reason}")
 
     def _find_or_build(self, build: VaeBuild) -> VaeRunnerPatcher:
         cache = folders.cache()

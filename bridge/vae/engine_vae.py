@@ -10,7 +10,7 @@ import comfy.sd
 import torch
 
 from ...arch.units import work_of
-from ...runtime.errors import NotFiniteError, OutOfProfileError, ShortageError
+from ...runtime.errors import BackendError, NotFiniteError, OutOfProfileError, ShortageError
 from ...runtime.vae.layout import DECODER, ENCODER, VaeLayout
 from ...runtime.vae.tiles import require_finite
 from ..accelerate.report import WORK, Report
@@ -43,7 +43,11 @@ class Route:
                 return self._on_the_engine(vae, samples, self._admit(vae, tiled, args, options), own)
             except self.chooser.left_to_pytorch as error:
                 reason, cause = str(error), type(error)
-            if self._blocks is None or cause in (ShortageError, NotFiniteError):  # blocks would do no better
+            if self._blocks is None or cause in (
+                ShortageError,
+                NotFiniteError,
+                BackendError,
+            ):  # blocks would do no better
                 self.report = Report(status, "")
                 self.report.counts[WORK] += self._work
                 self.report.in_pytorch(f"the {direction}", reason)

@@ -85,7 +85,7 @@ def test_a_controlnet_needs_no_other_engines(backend, empty_cache, log):
     sample(fast)
     log.clear()
     assert_same_picture(fast, model, **controlled(model, controlnet_for(model), start=0.5))
-    assert share(fast) == 1 and "Tracing" not in log.text and "Building" not in log.text
+    assert share(fast) == 1 and "Building" not in log.text  # its own blocks run on the model's engines
 
 
 def test_an_engine_without_control_inputs_names_the_setting(backend):

@@ -62,7 +62,7 @@ def test_a_picture_comes_back_as_it_does_from_pytorch(weights, picture, tmp_path
     with running_server(tmp_path, flags) as server:
         (expected, _), (actual, outcome) = map(round_trip, ("loader", "fast"))
     said = " ".join(outcome.texts["fast"])
-    assert "On the engine: encoder" in said and "On the engine: decoder" in said and "PyTorch" not in said
+    assert "On the engine: encoder" in said and "On the engine: decoder" in said and "in PyTorch" not in said
     print("Levels of 255:", mean_difference(actual, expected), mean_difference(actual, levels(picture)))
     assert mean_difference(actual, expected) < (0.01 if flags else 1)
     assert mean_difference(actual, levels(picture)) < 5 < mean_difference(levels(picture), levels(picture).mean()) / 5

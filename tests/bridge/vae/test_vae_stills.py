@@ -139,7 +139,7 @@ def test_any_other_vae_is_refused_by_name(vae, node):
     subclassed.__class__, overridden.decode = Tiled, vae.decode_tiled
     tiny = comfy.sd.VAE(sd=comfy.taesd.taesd.TAESD().state_dict())
     settings = {"filename_prefix": "other"} if node == "AnvilExportVAE" else {}
-    for other, named in ((tiny, "a TAESD with 4 latent"), (subclassed, "Tiled"), (overridden, "method 'decode'")):
+    for other, named in ((tiny, "has 4 latent"), (subclassed, "Tiled"), (overridden, "method 'decode'")):
         with pytest.raises(UnsupportedError, match=named):
             run_node(node, vae=other, **settings)
 
