@@ -43,11 +43,8 @@ class Route:
                 return self._on_the_engine(vae, samples, self._admit(vae, tiled, args, options), own)
             except self.chooser.left_to_pytorch as error:
                 reason, cause = str(error), type(error)
-            if self._blocks is None or cause in (
-                ShortageError,
-                NotFiniteError,
-                BackendError,
-            ):  # blocks would do no better
+            # After these, blocks would do no better.
+            if self._blocks is None or cause in (ShortageError, NotFiniteError, BackendError):
                 self.report = Report(status, "")
                 self.report.counts[WORK] += self._work
                 self.report.in_pytorch(f"the {direction}", reason)
