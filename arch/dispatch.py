@@ -2,7 +2,8 @@
 
 import torch
 
-from ..runtime.errors import NotFiniteError, OutOfProfileError, UnsupportedError
+from ..runtime.engine import Inputs
+from ..runtime.errors import REEXPORT, AnvilError, BackendError, NotFiniteError, OutOfProfileError, UnsupportedError
 from ..runtime.profile import Profile, Size, export_settings
 from ..runtime.program.runner import Runner
 from ..runtime.prompts import own_lengths, run_at_own_lengths
@@ -40,8 +41,20 @@ def run_on_engine(
     architecture: Architecture, network: Network, runner: Runner, profile: Profile, call: Call
 ) -> torch.Tensor:
     def run_chunk(chunk: Call) -> torch.Tensor:
-        x = chunk["x"]
-        return architecture.process(network, chunk, lambda inputs: runner.run(inputs).to(x.device))
+        shapes: list[list[int]] = []
+
+        def core(inputs: Inputs) -> torch.Tensor:
+            result = runner.run(inputs).to(chunk["x"].device)
+            shapes.append(list(result.shape))
+            return result
+
+        try:
+            return architecture.process(network, chunk, core)
+        except RuntimeError as error:
+            if not shapes or isinstance(error, AnvilError | torch.OutOfMemoryError):
+                raise
+            cause = f"The engine's result, of shape {shapes[-1]}, could not be used ({error!s:.200})."
+            raise BackendError(f"{cause} {REEXPORT}") from error
 
     size = _size_needed(architecture, call, profile.max.tokens)
     if has_control(call) and not architecture.control:
