@@ -24,7 +24,7 @@ from .compiler import compiler_for
 from .cuda_graph import GraphedUNet
 from .fp8 import in_fp8
 from .report import ON_ENGINES, WORK, Report, title_of
-from .unit import Run, Unit, installed, stopped
+from .unit import Run, Unit, installed, require_engines, stopped
 
 PYTORCH, ERROR = "pytorch", "error"
 ANY, EXACT = "any", "exact"
@@ -123,7 +123,8 @@ class Accelerator:
                     self._controls[network] = _compiled(network, run)
                 units, graph = self._controls[network]
                 stack.enter_context(installed(units))
-                stack.enter_context(graph.installed() if graph and not had_overflowed else nullcontext())
+                if graph and not had_overflowed:
+                    stack.enter_context(graph.installed())
             output = call()
         return call() if run.has_overflowed and not had_overflowed else output  # the NaN may have been a ControlNet's
 
@@ -140,8 +141,8 @@ class Accelerator:
             output = executor(*args, **kwargs)
         if units and not self.report.counts[WORK]:
             self.report.in_pytorch("Every block", "A node runs its own code instead. Remove it to use engines.")
-        if self._stops and not self.report.share:
-            raise stopped(f"Nothing ran on engines. {self.report.reasons()}")
+        if self._stops:
+            require_engines(self.report)
         has_engines = self.report.counts[ON_ENGINES] and not run.has_overflowed  # a ControlNet's count too
         if has_engines and not output.isfinite().all() and x.isfinite().all():
             reason = "The engines gave NaN or infinite values. Lower a LoRA's strength, or set `precision` to bf16."

@@ -109,6 +109,11 @@ def stopped(reason: str) -> UnsupportedError:
     return UnsupportedError(f"{reason} Set `on_unsupported` to pytorch to run it in PyTorch.")
 
 
+def require_engines(report: Report) -> None:
+    if not report.share:
+        raise stopped(f"Nothing ran on engines. {report.reasons()}")
+
+
 @dataclass(unsafe_hash=True)
 class _Override:
     """A module's `forward` for one call of the network. If a node keeps it longer, it is the module's own again."""

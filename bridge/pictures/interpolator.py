@@ -15,7 +15,7 @@ from ...runtime.backends.choice import AUTO
 from ..accelerate.accelerator import PYTORCH, backend_beside_weights, stops_at
 from ..accelerate.compiler import TOO_LITTLE_MEMORY
 from ..accelerate.network import NOT_FINITE, Engines
-from ..accelerate.unit import stopped
+from ..accelerate.unit import require_engines
 from ..feedback import announce
 from ..unsupported import OUR_KEY
 
@@ -52,8 +52,8 @@ class Interpolator(Engines):
             except memory.OOM_EXCEPTION:  # ComfyUI's own loop has a slower way that needs less
                 self.give_up("this clip", TOO_LITTLE_MEMORY)
                 return None
-            if self.stops and not report.share:
-                raise stopped(f"Nothing ran on engines. {report.reasons()}")
+            if self.stops:
+                require_engines(report)
             if not total.isfinite() and images.isfinite().all():
                 self.give_up("this clip", NOT_FINITE)
                 return None

@@ -18,7 +18,7 @@ from ..accelerate.accelerator import PYTORCH, backend_beside_weights, stops_at
 from ..accelerate.compiler import explained
 from ..accelerate.network import NOT_FINITE, Engines
 from ..accelerate.report import WORK
-from ..accelerate.unit import stopped
+from ..accelerate.unit import require_engines, stopped
 from ..feedback import announce
 from ..settings import engine_dtype
 from .tiles import Tile, blend_on_the_gpu_for
@@ -77,8 +77,8 @@ class Upscaler(ImageModelDescriptor):  # type: ignore[type-arg]
             is_known = contrast <= _RICHER * self._checked_contrast or (self._insists and self.dtype.itemsize == 2)
             result, fault = self._on_engines(upscale, None if is_known else own())
             if not fault:
-                if engines.stops and not engines.report.share:
-                    raise stopped(f"Nothing ran on engines. {engines.report.reasons()}")
+                if engines.stops:
+                    require_engines(engines.report)
                 if engines.is_paused:
                     engines.status.note("Smaller tiles at the edges run in PyTorch, so that they need no build.")
                 if self._fault:
