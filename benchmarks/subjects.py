@@ -104,6 +104,9 @@ SUBJECTS = {
     "rife": Subject("RIFE's node", "rife", 1920, 1080, 17, task="interpolate", variants=_OURS),
     "rife_network": Subject("RIFE's network", "rife", 1920, 1080, 17, task="interpolator_network", variants=_OURS),
     "wan_decode": Subject("Wan's VAE, decode", "wan", 832, 480, 81, task="decode", variants=_OURS),
+    "ltx2_decode": Subject("LTX-2's VAE, decode", "ltx2", 768, 512, 49, task="decode", variants=_OURS),
+    "h3_decode": Subject("H3's VAE, decode", "h3", 768, 512, 39, task="decode", variants=_OURS),
+    "flux2_decode": Subject("Flux.2's VAE, decode", "flux2", task="decode", variants=_OURS),
     "seedvr2_decode": Subject("SeedVR2's VAE, decode", "seedvr2", 512, 512, 21, task="decode", variants=_OURS),
     "seedvr2_encode": Subject("SeedVR2's VAE, encode", "seedvr2", 512, 512, 21, task="encode", variants=_OURS),
     "sdxl_workflow": Subject(

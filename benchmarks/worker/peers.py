@@ -1,7 +1,7 @@
 """torch.compile on each block and in a CUDA graph. These suit the benchmark's plain models alone."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import comfy.model_management
@@ -11,7 +11,7 @@ from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ...arch.units import blocks_of
+from ...arch.units import blocks_of, upscaler_units
 
 _WARM_UPS = 3
 # Every size of block has code of its own. At the usual 8, the later ones would silently stay uncompiled.
@@ -21,9 +21,9 @@ _OPAQUE_INT8_LINEAR = torch.compiler.disable(comfy_kitchen.int8_linear)
 
 
 class CompiledBlocks:
-    def __init__(self, network: torch.nn.Module) -> None:
+    def __init__(self, blocks: Iterable[torch.nn.Module]) -> None:
         options = {"guard_filter_fn": skip_torch_compile_dict}
-        self._forwards = {e: torch.compile(e.forward, dynamic=False, options=options) for e in blocks_of(network)}
+        self._forwards = {e: torch.compile(e.forward, dynamic=False, options=options) for e in blocks}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -39,7 +39,7 @@ class CompiledBlocks:
 
 
 def with_compiled_blocks(model: Any) -> Any:
-    blocks = CompiledBlocks(model.get_model_object("diffusion_model"))
+    blocks = CompiledBlocks(blocks_of(model.get_model_object("diffusion_model")))
     return _wrapped(model, lambda _: blocks.installed())
 
 
@@ -47,7 +47,8 @@ def compiled_upscaler(upscaler: Any) -> Any:
     """In 16 bits and with its channels last on a GPU, which is the fastest that PyTorch runs it."""
     network = upscaler.model
     dtype = torch.half if comfy.model_management.should_use_fp16() else torch.float
-    blocks, forward = CompiledBlocks(network.to(dtype, memory_format=torch.channels_last)), network.forward
+    network.to(dtype, memory_format=torch.channels_last)
+    blocks, forward = CompiledBlocks(upscaler_units(network)), network.forward
 
     def compiled(tile: torch.Tensor) -> torch.Tensor:
         with blocks.installed():

@@ -17,7 +17,7 @@ from ...arch.units import interpolator_units
 from ..image_weights import random_interpolator, random_upscaler
 from ..random_weights import Weights, save
 from ..subjects import ACCELERATE, COMPILE_BLOCKS, SAMPLER, WORKFLOWS, Job
-from ..vae_weights import narrow_seedvr2, random_vae
+from ..vae_weights import narrow_vaes, random_vae, vae_metadata
 from .sampling import Sampling
 from .task import FEW_STEPS, Task, node
 
@@ -102,9 +102,12 @@ class Decode(Task):
         super().__init__(job)
         subject = job.subject
         kind = "sd" if subject.is_unet else subject.kind
-        with narrow_seedvr2() if subject.narrow else contextlib.nullcontext():
-            self._vae = comfy.sd.VAE(sd=_drawn(random_vae, kind, job))
-        shape = (1, self._vae.latent_channels, (subject.frames - 1) // 4 + 1, subject.height // 8, subject.width // 8)
+        with narrow_vaes() if subject.narrow else contextlib.nullcontext():
+            weights, metadata = _drawn(random_vae, kind, job), vae_metadata(kind, not subject.narrow)
+            self._vae = vae = comfy.sd.VAE(sd=weights, metadata=metadata)
+        latents = [vae.downscale_ratio[0](subject.frames)] if vae.latent_dim == 3 else []
+        sides = (side // vae.spacial_compression_decode() for side in (subject.height, subject.width))
+        shape = (1, vae.latent_channels, *latents, *sides)
         self._latent = torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
     def variant(self, name: str) -> Any:
@@ -114,7 +117,8 @@ class Decode(Task):
 
     def run(self, made: Any, is_brief: bool = False, latent: Any = None) -> torch.Tensor:
         latent = self._latent if latent is None else latent
-        latent = latent[:, :, : _FEW_FRAMES // 4 + 1] if is_brief and latent.ndim == 5 else latent
+        if is_brief and self.subject.kind in ("wan", "seedvr2"):  # the others' chunks depend on the clip's length
+            latent = latent[:, :, : _FEW_FRAMES // 4 + 1]
         return node("VAEDecode", vae=made, samples={"samples": latent})
 
     def engines(self, made: Any) -> Any:

@@ -7,38 +7,37 @@ import re
 import time
 import weakref
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 import comfy.model_management
 import torch
 
-from ...export.passes import kernel_choice, layers
-from ...export.passes.kernel_choice import ATTENTION, AUTO, ENGINE, MATMULS, PYTORCH
-from ...export.passes.partition import partition
+from ...export.passes.kernel_choice import ATTENTION, MATMULS, PYTORCH
 from ...export.trace import holes
 from ...runtime.cache import key_of
 from ...runtime.engine import Backend
 from ...runtime.errors import AnvilError, ShortageError
-from ...runtime.program.graph import Node, Source, evaluated
+from ...runtime.program.building import launchers_for
+from ...runtime.program.graph import Node, evaluated
 from ...runtime.program.program import Program
-from ...runtime.program.subgraph import Subgraph
+from ...runtime.program.subgraph import Launch, Subgraph
 from .. import folders
 from ..feedback import check_cancel, log
 from .attention import cudnn_is_faster
+from .candidates import Partitioner, pytorch_attends_faster, subgraphs_in
 from .kinds import Kind, Match, Traced, recent
 from .timings import Timings
 from .trial import Trial
 
 logger = logging.getLogger(__name__)
 
-INSIDE, BETWEEN = "layers inside the engines", "layers between the engines"
 TOO_LITTLE_MEMORY = "There was too little memory for its engines. Use a smaller size or batch, or close other programs."
 _NO_MEMORY = re.compile("out ?of ?memory", re.IGNORECASE)  # in TensorRT's messages
 _KEPT_SIZES = 16
 _MOST_LOSSES, _CLEARLY = 2, 1.2
-_MOST_MIXES = 2  # of weight formats that get engines of their own. A mixed file may have another in each block.
 
 
 @dataclass
@@ -64,7 +63,7 @@ class Choice:
 class Compiler:
     def __init__(self, backend: Backend, static: bool, insists: bool, attention: str, matmuls: str) -> None:
         """If it `insists`, an engine that matches is used even where it is slower."""
-        self.backend, self._static, self._attention, self._matmuls = backend, static, attention, matmuls
+        self.backend, self._static, self._partitioner = backend, static, Partitioner(backend, attention, matmuls)
         self._times = backend.device.type == "cuda"
         self._insists = insists or not self._times
         self._kinds: dict[type, OrderedDict[Any, Kind]] = defaultdict(OrderedDict)  # by the latent's shape, if static
@@ -79,10 +78,7 @@ class Compiler:
         return recent(kinds, key, lambda: Kind(self.backend.device, self._static), kept)
 
     def choose(self, match: Match, trial: Callable[[], Trial], conditions: Conditions) -> Choice:
-        found = [match.values[node.args[0].index] for node in match.traced.trace.layers]
-        # Offloaded layers arrive one by one, each while the one before it computes.
-        may_enter = self._matmuls != PYTORCH and holes.are_resident(found, self.backend.device)
-        forms = (may_enter, *self._layer_forms(found, conditions.mixes[match.traced]), *self._attention_forms(match))
+        forms = self._partitioner.forms(match, conditions.mixes[match.traced])
         key, choices = (match.size, forms, conditions.counts_host), match.traced.choices
         if key in choices and choices[key].until < conditions.started:
             del choices[key]
@@ -103,58 +99,11 @@ class Compiler:
                     self._retired += (each.program for each in traced.choices.values())
                     traced.choices.clear()
 
-    def _layer_forms(self, found: list[Any], mixes: list[Any]) -> list[Any]:
-        """How each layer uses its weights in this call, if that is known."""
-        if holes.has_own_functions():
-            forms = [holes.form_of(layer, self.backend.takes_fp8) for layer in found]
-            if forms not in mixes and (len(mixes) < _MOST_MIXES or self._matmuls == ENGINE):
-                mixes.append(forms)
-            if forms in mixes:
-                return forms
-        return [None] * len(found)
-
-    def _attention_forms(self, match: Match) -> Iterator[bool]:
-        for node in match.traced.trace.attentions:
-            given = node.args[0], node.kwargs.get("transformer_options"), node.kwargs.get("preferred_attention")
-            read = (each.args[0] if isinstance(each, Node) else each for each in given)  # a copy of the options
-            yield holes.is_exact_attention(*(match.values[e.index] if isinstance(e, Source) else e for e in read))
-
-    def _candidates(self, match: Match, forms: tuple[Any, ...]) -> dict[str, list[Node]]:
-        trace, (may_enter, *others) = match.traced.trace, forms
-        known, inside = dict[Node, Any](), dict[Node, Any]()
-        for node, form in zip([*trace.layers, *trace.attentions], others, strict=True):
-            if not (form and self.backend.multiplies_in(dtype := node.outputs[0].dtype)):
-                continue
-            if node.op is holes.call_layer:
-                shape = holes.layer_shape(match.values[node.args[0].index])
-                if shape and shape[0] != holes.NORM and len(node.args) == 2 and not node.kwargs:
-                    known[node] = shape, form
-            elif layers.has_onnx_form(node) and self._takes_attention(dtype):
-                inside[node] = None
-        products = (node for node in trace.products if self.backend.multiplies_in(node.outputs[0].dtype))
-        inside |= {**known, **dict.fromkeys(products)} if may_enter else {}
-        wanted = {INSIDE: inside} if inside else {}
-        if not inside or ENGINE not in (self._matmuls, self._attention):
-            wanted[BETWEEN] = {}
-        partitions, steps = match.traced.partitions, {}
-        for name, closed in wanted.items():
-            between = {node: each for node, each in known.items() if node not in closed}
-            if (key := (tuple(closed.items()), tuple(between.items()))) not in partitions:
-                partitions[key] = partition(trace, closed, self.backend, between)
-            steps[name] = partitions[key]
-        return {name: each for name, each in steps.items() if _subgraphs(each)}
-
-    def _takes_attention(self, dtype: torch.dtype) -> bool:
-        if self._attention != AUTO:
-            return self._attention == ENGINE
-        can_measure = self._times and self.backend.is_capturable and dtype.itemsize == 2
-        return can_measure and not _pytorch_attends_faster(self.backend, dtype)
-
     def _try(self, match: Match, forms: tuple[Any, ...], trial: Trial, conditions: Conditions) -> Choice:
         trial.announce(f"Checking {trial.title}.")
         try:
             with trial.apart():
-                return self._fastest(match, self._candidates(match, forms), trial, conditions)
+                return self._fastest(match, self._partitioner.candidates(match, forms), trial, conditions)
         except Exception as error:
             reason = explained(error)
             # With more memory or other weights, it may well succeed.
@@ -174,14 +123,20 @@ class Compiler:
         if is_known and not self._insists and timings.seconds[PYTORCH] <= timings.seconds[names[0]]:
             return _slower(timings, names[0])
         programs, failure = dict[str, Program](), ""
-        for name in names:
-            if programs and (is_known or not self._times or name in hopeless):
+        rivals = [] if is_known or not self._times else [name for name in names[1:] if name not in hopeless]
+        reserves = ([name] for name in names[1:] if name not in rivals)  # for when the others fail
+        for tried in ([names[0], *rivals], *reserves):
+            if programs:
                 break
-            try:
-                programs[name] = trial.checked(self._program(match, candidates[name], trial))
-            except Exception as error:
-                failure = explained(error)
-                log(f"{trial.title} cannot run with its {name}. {failure}", logging.WARNING)
+            launchers = self._launchers(match, [each for name in tried for each in candidates[name]], trial)
+            for name in tried:
+                try:
+                    own = {each: launchers[each].result() for each in subgraphs_in(candidates[name])}
+                    program = Program(candidates[name], match.traced.trace.result, match.sizes, own)
+                    programs[name] = trial.checked(program)
+                except Exception as error:
+                    failure = explained(error)
+                    log(f"{trial.title} cannot run with its {name}. {failure}", logging.WARNING)
         if not programs:
             raise AnvilError(failure)
         if not (is_known and programs.keys() <= timings.seconds.keys()):
@@ -197,20 +152,18 @@ class Compiler:
             return _slower(timings, best)
         return Choice(programs[best], seconds=seconds, until=timings.until)
 
-    def _program(self, match: Match, steps: list[Node], trial: Trial) -> Program:
-        trace, cache = match.traced.trace, folders.cache()
+    def _launchers(self, match: Match, steps: list[Node], trial: Trial) -> dict[Subgraph, Future[Launch]]:
+        trace, announce = match.traced.trace, functools.cache(trial.announce)
         values = [value for node in trace.nodes for value in node.outputs]
         ends = functools.cache(lambda: trace.symbols.ends(match.sizes, values))
 
-        announce = functools.cache(trial.announce)
-
-        def progress(fraction: float) -> None:
+        def while_waiting(has_built: bool) -> None:
             check_cancel()
-            announce(f"Building engines, once, for {trial.title} with {self.backend.built_with}.")
+            if has_built:
+                announce(f"Building engines, once, for {trial.title} with {self.backend.built_with}.")
 
-        self._unsaved.update(subgraphs := _subgraphs(steps))
-        launchers = {each: each.launcher(self.backend, cache, ends, match.sizes, progress) for each in subgraphs}
-        return Program(steps, trace.result, match.sizes, launchers)
+        self._unsaved.update(subgraphs := subgraphs_in(steps))
+        return launchers_for(subgraphs, self.backend, folders.cache(), ends, match.sizes, while_waiting)
 
     def _timings_key(self, match: Match, candidates: dict[str, list[Node]]) -> str:
         trace = match.traced.trace
@@ -220,7 +173,7 @@ class Compiler:
             for each in found
         ]
         largest = max(math.prod(evaluated(node.outputs[0].shape, match.sizes)) for node in trace.nodes)
-        graphs = {name: [each.key for each in _subgraphs(steps)] for name, steps in candidates.items()}
+        graphs = {name: [each.key for each in subgraphs_in(steps)] for name, steps in candidates.items()}
         return key_of(self.backend.built_with, torch.__version__, graphs, formats, largest.bit_length() // 2)
 
 
@@ -237,16 +190,6 @@ def explained(error: Exception) -> str:
 def _slower(timings: Timings, name: str) -> Choice:
     ratio = timings.seconds[name] / timings.seconds[PYTORCH]
     return Choice(None, f"PyTorch is faster on this GPU: engines took {ratio:.2f} times as long.", until=timings.until)
-
-
-def _subgraphs(steps: list[Node]) -> list[Subgraph]:
-    ops: list[Any] = [step.op for step in steps]
-    return [op for op in ops if isinstance(op, Subgraph)]
-
-
-@functools.cache
-def _pytorch_attends_faster(backend: Backend, dtype: torch.dtype) -> bool:
-    return kernel_choice.pytorch_is_faster(ATTENTION, backend, dtype, folders.cache())
 
 
 _compilers: dict[Any, Compiler] = {}
@@ -266,5 +209,5 @@ def forget_choices() -> None:
     for entry in folders.cache().entries():
         if entry.path.suffix == ".timings":
             entry.path.unlink()
-    _pytorch_attends_faster.cache_clear()
+    pytorch_attends_faster.cache_clear()
     cudnn_is_faster.cache_clear()
