@@ -62,13 +62,17 @@ def titled(text: str, among: Prompt | None = None) -> str:
     return re.sub("\0(.*?)\0", titles, text)
 
 
+def outermost_name(patch: Any) -> str:
+    """Of a function, which is usually the class of the node that made it."""
+    patch = _unwrapped(patch)
+    return str(getattr(patch, "__qualname__", type(patch).__name__)).split(".")[0]
+
+
 def author_of(patch: Any, key: str = "") -> str:
     """A mark of that node's class for `titled`, or nothing. `key` is the name under which the patch is stored."""
-    while isinstance(patch, functools.partial | types.MethodType):
-        patch = patch.func if isinstance(patch, functools.partial) else patch.__func__
-    name, module = getattr(patch, "__qualname__", type(patch).__name__).split(".")[0], origin(patch)
+    name, module = outermost_name(patch), origin(patch)
     pack = module.split(".")[0]
-    helpers = [each for each in getattr(patch, "__globals__", {}).values() if inspect.isfunction(each)]
+    helpers = [each for each in getattr(_unwrapped(patch), "__globals__", {}).values() if inspect.isfunction(each)]
     clues = (
         lambda cls: cls.__module__ == module and cls.__name__ == name,
         lambda cls: cls.__module__ == module and name in _source(cls),
@@ -83,6 +87,12 @@ def author_of(patch: Any, key: str = "") -> str:
     patchers = {kind: cls for kind, cls in classes.items() if cls and "MODEL" in cls.RETURN_TYPES}
     found = ([f"\0{kind}\0" for kind, cls in patchers.items() if clue(cls)] for clue in clues)  # type: ignore[no-untyped-call]
     return " or ".join(next(filter(None, found), ()))
+
+
+def _unwrapped(patch: Any) -> Any:
+    while isinstance(patch, functools.partial | types.MethodType):
+        patch = patch.func if isinstance(patch, functools.partial) else patch.__func__
+    return patch
 
 
 def _is_custom(cls: type) -> bool:

@@ -1,5 +1,6 @@
 """What ran where in one sampler or one call of a node, and why. It adds up in the node's record of the prompt."""
 
+import functools
 import logging
 import re
 import time
@@ -26,6 +27,7 @@ class Report:
         self.counts: Counter[str] = Counter()
         self._recorded: Counter[str] = Counter()
         self._blocks: dict[str, list[str]] = {}  # by their reason for running in PyTorch
+        self._titled = functools.cache(titled)  # it walks the prompt, and a patched block reports at each call
         self._building_since = 0.0
 
     @property
@@ -41,7 +43,7 @@ class Report:
             self._record("Running.")
 
     def in_pytorch(self, block: str, reason: str) -> None:
-        is_new = block not in self._blocks.setdefault(reason := titled(reason), [])
+        is_new = block not in self._blocks.setdefault(reason := self._titled(reason), [])
         if is_new:
             self._blocks[reason].append(block)
             log(f"{block[0].upper()}{block[1:]} runs in PyTorch. {reason}", logging.WARNING)

@@ -15,7 +15,7 @@ import torch
 
 from ...runtime.errors import PatchedError, UnsupportedError
 from ...runtime.program.graph import Node, Source, leaves, mapped
-from ..authors import author_of
+from ..authors import author_of, outermost_name
 from .functions import is_attention, is_native, origin
 from .guards import EVERYTHING, Guards
 
@@ -300,13 +300,7 @@ def _keeping(name: str) -> UnsupportedError:
 
 
 def _author(patch: Any) -> str:
-    """Failing the node's title, a function's outermost name, which is usually the node's class."""
-    if title := author_of(patch):
-        return title
-    while isinstance(patch, functools.partial | types.MethodType):
-        patch = patch.func if isinstance(patch, functools.partial) else patch.__func__
-    name = getattr(patch, "__qualname__", type(patch).__name__).split(".")[0]
-    return f"{name} (from {origin(patch).replace(chr(92), '/').rpartition('/')[2]})"
+    return author_of(patch) or f"{outermost_name(patch)} (from {origin(patch).replace(chr(92), '/').split('/')[-1]})"
 
 
 @functools.lru_cache(maxsize=512)
