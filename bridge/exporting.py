@@ -132,9 +132,9 @@ def _time(source: Any, exported: EnginePatcher, bundle: Bundle) -> None:
     status.show("Timing the engine against PyTorch.")
     engine.status = Status(None)  # these calls are not the prompt's
     timing = functools.partial(measure, source, exported, engine.architecture, bundle.manifest)
-    engine.speed_at_export, engine.status = speed_at_export(bundle.manifest, folders.cache(), timing), status
+    engine.speed, engine.status = speed_at_export(bundle.manifest, folders.cache(), timing), status
     with status.record() as record:
-        record.doing, record.speed_at_export = "", engine.speed_at_export
+        record.doing, record.speed_at_export = "", str(engine.speed or "")
 
 
 def _carry_sampler_settings(source: Any, exported: EnginePatcher) -> None:

@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..runtime.wording import plain
+from ..runtime.wording import duration, plain
 
-WORK, ON_ENGINES = "work", "work on engines"
+WORK, ON_ENGINES, UNTIMED = "work", "work on engines", "whole calls on engines that have no timing"
 IN_PYTORCH_NS, ON_ENGINES_NS = "its nanoseconds in PyTorch", "its nanoseconds on engines"
 _RATIO = re.compile(r"[\d.]+(?= times as long)")
 
@@ -35,10 +35,13 @@ class Record:
         share = 1 - self.counts[ON_ENGINES] / work if work else 1.0 if self.reasons else None
         rows, is_partial = {}, bool(share or self.reasons)
         if speed_up is not None and saved is not None:
-            rows["Speed-up"] = f"{speed_up:.2f}x" + " in the part on engines" * is_partial
-            rows["Time saved" if saved >= 0 else "Time lost"] = f"about {duration(abs(saved))}"
+            rows["Speed-up"] = self.speed_at_export or f"{speed_up:.2f}x" + " in the part on engines" * is_partial
+            scope = ", in the calls that were timed" * bool(self.counts[UNTIMED])
+            rows["Time saved" if saved >= 0 else "Time lost"] = f"about {duration(abs(saved))}{scope}"
         elif self.counts[ON_ENGINES] or self.speed_at_export:
             rows["Speed-up"] = self.speed_at_export or "not measured, as PyTorch did not run beside it"
+            if self.counts[ON_ENGINES] and self.speed_at_export:
+                rows["Time saved"] = "not known, as this run's calls differ from that one"
         if self.build_seconds:
             runs = math.ceil(self.build_seconds / saved) if saved and saved > 0 else 0
             rows["Build"] = duration(self.build_seconds) + f", repaid in {runs:,} such runs" * (runs > 1)
@@ -96,11 +99,3 @@ def reason_lines(reasons: dict[str, list[str]]) -> list[str]:
 def percent(share: float) -> int:
     """0 and 100 only for none and all."""
     return round(100 * share) if share in (0, 1) else min(max(round(100 * share), 1), 99)
-
-
-def duration(seconds: float) -> str:
-    if seconds < 1:
-        return f"{max(round(seconds * 1e3), 1)} ms"
-    if seconds < 100:
-        return f"{seconds:.{int(seconds < 10)}f} s"
-    return f"{round(seconds) // 60} min {round(seconds) % 60} s"

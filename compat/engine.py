@@ -48,7 +48,7 @@ class LegacyEngine(ManagedEngine):
         return True
 
     def run(self, call: Call) -> torch.Tensor:
-        with self.reported():
+        with self.reported(call):
             return self._run(call)
 
     def _run(self, call: Call) -> torch.Tensor:

@@ -30,3 +30,11 @@ def size_text(size_bytes: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" + "s" * (count != 1)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{max(round(seconds * 1e3), 1)} ms"
+    if seconds < 100:
+        return f"{seconds:.{int(seconds < 10)}f} s"
+    return f"{round(seconds) // 60} min {round(seconds) % 60} s"

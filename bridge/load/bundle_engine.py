@@ -70,7 +70,7 @@ class BundleEngine(ManagedEngine):
         self._placeholders = {name: weight for name, weight in weights.items() if isinstance(weight, Placeholder)}
         names = functools.partial(_traced_names, self.architecture, network.dtype, manifest.profile)
         self.watch = ModuleWatch(blueprint_of(network), weights.items(), names)
-        self.speed_at_export = speed_at_export(manifest, folders.cache())
+        self.speed = speed_at_export(manifest, folders.cache())
         self._rope = RopeTables()
         self._lending = contextlib.ExitStack()
         self._noticed: set[str] = set()  # in this sampler
@@ -155,7 +155,7 @@ class BundleEngine(ManagedEngine):
             self.base.close_source()
 
     def run(self, network: Network, call: Call) -> torch.Tensor:
-        with self.reported():
+        with self.reported(call):
             return self._run(network, call)
 
     def _run(self, network: Network, call: Call) -> torch.Tensor:

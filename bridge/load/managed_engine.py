@@ -12,19 +12,21 @@ import torch
 from ...arch.base import Architecture, Network
 from ...export.weights.sources import PREFIX, WeightPatcher
 from ...refit.patched_engine import PatchedEngine
+from ...runtime.bundle.summary import Speed
 from ...runtime.errors import AnvilError, OutOfProfileError
 from ...runtime.program.runner import Runner
+from ...runtime.splitter import Call
 from .. import unsupported
 from ..feedback import Status, current_node, log
 from ..guards import ModuleWatch
-from ..record import ON_ENGINES, WORK
+from ..record import IN_PYTORCH_NS, ON_ENGINES, ON_ENGINES_NS, UNTIMED, WORK
 from .patch_identity import PatchStack
 
 
 class ManagedEngine(ABC):
     watch: ModuleWatch
     is_exports_output = False
-    speed_at_export = ""
+    speed: Speed | None = None
 
     def __init__(self, architecture: Architecture, size_bytes: int) -> None:
         self.architecture, self.size_bytes = architecture, size_bytes
@@ -71,7 +73,7 @@ class ManagedEngine(ABC):
             unsupported.refuse(found, f"Remove it, or {self.use_accelerate}, which takes any patch.")
 
     @contextlib.contextmanager
-    def reported(self) -> Iterator[None]:
+    def reported(self, call: Call) -> Iterator[None]:
         """Around a call of the network."""
         with self.status.failing():
             try:
@@ -85,7 +87,13 @@ class ManagedEngine(ABC):
                 ) from error
         with self.status.record() as record:
             record.counts.update((WORK, ON_ENGINES))
-            record.speed_at_export = self.speed_at_export
+            record.speed_at_export = str((speed := self.speed) or "")
+            # The timing says nothing of another size, or of weights that come from RAM.
+            if speed and speed.size == self.architecture.size(call) and not self._streamed_bytes:
+                record.counts[IN_PYTORCH_NS] += round(speed.in_pytorch * 1e9)
+                record.counts[ON_ENGINES_NS] += round(speed.on_engine * 1e9)
+            else:
+                record.counts[UNTIMED] += 1
             record.notes.update((text, level >= logging.WARNING) for text, level in self._notes.values())
 
     @abstractmethod

@@ -14,9 +14,10 @@ from ...runtime.errors import BackendError, NotFiniteError, OutOfProfileError, S
 from ...runtime.vae.layout import DECODER, ENCODER, VaeLayout
 from ...runtime.vae.tiles import require_finite
 from ..accelerate.report import WORK, Report
+from ..record import UNTIMED
 from ..unsupported import refuse
 from .blocks import BlockRoute, in_pytorch
-from .choosing import BuiltOnUse, Chooser
+from .choosing import Chooser
 from .clips import Notice, run_clip
 from .resident import one_at_a_time
 from .speed import Run, seconds_for
@@ -69,11 +70,11 @@ class Route:
             return run_stills(vae, self.chooser, given, tiles)
 
         result, layout = run(samples, notices.append)
-        is_timed = isinstance(self.chooser, BuiltOnUse)  # AnvilLoadVAE never puts PyTorch's weights in VRAM for this
-        seconds = seconds_for(self.chooser, layout, samples, tiles, own, lambda part: run(part)[0]) if is_timed else ()
+        seconds = seconds_for(self.chooser, layout, samples, tiles, own, lambda part: run(part)[0])
         self.engine_calls += 1
         self.report = Report(self.chooser.status, self.chooser.built_with)
         self.report.counts[WORK] += self._work
+        self.report.counts[UNTIMED] += not all(seconds)
         self.report.on_engines(self._work, *seconds)
         self.report.conclude()
         text = " ".join([f"On the engine: {layout}.", *dict.fromkeys(notices)])

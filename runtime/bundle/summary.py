@@ -1,10 +1,12 @@
 """What a bundle holds and whether this machine can run it, in words. Only the manifest or header is read."""
 
+import json
 import platform
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -14,8 +16,9 @@ from ..backends.trt_library import RTX, RTX_MAGIC, other_rtx_version
 from ..cache import DiskCache, key_of
 from ..engine import TITLES, BuiltWith
 from ..errors import BackendError
+from ..profile import Size
 from ..vae.layout import PLAN_SUFFIX
-from ..wording import counted, plain, size_text
+from ..wording import counted, duration, plain, size_text
 from .container import VAE, Container, unreadable
 from .legacy import refuse_legacy_file
 from .model import Manifest, open_bundle
@@ -29,6 +32,21 @@ class Summary:
     rows: dict[str, str]  # by label, in reading order
     runs_here: bool
     reason: str  # why not; empty if it runs
+
+
+class Speed(NamedTuple):
+    """The seconds for one call of that size."""
+
+    size: Size
+    in_pytorch: float
+    on_engine: float
+
+    def __str__(self) -> str:
+        size, slow, fast = self
+        sides = f"{size.width}x{size.height}" + f"x{size.frames}" * (size.frames > 1)
+        call = f"{sides}, a batch of {size.rows} and a prompt of {counted(size.tokens, 'token')}"
+        times = f"{duration(fast)} a call, against {duration(slow)} in PyTorch"
+        return f"{slow / fast:.2f}x, measured at export for {call}: {times}"
 
 
 def summarize(path: Path, device: torch.device, cache: DiskCache) -> Summary:
@@ -48,17 +66,19 @@ def summarize(path: Path, device: torch.device, cache: DiskCache) -> Summary:
     except OSError as error:
         raise unreadable(path, error) from error
     if speed := speed_at_export(manifest, cache):
-        rows["Speed-up"] = speed
+        rows["Speed-up"] = str(speed)
     reason = reason_against(manifest.built_with.backend, manifest.built_with, device, cache)
     return Summary(rows, not reason, reason)
 
 
-def speed_at_export(manifest: Manifest, cache: DiskCache, measure: Callable[[], str] = str) -> str:
+def speed_at_export(
+    manifest: Manifest, cache: DiskCache, measure: Callable[[], tuple[float, ...]] = tuple
+) -> Speed | None:
     """It is in the cache and not in the file, as it holds only for this machine."""
-    name = f"{key_of('speed', manifest.identity)}.timings"
-    if not (text := (cache.read(name) or b"").decode()) and (text := measure()):
-        cache.write(name, text.encode())
-    return text
+    name = f"{key_of('seconds at export', manifest.identity)}.timings"
+    if not (seconds := json.loads(cache.read(name) or "[]")) and (seconds := measure()):
+        cache.write(name, json.dumps(seconds).encode())
+    return Speed(manifest.profile.opt, *seconds) if seconds else None
 
 
 def _reason_against_bare_plan(header: bytes, device: torch.device, cache: DiskCache) -> str:

@@ -21,6 +21,7 @@ from support import SIDE, checkpoint, export, load, slow_except, slow_node
 from support.adapters import kohya
 from support.browser import open_comfyui
 from support.legacy_files import reforge_bundle
+from support.raw_bundles import never_timed
 
 MODULE = "ComfyUI-TensorRT-Anvil"
 EXAMPLES = sorted(path.stem.removeprefix("Anvil - ") for path in (PACK / "example_workflows").glob("*.json"))
@@ -76,8 +77,8 @@ def editor(tab, tmp_path):
 @pytest.fixture(scope="module")
 def manifest(tab):
     """Of a real export, which the server has as real.bundle."""
-    path = folders.engine_path(export(load("sd15"), "onnxruntime"))
-    shutil.copy(path, engine_file(tab, "real.bundle"))
+    path = engine_file(tab, "real.bundle")
+    path.write_bytes(never_timed(folders.engine_path(export(load("sd15"), "onnxruntime"))))
     return open_bundle(path).manifest
 
 

@@ -23,6 +23,7 @@ from comfyui_tensorrt_anvil.runtime.wording import plain
 
 from support import SIDE, assert_same_picture, checkpoint, crashing_node, export, load, run_node, unique
 from support.adapters import kohya
+from support.raw_bundles import never_timed
 
 FREEU = {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2}
 IMAGE = {"width": 64, "height": 64, "batch_size": 1, "color": 0x336699}
@@ -35,7 +36,8 @@ def server(comfyui, tmp_path_factory):
     for folder in ("diffusion_models", "tensorrt"):
         (models / folder).mkdir(parents=True)
     shutil.copy(checkpoint("sd15"), models / "diffusion_models")
-    shutil.copy(folders.engine_path(export(load("sd15"), "onnxruntime")), models / "tensorrt" / "real.bundle")
+    path = folders.engine_path(export(load("sd15"), "onnxruntime"))
+    (models / "tensorrt" / "real.bundle").write_bytes(never_timed(path))
     save(kohya("sd15"), models / "loras" / "fits.safetensors")
     save(kohya("flux"), models / "loras" / "other.safetensors")
     save(random_vae("wan", seed=7), models / "vae" / "wan.safetensors")
@@ -117,6 +119,7 @@ def test_a_decode_on_an_engine_does_not_hide_an_encode_in_pytorch(server):
     records = status(server, graph)
     assert records["fast"]["state"] == "partial" and 0 < records["fast"]["pytorch_share"] < 1
     assert "No encoder in the tensorrt folders" in records["fast"]["notes"][0]
+    assert records["fast"]["speed_up"] > 0 and records["fast"]["seconds_saved"] is not None
     assert records["export"]["headline"] == "Built." and "half_" in records["fast"]["linked_files"]["decoder"]
 
 
@@ -229,14 +232,15 @@ def test_the_speed_at_export_is_that_of_the_engine_and_a_failure_to_time_costs_n
     with monkeypatch.context() as patch:
         patch.setattr(model.model, "memory_required", lambda shape: 2**60)
         fast = run_node("AnvilLoad", engine_name=export(model, "onnxruntime", timed=True, width=96, height=64))
-    assert not fast.engine.speed_at_export
+    assert fast.engine.speed is None
     with monkeypatch.context() as patch:
         patch.setattr(OnnxRuntimeEngine, "run", lambda *given: torch.empty(2**60))
         export(model, "onnxruntime", timed=True, width=96, height=64)
     assert_same_picture(fast, model, width=96, height=64)
     monkeypatch.setattr(OnnxRuntimeEngine, "run", lambda *given: time.sleep(1) or run(*given))
     fast = run_node("AnvilLoad", engine_name=export(model, "onnxruntime", timed=True, width=96, height=64))
-    assert re.match(r"0\.\d\dx, measured at export for 96x64 and a batch of 2: [\d.]+ s a", fast.engine.speed_at_export)
+    assert fast.engine.speed.in_pytorch < 1 < fast.engine.speed.on_engine
+    assert re.match(r"0\.\d\dx, measured at export for 96x64, a batch of 2 .*: [\d.]+ s a", str(fast.engine.speed))
 
 
 def test_load_shows_why_a_sampler_failed_and_invents_no_speed_up(server):
@@ -284,8 +288,20 @@ def test_export_says_that_it_builds_and_keeps_its_warning_when_cached(server):
     speed, (name,) = first.records["export"]["rows"]["Speed-up"], first.outputs["export"]["text"]
     assert re.match(rf"\d+\.\d\dx, measured at export for {SIDE}x{SIDE}", speed)
     assert first.records["export"]["pytorch_share"] is None
-    loaded = status(server, {"it": node("AnvilLoad", engine_name=name), **sampling("it")})["it"]
+    engine = {"it": node("AnvilLoad", engine_name=name)}
+    loaded = status(server, {**engine, **sampling("it")})["it"]
     assert loaded["rows"]["Speed-up"] == server.request(f"/anvil/summary?name={name}")["rows"]["Speed-up"] == speed
+    timing = run_node("AnvilLoad", engine_name=export(load("sd15"), "onnxruntime")).engine.speed
+    assert loaded["speed_up"] == pytest.approx(timing.in_pytorch / timing.on_engine)
+    assert loaded["seconds_saved"] == pytest.approx(2 * (timing.in_pytorch - timing.on_engine), abs=1e-6)  # two steps
+
+    graph = {**engine, **two_samplers("it", "it", seed=1)}
+    graph["second"]["inputs"]["cfg"] = 1.0  # a batch of 1
+    mixed = status(server, graph)["it"]
+    assert mixed["seconds_saved"] == loaded["seconds_saved"] and "in the calls that were timed" in str(mixed["rows"])
+    other = status(server, {**engine, **prompts.sampling("it", SIDE, SIDE, steps=1, tokens=(154, 154))})["it"]
+    assert other["speed_up"] is other["seconds_saved"] is None
+    assert other["rows"]["Speed-up"] == speed and other["rows"]["Time saved"].startswith("not known")
 
 
 def test_an_error_in_another_node_or_cancel_leaves_no_node_working(server):

@@ -78,7 +78,7 @@ def load_file(path):
 def export(model, backend, timed=False, **settings):
     """The engine's name. Equal exports are built once for the whole run. On a CPU, timing each would add minutes."""
     settings = {"filename_prefix": "test", "width": SIDE, "height": SIDE, "batch_size": 2, **settings}
-    measure = exporting.measure if timed or model.load_device.type == "cuda" else lambda *given: ""
+    measure = exporting.measure if timed or model.load_device.type == "cuda" else lambda *given: ()
     with mock.patch.object(exporting, "measure", measure):
         return node_outputs("AnvilExport", model=model, backend=backend, **settings)[1]
 

@@ -57,6 +57,11 @@ def with_changes(path, changes):
     return content_of(manifest, tensors)
 
 
+def never_timed(path):
+    """The file's content, with an identity for which no other test's export leaves a timing in the cache."""
+    return with_changes(path, {"identity": "never timed"})
+
+
 def zero_a_block(path, start=None):
     """4 KB, in place, as a bad disk or an interrupted copy leaves them. By default they lie in the largest tensor."""
     with path.open("r+b") as file:

@@ -157,7 +157,7 @@ def test_short_clips_are_padded_and_long_ones_restart_with_a_warning(vae, backen
     for frames in (1, 7, 13):
         samples = assert_on_engine_and_same(encode, fast, vae, pictures(frames, 16, 16), tolerance)
         assert_on_engine_and_same(decode, fast, vae, samples, tolerance)
-    assert "join" not in log.text
+    assert "join" not in log.text and "PyTorch's speed" not in log.text
     clip, samples = pictures(21, 16, 16), latents(vae, 6, 16, 16)
     expected = torch.cat([encode(vae, clip[:13]), encode(vae, clip[8:])[:, :, 2:]], dim=2)
     assert vae_error(encode(fast, clip), expected) < tolerance

@@ -56,7 +56,8 @@ def test_export_load_and_accelerate_through_the_prompt_queue(comfyui, empty_cach
             assert relative_error(server.latent(outcome), expected) < 3 * TOLERANCE[dtype]
             said = " ".join(outcome.texts["vae"])
             assert "On the engine: encoder" in said and "On the engine: decoder" in said and "in PyTorch" not in said
-        assert "Building an engine" in said and outcome.records["vae"]["speed_up"] > 0
+            assert outcome.records["vae"]["speed_up"] > 0
+        assert "Building an engine" in said
 
         inputs = server.request("/object_info/AnvilLoadVAE")["AnvilLoadVAE"]["input"]["optional"]
         _, _, name = inputs["decoder"][1]["options"]

@@ -2,6 +2,7 @@
 
 import copy
 
+import comfy.model_management
 import comfy.sd
 import comfy.taesd.taesd
 import pytest
@@ -9,10 +10,12 @@ import torch
 
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.bridge.record import IN_PYTORCH_NS
 from comfyui_tensorrt_anvil.runtime.bundle.vae import open_vae_file
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, UnsupportedError
 
 from support import TOLERANCE, VISIBLE, run_node, slow, unique
+from support.tiny import VAE_FILE, installed, load_decoder, picture_of, tiny_vae
 from support.vaes import (
     accelerate_vae,
     assert_on_engine_and_same,
@@ -60,6 +63,25 @@ def test_a_size_that_the_whole_networks_engine_lacks_runs_block_by_block(vae, ba
     for samples in (latents(vae, 1, 24, 32), latents(vae, 1, 32, 2056)):
         assert vae_error(decode(fast, samples), decode(vae, samples)) < TOLERANCE[vae.vae_dtype]
     assert list(empty_cache.glob("*.timings")) and not list(empty_cache.glob("*.live"))
+
+
+def test_a_file_is_timed_once_and_only_while_pytorch_fits_beside_it(empty_cache, monkeypatch):
+    vae = tiny_vae()
+    fast = load_decoder(vae, installed(VAE_FILE))
+    picture_of(fast)  # an old file's first use is compared with PyTorch
+    for timing in empty_cache.glob("*.timings"):
+        timing.unlink()
+
+    def uses_pytorch():
+        comfy.model_management.unload_all_models()
+        picture_of(fast)
+        return vae.patcher in comfy.model_management.loaded_models()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fast.anvil_routes["decoder"].chooser.source.vae, "memory_used_decode", lambda *given: 2**60)
+        assert not uses_pytorch() and not fast.anvil_routes["decoder"].report.counts[IN_PYTORCH_NS]
+    assert [uses_pytorch(), uses_pytorch()] == [True, False]
+    assert fast.anvil_routes["decoder"].report.counts[IN_PYTORCH_NS] > 0
 
 
 def hook(vae):
