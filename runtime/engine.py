@@ -108,7 +108,6 @@ class Backend(ABC):
     has_exact_group_norm = True  # at any number of pixels
     takes_single_cells = True  # whether a VAE is right on a tile of one latent cell
     stores_scores = False  # whether attention takes memory for every pair of tokens
-    times_kernels = False  # whether a build needs the GPU to itself
     has_static_kernels = False  # whether `build` makes use of `tuned`
 
     @abstractmethod

@@ -8,7 +8,6 @@ import time
 import weakref
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,10 +19,9 @@ from ...export.trace import holes
 from ...runtime.cache import key_of
 from ...runtime.engine import Backend
 from ...runtime.errors import AnvilError, ShortageError
-from ...runtime.program.building import launchers_for
 from ...runtime.program.graph import Node, evaluated
 from ...runtime.program.program import Program
-from ...runtime.program.subgraph import Launch, Subgraph
+from ...runtime.program.subgraph import Subgraph
 from .. import folders
 from ..feedback import check_cancel, log
 from .attention import cudnn_is_faster
@@ -123,20 +121,14 @@ class Compiler:
         if is_known and not self._insists and timings.seconds[PYTORCH] <= timings.seconds[names[0]]:
             return _slower(timings, names[0])
         programs, failure = dict[str, Program](), ""
-        rivals = [] if is_known or not self._times else [name for name in names[1:] if name not in hopeless]
-        reserves = ([name] for name in names[1:] if name not in rivals)  # for when the others fail
-        for tried in ([names[0], *rivals], *reserves):
-            if programs:
+        for name in names:
+            if programs and (is_known or not self._times or name in hopeless):
                 break
-            launchers = self._launchers(match, [each for name in tried for each in candidates[name]], trial)
-            for name in tried:
-                try:
-                    own = {each: launchers[each].result() for each in subgraphs_in(candidates[name])}
-                    program = Program(candidates[name], match.traced.trace.result, match.sizes, own)
-                    programs[name] = trial.checked(program)
-                except Exception as error:
-                    failure = explained(error)
-                    log(f"{trial.title} cannot run with its {name}. {failure}", logging.WARNING)
+            try:
+                programs[name] = trial.checked(self._program(match, candidates[name], trial))
+            except Exception as error:
+                failure = explained(error)
+                log(f"{trial.title} cannot run with its {name}. {failure}", logging.WARNING)
         if not programs:
             raise AnvilError(failure)
         if not (is_known and programs.keys() <= timings.seconds.keys()):
@@ -152,18 +144,19 @@ class Compiler:
             return _slower(timings, best)
         return Choice(programs[best], seconds=seconds, until=timings.until)
 
-    def _launchers(self, match: Match, steps: list[Node], trial: Trial) -> dict[Subgraph, Future[Launch]]:
-        trace, announce = match.traced.trace, functools.cache(trial.announce)
+    def _program(self, match: Match, steps: list[Node], trial: Trial) -> Program:
+        trace, cache = match.traced.trace, folders.cache()
         values = [value for node in trace.nodes for value in node.outputs]
         ends = functools.cache(lambda: trace.symbols.ends(match.sizes, values))
+        announce = functools.cache(trial.announce)
 
-        def while_waiting(has_built: bool) -> None:
+        def progress(fraction: float) -> None:
             check_cancel()
-            if has_built:
-                announce(f"Building engines, once, for {trial.title} with {self.backend.built_with}.")
+            announce(f"Building engines, once, for {trial.title} with {self.backend.built_with}.")
 
         self._unsaved.update(subgraphs := subgraphs_in(steps))
-        return launchers_for(subgraphs, self.backend, folders.cache(), ends, match.sizes, while_waiting)
+        launchers = {each: each.launcher(self.backend, cache, ends, match.sizes, progress) for each in subgraphs}
+        return Program(steps, trace.result, match.sizes, launchers)
 
     def _timings_key(self, match: Match, candidates: dict[str, list[Node]]) -> str:
         trace = match.traced.trace

@@ -36,7 +36,7 @@ class TensorRTBackend(Backend):
         self.multiplies_in_fp32 = (library.flavour, self.capability) != (RTX, TURING)
         self.sums_convolutions = self.has_exact_group_norm = library.flavour != RTX
         self.takes_single_cells = library.flavour != RTX or library.release >= OLDEST_RTX_BUILDER
-        self.has_static_kernels, self.times_kernels = library.has_static_kernels, library.times_kernels
+        self.has_static_kernels = library.has_static_kernels
         gpu = torch.cuda.get_device_name(device) if on_gpu else "any RTX GPU"
         self.built_with = BuiltWith(library.flavour, library.version, gpu, platform.system())
         self._kernels: weakref.WeakValueDictionary[str, Kernels] = weakref.WeakValueDictionary()
@@ -121,7 +121,7 @@ class TensorRTBackend(Backend):
         return f"{key_of(self.built_with)}.timings"
 
     def _attach_timings(self, config: Any) -> Any | None:
-        if not self.times_kernels:
+        if not self.library.times_kernels:
             return None
         for saved in (self.cache.read(self._timings_name) or b"", b""):
             timings = config.create_timing_cache(saved)

@@ -1,6 +1,7 @@
 """Launches an engine at one set of shapes, on tensors that it reads in place."""
 
 import ctypes
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,20 +13,15 @@ from .trt_library import Library
 
 _ALIGNMENT = 256  # bytes, of every address that TensorRT is given
 _LAUNCH_ADVICE = "Close other programs that use the GPU, or use another size, an engine for just this size, or PyTorch."
-_streams: dict[torch.device, torch.cuda.Stream] = {}
 
 
+@functools.cache
 def blocking_stream(device: torch.device) -> torch.cuda.Stream:
-    """Stands in for the default stream, on which TensorRT may stall the host. CUDA itself keeps the two in order.
-
-    It would not order two of these, so threads that load engines at once must get the same one.
-    """
-    if device not in _streams:
-        handle = ctypes.c_void_p()
-        with torch.cuda.device(device):
-            torch.cuda.check_error(torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
-        _streams.setdefault(device, torch.cuda.ExternalStream(handle.value, device))
-    return _streams[device]
+    """Stands in for the default stream, on which TensorRT may stall the host. CUDA itself keeps the two in order."""
+    handle = ctypes.c_void_p()
+    with torch.cuda.device(device):
+        torch.cuda.check_error(torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
+    return torch.cuda.ExternalStream(handle.value, device)
 
 
 class TensorRTLauncher(Launcher):
