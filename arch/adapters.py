@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 _PAST_FRAMES = 2  # that a causal convolution reads
 _HALO = 2  # the rows that two 3x3 convolutions read beyond their own
@@ -71,22 +72,20 @@ class LtxResidualBlock(Adapter):
 
     def forward(self, x: torch.Tensor, states: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:
         thread, owners = threading.get_ident(), self._owners()
-        if (
-            type(x) is torch.Tensor
-        ):  # and not a trace's. PyTorch pads the usual layout faster, and is timed at its best.
-            x = x.contiguous()
         before = [each.temporal_cache_state for each in owners]
         try:
             for owner, state in zip(owners, states, strict=True):
                 owner.temporal_cache_state = {} if state is None else {thread: state}
-            return self.block.forward(x, *args, **kwargs), [each.temporal_cache_state.get(thread) for each in owners]
+            made = self.block.forward(x, *args, **kwargs), [each.temporal_cache_state.get(thread) for each in owners]
         finally:
             for owner, table in zip(owners, before, strict=True):
                 owner.temporal_cache_state = table
+        # A trace would leave channels last. That slows PyTorch's steps between the blocks, which no trial times.
+        return made if type(x) is torch.Tensor else tree_map_only(torch.Tensor, torch.Tensor.contiguous, made)
 
     def call(self, compiled: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         thread, tables = threading.get_ident(), [each.temporal_cache_state for each in self._owners()]
-        x, states = compiled(_channels_last(x), tuple(each.get(thread) for each in tables), *args, **kwargs)
+        x, states = compiled(x, tuple(each.get(thread) for each in tables), *args, **kwargs)
         for table, state in zip(tables, states, strict=True):
             table.update({} if state is None else {thread: state})
         return x

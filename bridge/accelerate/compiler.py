@@ -6,7 +6,7 @@ import math
 import re
 import time
 import weakref
-from collections import Counter, OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 TOO_LITTLE_MEMORY = "There was too little memory for its engines. Use a smaller size or batch, or close other programs."
 _NO_MEMORY = re.compile("out ?of ?memory", re.IGNORECASE)  # in TensorRT's messages
 _KEPT_SIZES = 16
-_MOST_LOSSES, _CLEARLY = 2, 1.2
+_MOST_LOSSES, _CLEARLY, _FAR_LARGER = 2, 1.2, 8
 
 
 @dataclass
@@ -45,7 +45,8 @@ class Conditions:
     started: float = field(default_factory=time.time)
     until: float = math.inf  # when the first of its choices expires
     counts_host: bool = True  # not where a CUDA graph hides the host's time
-    losses: Counter[Any] = field(default_factory=Counter)  # in a row, of a candidate on a class of block
+    # By class of block and candidate, the sizes at which it has lost since it last won.
+    losses: dict[Any, list[int]] = field(default_factory=lambda: defaultdict(list))
     mixes: dict[Traced, list[Any]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -112,10 +113,13 @@ class Compiler:
         if not candidates:
             return Choice(None, "It has no steps that an engine could fuse.")
         counts_host, losses, cls = conditions.counts_host, conditions.losses, type(match.values[0])
-        timings = Timings(key_of(self._timings_key(match, candidates), counts_host), folders.cache())
+        largest = max(math.prod(evaluated(node.outputs[0].shape, match.sizes)) for node in match.traced.trace.nodes)
+        timings = Timings(key_of(self._timings_key(match, candidates, largest), counts_host), folders.cache())
         is_known = bool(timings.seconds)
         # A UNet has a dozen widths of one block, and a candidate costs seconds for each.
-        hopeless = [name for name in candidates if losses[cls, name] >= _MOST_LOSSES]
+        # A loss says nothing of a far larger block, as in a decoder: the small one may have waited for the host.
+        lost = {name: sum(largest < _FAR_LARGER * size for size in losses[cls, name]) for name in candidates}
+        hopeless = [name for name in candidates if lost[name] >= _MOST_LOSSES]
         known = sorted(timings.seconds.keys() & candidates, key=timings.seconds.__getitem__)
         names = list(dict.fromkeys([*known, *sorted(candidates, key=hopeless.__contains__)]))
         if is_known and not self._insists and timings.seconds[PYTORCH] <= timings.seconds[names[0]]:
@@ -139,7 +143,7 @@ class Compiler:
         seconds = timings.seconds[PYTORCH], timings.seconds[best]
         for name in programs if len(programs) > 1 else ():
             has_lost = timings.seconds[name] > _CLEARLY * seconds[1]
-            losses[cls, name] = (losses[cls, name] + 1) * has_lost
+            losses[cls, name] = [*losses[cls, name], largest] if has_lost else []
         if seconds[0] <= seconds[1] and not self._insists:
             return _slower(timings, best)
         return Choice(programs[best], seconds=seconds, until=timings.until)
@@ -158,14 +162,13 @@ class Compiler:
         launchers = {each: each.launcher(self.backend, cache, ends, match.sizes, progress) for each in subgraphs}
         return Program(steps, trace.result, match.sizes, launchers)
 
-    def _timings_key(self, match: Match, candidates: dict[str, list[Node]]) -> str:
+    def _timings_key(self, match: Match, candidates: dict[str, list[Node]], largest: int) -> str:
         trace = match.traced.trace
         found = [match.values[node.args[0].index] for node in trace.layers]
         formats = [
             (type(each).__module__, vars(each).get("quant_format"), getattr(holes.weight_of(each), "dtype", 0))
             for each in found
         ]
-        largest = max(math.prod(evaluated(node.outputs[0].shape, match.sizes)) for node in trace.nodes)
         graphs = {name: [each.key for each in subgraphs_in(steps)] for name, steps in candidates.items()}
         return key_of(self.backend.built_with, torch.__version__, graphs, formats, largest.bit_length() // 2)
 
