@@ -29,13 +29,17 @@ def _pointwise(formula: Callable[..., Any]) -> Lowering:
         # PyTorch does not round a number to the tensor's dtype.
         is_exact = all(torch.tensor(each, dtype=result.dtype).item() == each for each in numbers)
         dtype = result.dtype if is_exact else WIDE
+        whole = [each for each in operands if isinstance(each, Value) and each.shape == result.shape]
+        stays_last = whole and all(map(graph.is_channels_last, whole))
 
         def operand(each: Any) -> Any:
             if isinstance(each, Value):
-                return graph.read(each, dtype)
+                read = graph.read(each, dtype)
+                return graph.channels_last(read, len(each.shape)) if stays_last else read
             return graph.constant(float(each), dtype) if isinstance(each, int | float) else each
 
         made = formula(graph.op, operand, *map(operand, operands), **settings)
+        made = graph.channels_first(made) if stays_last else made
         return made if dtype == result.dtype else graph.cast(made, result.dtype)
 
     return lower

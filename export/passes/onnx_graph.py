@@ -13,6 +13,7 @@ from ...runtime.onnx_writer import OnnxValue, OnnxWriter
 from ...runtime.program.graph import Value
 from ...runtime.program.subgraph import stored_shape
 
+CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 _ARITHMETIC = {"Add": "Add", "Mul": "Mul", "Pow": "Mul", "Min": "Min", "Max": "Max"}
 _OFFSET = 2**24  # more than any side
 
@@ -30,6 +31,27 @@ class OnnxGraph(OnnxWriter):
 
     def read(self, value: Value, dtype: torch.dtype) -> OnnxValue:
         return self.values[value] if value.dtype == dtype else self.cast(self.values[value], dtype)
+
+    def op(self, kind: str, *inputs: OnnxValue, **attributes: Any) -> OnnxValue:
+        """TensorRT-RTX leaves a pair of transposes around a picture's ops in place, and spends a pass on each."""
+        if kind in ("Cast", "Transpose") and (stored := _with_channels_last(inputs[0])) is not None:
+            if kind == "Cast":
+                return self.channels_first(self.op(kind, stored, **attributes))
+            if tuple(attributes["perm"]) == CHANNELS_LAST:
+                return stored
+        return super().op(kind, *inputs, **attributes)
+
+    def is_channels_last(self, value: Value) -> bool:
+        return _with_channels_last(self.values[value]) is not None
+
+    def channels_last(self, made: OnnxValue, rank: int) -> OnnxValue:
+        """Of a picture, or of what is broadcast to one."""
+        if lacking := list(range(len(CHANNELS_LAST) - rank)):
+            made = self.op("Unsqueeze", made, self.constant(lacking))
+        return self.op("Transpose", made, perm=CHANNELS_LAST)
+
+    def channels_first(self, made: OnnxValue) -> OnnxValue:
+        return self.op("Transpose", made, perm=_CHANNELS_FIRST)
 
     def sizes(self, sizes: Sequence[Any]) -> OnnxValue:
         if all(isinstance(size, int) for size in sizes):
@@ -81,3 +103,10 @@ class OnnxGraph(OnnxWriter):
             return op("Div", top, bottom)
         offset = self.constant([_OFFSET])
         return op("Sub", op("Div", op("Add", top, op("Mul", offset, bottom)), bottom), offset)
+
+
+def _with_channels_last(made: OnnxValue) -> OnnxValue | None:
+    """The picture in that layout, if this is only its transpose."""
+    node = made.producer()
+    is_moved = node is not None and node.op_type == "Transpose"
+    return node.inputs[0] if is_moved and tuple(node.attributes["perm"].value) == _CHANNELS_FIRST else None

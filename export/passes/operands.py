@@ -15,8 +15,8 @@ from ..trace.holes import Form
 from ..trace.tracer import Trace, in_order
 from ..trace.views import EXPAND, SLICE, aten, reshape
 from .layers import weights_node
+from .onnx_graph import CHANNELS_LAST
 
-_CHANNELS_LAST = (0, 2, 3, 1)
 _FP8_ALIGNMENT = 16  # of a matrix's sides, for cuBLAS
 
 
@@ -44,7 +44,7 @@ def rewritten(trace: Trace, layers: Mapping[Node, tuple[Any, Form]]) -> tuple[Tr
 def _layer(call: Node, shape: tuple[Any, ...], form: Form, rounded: dict[Value, Value]) -> Value | None:
     (layer, x), (result,) = call.args, call.outputs
     if shape[0] == holes.CONVOLUTION:
-        return _convolution(call, shape, form) if len(x.shape) == len(_CHANNELS_LAST) else None
+        return _convolution(call, shape, form) if len(x.shape) == len(CHANNELS_LAST) else None
     if form.packed == torch.int8 and form.rotation and (found := _activation_of(x)):
         return _like(result, holes.activated_linear, layer, *found)
     takes_bias = x.dtype != WIDE or x.device.type == "cpu"  # as cuBLAS adds none in fp32
@@ -61,9 +61,9 @@ def _convolution(call: Node, shape: tuple[Any, ...], form: Form) -> Value:
     """Given any other layout, cuDNN copies its input and its result. PyTorch adds a bias in a pass of its own."""
     x, (result,) = call.args[1], call.outputs
     filters, *bias = weights_node(call, shape, form).outputs
-    order = None if shape[3] == (1, 1) and x.order is None else _CHANNELS_LAST  # that one is a matmul
+    order = None if shape[3] == (1, 1) and x.order is None else CHANNELS_LAST  # that one is a matmul
     if x.order != order:
-        x = _like(x, aten.clone.default, x, order=_CHANNELS_LAST)
+        x = _like(x, aten.clone.default, x, order=CHANNELS_LAST)
         x.node.kwargs["memory_format"] = torch.channels_last
     made = _like(result, functional.conv2d, x, filters, None, *shape[4:], order=order)
     return _like(result, aten.add.Tensor, made, reshape(bias[0], (shape[2], 1, 1))) if bias else made
