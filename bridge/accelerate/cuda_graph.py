@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import comfy.ldm.modules.attention
@@ -20,6 +20,7 @@ from ...export.trace.functions import is_native, reached_by
 from ...export.trace.shadows import is_hooked
 from ...runtime.program.cuda_graphs import Replay, has_room_to_record
 from ...runtime.program.graph import leaves, mapped
+from ..record import IN_PYTORCH_NS, ON_ENGINES_NS
 from .compiler import explained
 from .kinds import recent
 from .pages import Pages, is_resident
@@ -42,6 +43,7 @@ class _Recording(NamedTuple):
     like: Any  # its result, on the meta device
     working_bytes: int
     until: float  # when a block's choice expires
+    nanoseconds: dict[str, int]  # of a call in PyTorch and of a replay. The blocks' timings leave out the host's time.
 
 
 class GraphedUNet:
@@ -63,6 +65,7 @@ class GraphedUNet:
         self._state: _State | None = None
         self._replay: Replay | None = None
         self._counted: Counter[str] = Counter()  # by one call
+        self._nanoseconds: dict[str, int] = {}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -115,7 +118,7 @@ class GraphedUNet:
             with self._state.pages.pinned() as is_whole:
                 output = self._replay(named) if is_whole else None
             if is_whole and self._state.holds():  # which takes milliseconds, so the GPU works meanwhile
-                self._run.report.counts.update(self._counted)
+                self._run.report.counts.update({**self._counted, **self._nanoseconds})
                 return output
         self.close()
         return run(named)
@@ -130,6 +133,7 @@ class GraphedUNet:
             return False
         if not has_room_to_record(device, reserved_vram() + known.working_bytes):
             return False
+        self._nanoseconds = known.nanoseconds
         return self._records(run, given, device, known.like, lambda replay: True)
 
     def _timed(self, run: Any, given: Any, device: torch.device) -> Any:
@@ -141,18 +145,28 @@ class GraphedUNet:
 
         def is_right(replay: Replay) -> bool:
             pairs = zip(leaves(replay(given)), leaves(output), strict=True)
+            self._nanoseconds = {ON_ENGINES_NS: _nanoseconds(lambda: replay(given), device)}
             return all(distance(*pair) < _SAME for pair in pairs)
 
         if queued < _WAITING * (time.perf_counter() - start):
             self._is_over = True
         elif has_room_to_record(device, reserved_vram()) and self._records(run, given, device, output, is_right):
             like = mapped(lambda leaf: leaf.to("meta"), output)
+            self._nanoseconds[IN_PYTORCH_NS] = self._in_pytorch(run, given, device)
             self._recorded.pop(self._key, None)
-            made = _Recording(like, working_bytes, self._run.conditions.until)
+            made = _Recording(like, working_bytes, self._run.conditions.until, self._nanoseconds)
             recent(self._recorded, self._key, lambda: made, _KEPT_LAYOUTS)
         else:
             self.close()
         return output
+
+    def _in_pytorch(self, run: Any, given: Any, device: torch.device) -> int:
+        """An extra call leaves no mark, as only ComfyUI's own code runs."""
+        self._run.is_paused = True
+        try:
+            return _nanoseconds(lambda: run(given), device)
+        finally:
+            self._run.is_paused = False
 
     def _records(self, run: Any, given: Any, device: torch.device, like: Any, is_right: Any) -> bool:
         """Whether it has a graph now."""
@@ -209,6 +223,14 @@ class _State:
         return (
             is_same and not any(self._functions) and list(map(torch.Tensor.data_ptr, self._weights)) == self._addresses
         )
+
+
+def _nanoseconds(work: Callable[[], object], device: torch.device) -> int:
+    torch.cuda.synchronize(device)
+    start = time.perf_counter_ns()
+    work()
+    torch.cuda.synchronize(device)
+    return time.perf_counter_ns() - start
 
 
 def _is_plain(module: torch.nn.Module, device: torch.device) -> bool:

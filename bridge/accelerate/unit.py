@@ -28,6 +28,7 @@ class Run:
     latent: torch.Size = field(default_factory=torch.Size)  # the shape of the present call's
     kept_sizes: int = 4  # of static engines, for each class of block
     has_overflowed: bool = False
+    is_paused: bool = False  # for a call that only times PyTorch
     is_recording: bool = False  # a CUDA graph
     conditions: Conditions = field(default_factory=Conditions)
 
@@ -43,6 +44,8 @@ class Unit:
     def __call__(self, own_forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run, compiler = self._run, self._run.compiler
         check_cancel()
+        if run.is_paused:
+            return own_forward(*args, **kwargs)
         if not self._is_part:
             run.report.counts[WORK] += self._work
             self._uncounted = self._work

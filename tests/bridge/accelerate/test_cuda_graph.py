@@ -6,6 +6,7 @@ from comfy.patcher_extension import WrappersMP
 
 from comfyui_tensorrt_anvil.bridge.accelerate import cuda_graph
 from comfyui_tensorrt_anvil.bridge.accelerate.pages import joined
+from comfyui_tensorrt_anvil.runtime.program.program import Program
 
 from support import accelerate, assert_differs, load, prompt, sample
 from support.adapters import kohya, lora_file, with_lora
@@ -65,6 +66,26 @@ def test_a_controlnet_is_replayed_and_may_start_or_end_in_the_middle(start, end,
     actual = on_engines(strict(model), model, steps=STEPS, **settings)
     assert replays() == steady + controls - 2 * BEFORE_THE_GRAPH
     assert_differs(actual, flat(sample(model, steps=STEPS)))
+
+
+@pytest.mark.gpu
+def test_the_speed_up_of_a_replayed_sampler_is_that_of_whole_calls(replays, monkeypatch, log):
+    timed, programs, own_timer, own_call = [], [], cuda_graph._nanoseconds, Program.__call__
+
+    def timer(work, device):
+        programs.clear()
+        timed.append(own_timer(work, device))
+        assert not programs  # neither a replay nor PyTorch runs one
+        return timed[-1]
+
+    monkeypatch.setattr(Program, "__call__", lambda *args: programs.append(None) or own_call(*args))
+    monkeypatch.setattr(cuda_graph, "_nanoseconds", timer)
+    fast = strict(load("sd15"))
+    for _ in range(2):
+        log.clear()
+        sample(fast, steps=STEPS, height=80)
+    replayed, in_pytorch = timed
+    assert f"100% of the blocks' work ran on engines, which measured {in_pytorch / replayed:.2f}x" in log.text
 
 
 @pytest.mark.gpu
