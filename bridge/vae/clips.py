@@ -14,7 +14,7 @@ from ...runtime.vae.layout import CELL, ENCODER, ONE_PASS, VaeLayout, frames_for
 from ...runtime.vae.tiles import Tiling, run_in_tiles, spans
 from ..feedback import progress_bar
 from .choosing import Chooser
-from .tiling import Job, takes_own_tiles, tiling_for
+from .tiling import IN_SMALLER_TILES, Job, takes_own_tiles, tiling_for
 
 Notice = Callable[[str], None]
 # ComfyUI's own tile and overlap for a tiled call that names none: pixels to encode, cells to decode.
@@ -42,7 +42,7 @@ def run_clip(
     comfy.model_management.load_models_gpu([patcher], memory_required=working)
     runner, prepare = patcher.runner, vae.process_input if encodes else torch.Tensor.float
     try:
-        with within_memory(f"running the {layout}", "use smaller tiles"):
+        with within_memory(f"running the {layout}", IN_SMALLER_TILES):
             result = run_in_tiles(runner, clips, tiling, prepare, progress_bar())
     finally:
         runner.release()

@@ -12,7 +12,7 @@ from ...runtime.vae.tiles import require_finite
 from ..feedback import check_cancel
 from .choosing import Chooser
 from .resident import VaeRunnerPatcher
-from .tiling import Job
+from .tiling import IN_SMALLER_TILES, Job
 
 
 class _Network:
@@ -30,7 +30,7 @@ class _Network:
         for picture in (batch[:, :, 0] if batch.ndim == 5 else batch).split(1):
             check_cancel()
             # As an error of the pack's own, since ComfyUI would answer PyTorch's by starting again in tiles.
-            with within_memory(f"running the {runner.layout}", "set `tile`"):
+            with within_memory(f"running the {runner.layout}", IN_SMALLER_TILES):
                 (output,) = runner(picture)
             require_finite(output, picture, f"in the {runner.layout.direction}")
             outputs.append(output)
@@ -74,5 +74,6 @@ def _require_size(layout: VaeLayout, height: int, width: int) -> None:
     if min(height, width) < least or max(height, width) > most:
         raise OutOfProfileError(
             f"The picture or tile is {width}x{height}, and the engine takes {least} to {most} pixels a side. "
-            "Set `tile`, or use the tiled VAE nodes with a tile_size of 128 to 1024 and an overlap of 64 or more."
+            "For a large picture, use the tiled VAE nodes with a tile_size of 256 to 1024 and an overlap of 64. "
+            "AnvilAccelerateVAE takes any size."
         )

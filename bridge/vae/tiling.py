@@ -8,6 +8,8 @@ from ...runtime.vae.tiles import Tiling, spans
 
 # Each tuned size costs a longer build and some VRAM. A picture has at most three besides the whole tile.
 _MOST_EDGE_TILES = 2
+# AnvilLoadVAE has no `tile`.
+IN_SMALLER_TILES = "use the tiled VAE nodes with a smaller tile_size"
 
 
 class Job(NamedTuple):

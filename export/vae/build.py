@@ -21,7 +21,7 @@ from ...runtime.vae.runner import VaeRunner
 from ..code_digest import code_digest
 from ..passes.planning import static_if_right
 from ..resources import needs_of_build, require_room, within_memory
-from .source import VaeSource
+from .source import SMALLER_ENGINE, VaeSource
 from .validate import Case, cases_for, validate
 
 _FRAMES_AS_LARGE_AS_A_STEP = 13  # a one-pass plan's scratch grows with its length
@@ -63,7 +63,7 @@ class VaeBuild:
             plans[engine] = self.backend.build(graph.serialized(), shapes, graph.constants, (), progress, tuned)
         return plans
 
-    @within_memory("building the VAE's engine", "choose a smaller `tile` or fewer `frames`")
+    @within_memory("building the VAE's engine", SMALLER_ENGINE)
     def write(self, path: Path, on_progress: OnProgress) -> VaeFile:
         source, layout, backend = self.source, self.layout, self.backend
         weights = families.weights_for(source.family, layout.direction, source.vae.get_sd())

@@ -16,6 +16,9 @@ from ...runtime.vae.layout import ENCODER
 from ..resources import within_memory
 from ..weights.sources import plain_data
 
+# The other VAEs' engines are built and checked at one size, whatever the tile.
+SMALLER_ENGINE = "for SeedVR2, choose a smaller `tile` or export fewer `frames`"
+
 
 class VaeSource:
     def __init__(self, vae: Any) -> None:
@@ -66,7 +69,7 @@ class _Untiled:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._network, name)
-        guard = within_memory("running PyTorch to check the engine", "choose a smaller `tile` or fewer `frames`")
+        guard = within_memory("running PyTorch to check the engine", SMALLER_ENGINE)
         return guard(found) if name in ("encode", "decode") else found
 
 

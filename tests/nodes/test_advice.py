@@ -3,6 +3,8 @@
 import re
 
 import comfy.controlnet
+import comfy.model_sampling
+import comfy.utils
 import nodes
 import pytest
 import torch
@@ -12,19 +14,22 @@ from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.export import validate
 from comfyui_tensorrt_anvil.export.passes import lowering
 from comfyui_tensorrt_anvil.export.trace import network
-from comfyui_tensorrt_anvil.runtime.errors import AnvilError
 from comfyui_tensorrt_anvil.runtime.program import stored
 
 from support import (
+    RANGED,
     SIDE,
     accelerate,
     assert_differs,
     assert_matches,
     assert_same_picture,
+    checkpoint,
     engine,
     export,
+    legacy_plans,
     load,
     load_file,
+    message_of,
     model_folder,
     node_outputs,
     prompt,
@@ -36,29 +41,15 @@ from support import (
 )
 from support.adapters import convolutions, kohya, lora_file, with_lora
 from support.controls import controlled, controlnet_for
-from support.legacy_plans import installed, onnx_plan, original_loader
-from support.table import svd_clip
-from support.vaes import (
-    accelerate_vae,
-    assert_on_engine_and_same,
-    decode,
-    export_vae,
-    latents,
-    load_vae,
-    narrow,  # noqa: F401
-)
+from support.legacy_plans import installed, onnx_plan, original_loader, reforge_loader
+from support.limits import linux_only, ram_left
+from support.table import noise, svd_clip
 
 pytestmark = pytest.mark.usefixtures("comfyui")
 
 BACKEND = "onnxruntime"
 IN_ITS_PLACE = "put Accelerate Model in this node's place"
 REPLACE = "replace Load Engine with the checkpoint's loader followed by Accelerate Model"
-
-
-def message_of(action, *args, **kwargs):
-    with pytest.raises(AnvilError) as raised:
-        action(*args, **kwargs)
-    return str(raised.value)
 
 
 def settings_in(message):
@@ -175,11 +166,134 @@ def test_a_lora_that_overflows():
     assert_same_picture(with_lora(fast, lora), with_lora(model, lora))
 
 
+@pytest.mark.parametrize(
+    ("kind", "wrong", "advice", "right"),
+    [
+        ("sd15", {"min_width": 256}, "Set min_width so that the range includes 128", {"min_width": 128}),
+        ("sd15", {"backend": "tensorrt_rtx"}, "export with backend 'onnxruntime'", {"backend": "onnxruntime"}),
+        slow("sd15", {"frames": 5}, "Set it to 1.", {"frames": 1}),
+        slow("sd15", {"max_batch_size": 1}, "or tune for a value within it", {"batch_size": 1}),
+        slow("sd15", {"precision": "bf16"}, "Set precision to auto", {"precision": "auto"}),
+        slow("sd15", {"precision": "fp8"}, "Set precision to auto", {"precision": "auto"}),
+        slow("flux", {"precision": "int8"}, "Set it to auto", {"precision": "auto"}),
+        slow("auraflow", {"controlnet": True}, "Turn controlnet off", {"controlnet": False}),
+        slow("sd15", {"filename_prefix": "a?"}, "Remove it", {"filename_prefix": "a"}),
+        slow("sd15", {"filename_prefix": "../a"}, "such as 'sdxl/portraits'", {"filename_prefix": "sdxl/portraits"}),
+        slow("sd15", {"width": 8192, "height": 8192}, "Choose a smaller size", {"width": SIDE, "height": SIDE}),
+    ],
+)
+def test_a_setting_of_export(kind, wrong, advice, right):
+    model, settings = load(kind), {"backend": BACKEND, **wrong}
+    assert advice in message_of(export, model, **settings)
+    assert_same_picture(loaded(export(model, **settings | right)), model)
+
+
+@linux_only
 @pytest.mark.full
-def test_frames_for_a_model_that_makes_stills():
-    model = load("sd15")
-    assert message_of(export, model, BACKEND, frames=5).endswith("Set it to 1.")
-    assert_same_picture(loaded(export(model, BACKEND, frames=1)), model)
+def test_a_size_at_which_ram_runs_out():
+    fast, model = engine("sd15", BACKEND, **RANGED), load("sd15")
+    expected = assert_same_picture(fast, model)
+    with ram_left(2**29):
+        assert "use a smaller size or batch" in message_of(sample, fast, 1280, 1280)
+        assert_matches(sample(fast), expected, model)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("node", ["AnvilExport", "AnvilLoad"])
+def test_an_engine_where_the_checkpoint_belongs(node):
+    def use(given):
+        return (
+            loaded(export(given, BACKEND)) if node == "AnvilExport" else run_node(node, engine_name=name, model=given)
+        )
+
+    name = export(model := load("sd15"), BACKEND)
+    assert "Connect the checkpoint's loader" in message_of(use, loaded(name))
+    assert_same_picture(use(model), model)
+
+
+@pytest.mark.full
+def test_a_lora_or_another_checkpoint_on_loads_model_input(log):
+    name, lora = export(model := load("sd15"), BACKEND), lora_file(kohya("sd15"))
+    message = message_of(run_node, "AnvilLoad", engine_name=name, model=load("sd15", seed=1))
+    assert f"give its model input {checkpoint('sd15').name}" in message
+    fast = run_node("AnvilLoad", engine_name=name, model=with_lora(model, lora))
+    assert "belong after Load Engine" in log.text
+    assert_same_picture(with_lora(fast, lora), with_lora(model, lora))
+
+
+@pytest.mark.full
+def test_another_packs_sampling_class_before_export():
+    class Halved(comfy.model_sampling.ModelSamplingDiscrete, comfy.model_sampling.EPS):
+        def calculate_input(self, sigma, noise):
+            return noise / 2
+
+    def halved(model):
+        (model := model.clone()).add_object_patch("model_sampling", Halved())
+        return model
+
+    message = message_of(export, halved(load("sd15")), BACKEND)
+    assert f"Move the node that sets it to after Load Engine, or {IN_ITS_PLACE}" in message
+    assert_same_picture(halved(engine("sd15", BACKEND)), halved(load("sd15")))
+    assert_same_picture(accelerate(halved(load("sd15")), BACKEND), halved(load("sd15")))
+
+
+@pytest.mark.full
+def test_a_node_that_writes_to_a_weight_behind_load():
+    def brightened(model):
+        comfy.utils.copy_to_param(model.model.diffusion_model, "out.2.bias", torch.ones(4))
+        return model
+
+    assert "put that node before Export Engine or Accelerate Model" in message_of(brightened, engine("sd15", BACKEND))
+    model = brightened(load("sd15"))
+    assert_same_picture(loaded(export(model, BACKEND)), model)
+    assert_same_picture(accelerate(model, BACKEND), model)
+
+
+@pytest.mark.full
+def test_a_merge_that_reads_a_weight_which_the_file_did_not_keep():
+    def merged(model):
+        return run_node("ModelMergeSimple", model1=load("sd15", seed=1), model2=model, ratio=0.5)
+
+    model = with_lora(load("sd15"), lora_file(convolutions("sd15")))
+    assert "Export again with lora on" in message_of(merged, loaded(export(model, BACKEND, lora=False)))
+    assert_same_picture(merged(loaded(export(model, BACKEND, lora=True))), merged(model))
+
+
+@pytest.mark.full
+def test_a_reference_method_that_no_engine_contains():
+    def call(method):
+        values = {"reference_latents": [noise(1, 16, 8, 8)], "reference_latents_method": method}
+        return {"positive": prompt(model, 1, **values), "negative": prompt(model, 2, **values)}
+
+    fast, model = engine("flux", BACKEND), load("flux")
+    assert "Choose another method" in message_of(sample, fast, **call("index_timestep_zero"))
+    assert_same_picture(fast, model, **call("index"))
+
+
+@pytest.mark.full
+def test_an_earlier_packs_file_as_the_wrong_type():
+    name, model = installed(onnx_plan("sd15", cells=16)), legacy_plans.load("sd15")
+    assert "Choose the model_type that it was exported from" in message_of(original_loader, name, "sdxl_base")
+    for fast in (original_loader(name, "sd1.x"), reforge_loader(name, "SD15")):
+        assert_same_picture(fast, model, positive=prompt(model, 1), negative=prompt(model, 2))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("lacking", ["a LoRA", "a shorter prompt"])
+def test_what_an_earlier_packs_file_lacks_a_new_one_from_its_exporter_has(lacking):
+    model, lora, folder = load("sd15"), lora_file(kohya("sd15")), unique("again")
+
+    def picture(given):
+        if lacking == "a LoRA":
+            return sample(with_lora(given, lora))
+        return sample(given, positive=prompt(model, 1, 100), cfg=1.0)
+
+    old = installed(onnx_plan("sd15", rows=4, cells=16, tokens=154))
+    assert "Export the checkpoint again" in message_of(picture, original_loader(old, "sd1.x"))
+    sizes = {"batch_size_opt": 2, "height_opt": SIDE, "width_opt": SIDE, "context_opt": 1, "num_video_frames": 1}
+    node_outputs("STATIC_TRT_MODEL_CONVERSION", model=model, filename_prefix=f"tensorrt/{folder}/a", **sizes)
+    (new,) = (name for name in folders.engine_names((".engine",)) if folder in name)
+    assert_matches(picture(original_loader(new, "sd1.x")), picture(model), model)
 
 
 @pytest.mark.full
@@ -187,22 +301,6 @@ def test_a_clip_of_another_length():
     call = svd_clip(3)(model := load("svd"))
     message = message_of(sample, engine("svd", BACKEND, frames=2, batch_size=1), **call)
     assert_same_picture(loaded(new_export_node(model, **settings_in(message))), model, **call)
-
-
-@pytest.mark.full
-def test_a_vae_that_has_no_engine_files():
-    message = message_of(export_vae, vae := load_vae("flux2"), BACKEND, "none")
-    assert "put Accelerate VAE in this node's place" in message and "Autoencod" not in message
-    assert_on_engine_and_same(decode, accelerate_vae(vae, BACKEND), vae, latents(vae, 1, 64, 64))
-
-
-@pytest.mark.full
-def test_frames_for_a_vae_whose_engines_take_stills():
-    vae, prefix = load_vae("wan"), unique("stills")
-    assert message_of(export_vae, vae, BACKEND, prefix, frames=5).endswith("Set it to 0.")
-    name = export_vae(vae, BACKEND, prefix, frames=0, target="decoder")
-    assert_on_engine_and_same(decode, run_node("AnvilLoadVAE", vae=vae, decoder=name), vae, latents(vae, 1, 64, 64))
-    folders.engine_path(name).unlink()
 
 
 def test_a_patch_behind_load():

@@ -18,6 +18,7 @@ from comfyui_tensorrt_anvil.benchmarks.stand_ins import random_conditioning
 from comfyui_tensorrt_anvil.bridge import exporting, folders
 from comfyui_tensorrt_anvil.bridge.accelerate import compiler
 from comfyui_tensorrt_anvil.export.validate import relative_error
+from comfyui_tensorrt_anvil.runtime.errors import AnvilError
 
 SIDE = 128
 # Relative error of a sampled latent, by the dtype that PyTorch computed it in.
@@ -51,6 +52,12 @@ def node_outputs(node_id, **inputs):
     with torch.inference_mode():
         result = getattr(node(), node.FUNCTION)(**inputs)
     return getattr(result, "result", result)
+
+
+def message_of(action, *args, **kwargs):
+    with pytest.raises(AnvilError) as raised:
+        action(*args, **kwargs)
+    return str(raised.value)
 
 
 def model_folder(name):
