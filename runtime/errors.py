@@ -2,6 +2,7 @@
 
 from .wording import plain
 
+USE_LESS_MEMORY = "Close other programs, or use a smaller size or batch, with an engine that takes it."
 REEXPORT = "Export the model again on this machine."
 ACCELERATE_INSTEAD = "put AnvilAccelerate in this node's place"
 

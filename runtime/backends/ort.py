@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from ..dtypes import FP8
 from ..engine import CONSTANT, Backend, BuiltWith, Engine, Launcher, Plan, Shape, ShapeRange
-from ..errors import AnvilError, BackendError, ShortageError
+from ..errors import USE_LESS_MEMORY, AnvilError, BackendError, ShortageError
 from ..onnx_writer import OnnxWriter
 from ..program.stored import part_of_plan
 from ..progress import OnProgress
@@ -112,10 +112,9 @@ def _cuda_provider_loads(onnxruntime: Any) -> bool:
 
 
 def _failure(action: str, error: Exception, advice: str) -> AnvilError:
-    text = f"ONNX Runtime could not {action} the graph: {error!r:.1000}\n"
     if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
-        return ShortageError(f"{text}Memory ran out. Close other programs, or use a smaller size or batch.")
-    return BackendError(text + advice)
+        return ShortageError(f"Memory ran out as ONNX Runtime went to {action} the graph. {USE_LESS_MEMORY}")
+    return BackendError(f"ONNX Runtime could not {action} the graph: {error!r:.1000}\n{advice}")
 
 
 class OnnxRuntimeEngine(Engine):

@@ -11,7 +11,7 @@ import torch
 
 from ..dtypes import named_dtype
 from ..engine import Backend, Engine, Inputs, Launcher, Plan, Shape, Zeros, input_name, output_name
-from ..errors import REEXPORT, AnvilError, BackendError, ShortageError
+from ..errors import REEXPORT, USE_LESS_MEMORY, AnvilError, BackendError, ShortageError
 from . import format_1
 from .cuda_graphs import Replay, has_room_to_record
 from .graph import Node, Source, Value
@@ -260,8 +260,6 @@ def _blaming_the_plan() -> Iterator[None]:
         if isinstance(error, (AnvilError, *_OF_THE_DEVICE)):
             raise
         if "DefaultCPUAllocator" in str(error):
-            raise ShortageError(
-                f"RAM ran out in one of the engine's steps ({error!r:.200}). Close other programs, or use a smaller "
-                "size or batch. If it happens at any size, export again."
-            ) from error
+            advice = f"{USE_LESS_MEMORY} If it happens at any size, export again."
+            raise ShortageError(f"RAM ran out in one of the engine's steps. {advice}") from error
         raise BackendError(f"One of the engine's steps failed in PyTorch ({error!r:.200}). {REEXPORT}") from error
