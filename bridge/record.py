@@ -9,6 +9,7 @@ from typing import Any
 from ..runtime.wording import duration, plain
 
 WORK, ON_ENGINES, UNTIMED = "work", "work on engines", "whole calls on engines that have no timing"
+REPLAYED = "whole calls in a CUDA graph"
 IN_PYTORCH_NS, ON_ENGINES_NS = "its nanoseconds in PyTorch", "its nanoseconds on engines"
 _RATIO = re.compile(r"[\d.]+(?= times as long)")
 
@@ -35,7 +36,8 @@ class Record:
         share = 1 - self.counts[ON_ENGINES] / work if work else 1.0 if self.reasons else None
         rows, is_partial = {}, bool(share or self.reasons)
         if speed_up is not None and saved is not None:
-            rows["Speed-up"] = self.speed_at_export or f"{speed_up:.2f}x" + " in the part on engines" * is_partial
+            where = " with a CUDA graph" if self.counts[REPLAYED] else " in the part on engines" * is_partial
+            rows["Speed-up"] = self.speed_at_export or f"{speed_up:.2f}x{where}"
             scope = ", in the calls that were timed" * bool(self.counts[UNTIMED])
             rows["Time saved" if saved >= 0 else "Time lost"] = f"about {duration(abs(saved))}{scope}"
         elif self.counts[ON_ENGINES] or self.speed_at_export:

@@ -20,7 +20,7 @@ from ...export.trace.functions import is_native, reached_by
 from ...export.trace.shadows import is_hooked
 from ...runtime.program.cuda_graphs import Replay, has_room_to_record
 from ...runtime.program.graph import leaves, mapped
-from ..record import IN_PYTORCH_NS, ON_ENGINES_NS
+from ..record import IN_PYTORCH_NS, ON_ENGINES_NS, REPLAYED
 from .compiler import explained
 from .kinds import recent
 from .pages import Pages, is_resident
@@ -43,7 +43,7 @@ class _Recording(NamedTuple):
     like: Any  # its result, on the meta device
     working_bytes: int
     until: float  # when a block's choice expires
-    nanoseconds: dict[str, int]  # of a call in PyTorch and of a replay. The blocks' timings leave out the host's time.
+    timings: dict[str, int]  # to count for a replay, as the blocks' own leave out the host's time
 
 
 class GraphedUNet:
@@ -65,7 +65,7 @@ class GraphedUNet:
         self._state: _State | None = None
         self._replay: Replay | None = None
         self._counted: Counter[str] = Counter()  # by one call
-        self._nanoseconds: dict[str, int] = {}
+        self._timings: dict[str, int] = {}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -118,7 +118,7 @@ class GraphedUNet:
             with self._state.pages.pinned() as is_whole:
                 output = self._replay(named) if is_whole else None
             if is_whole and self._state.holds():  # which takes milliseconds, so the GPU works meanwhile
-                self._run.report.counts.update({**self._counted, **self._nanoseconds})
+                self._run.report.counts.update({**self._counted, **self._timings})
                 return output
         self.close()
         return run(named)
@@ -133,7 +133,7 @@ class GraphedUNet:
             return False
         if not has_room_to_record(device, reserved_vram() + known.working_bytes):
             return False
-        self._nanoseconds = known.nanoseconds
+        self._timings = known.timings
         return self._records(run, given, device, known.like, lambda replay: True)
 
     def _timed(self, run: Any, given: Any, device: torch.device) -> Any:
@@ -145,26 +145,26 @@ class GraphedUNet:
 
         def is_right(replay: Replay) -> bool:
             pairs = zip(leaves(replay(given)), leaves(output), strict=True)
-            self._nanoseconds = {ON_ENGINES_NS: _nanoseconds(lambda: replay(given), device)}
-            return all(distance(*pair) < _SAME for pair in pairs)
+            if is_same := all(distance(*pair) < _SAME for pair in pairs):
+                self._timings = self._against_pytorch(lambda: replay(given), lambda: run(given), device)
+            return is_same
 
         if queued < _WAITING * (time.perf_counter() - start):
             self._is_over = True
         elif has_room_to_record(device, reserved_vram()) and self._records(run, given, device, output, is_right):
             like = mapped(lambda leaf: leaf.to("meta"), output)
-            self._nanoseconds[IN_PYTORCH_NS] = self._in_pytorch(run, given, device)
             self._recorded.pop(self._key, None)
-            made = _Recording(like, working_bytes, self._run.conditions.until, self._nanoseconds)
+            made = _Recording(like, working_bytes, self._run.conditions.until, self._timings)
             recent(self._recorded, self._key, lambda: made, _KEPT_LAYOUTS)
         else:
             self.close()
         return output
 
-    def _in_pytorch(self, run: Any, given: Any, device: torch.device) -> int:
-        """An extra call leaves no mark, as only ComfyUI's own code runs."""
+    def _against_pytorch(self, replay: Callable[[], Any], own: Callable[[], Any], device: torch.device) -> Any:
+        """These extra calls leave no mark, as only ComfyUI's own code runs. If one fails, the graph is dropped."""
         self._run.is_paused = True
         try:
-            return _nanoseconds(lambda: run(given), device)
+            return {REPLAYED: 1, ON_ENGINES_NS: _nanoseconds(replay, device), IN_PYTORCH_NS: _nanoseconds(own, device)}
         finally:
             self._run.is_paused = False
 
@@ -226,11 +226,15 @@ class _State:
 
 
 def _nanoseconds(work: Callable[[], object], device: torch.device) -> int:
-    torch.cuda.synchronize(device)
-    start = time.perf_counter_ns()
-    work()
-    torch.cuda.synchronize(device)
-    return time.perf_counter_ns() - start
+    """The lesser of two calls, as the first may have to allocate."""
+    samples = []
+    for _ in range(2):
+        torch.cuda.synchronize(device)
+        start = time.perf_counter_ns()
+        work()
+        torch.cuda.synchronize(device)
+        samples.append(time.perf_counter_ns() - start)
+    return min(samples)
 
 
 def _is_plain(module: torch.nn.Module, device: torch.device) -> bool:

@@ -1,5 +1,6 @@
 """How long a whole network's engine and PyTorch take for a call, from a short part of one such call."""
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from ...runtime.errors import AnvilError
 from ...runtime.vae.layout import ENCODER, ONE_PASS, VaeLayout, frames_for
 from .. import folders
 from ..accelerate.timings import Timings
+from ..feedback import log
 from ..timing import seconds_of
 from .choosing import BuiltOnUse, Chooser
 
@@ -31,11 +33,14 @@ def seconds_for(
         # AnvilLoadVAE unloads nothing for this, and tries again at the next call.
         if not (isinstance(chooser, BuiltOnUse) or _pytorch_fits(source.vae, chooser.direction, part)):
             return 0, 0
+        chooser.status.announce(f"Timing the {chooser.direction} against PyTorch.")
         try:
-            with chooser.status.building(f"Timing the {chooser.direction} against PyTorch."):
-                timings.record({"pytorch": _per_value(own, part), "engine": _per_value(fast, part)})
-        except (AnvilError, comfy.model_management.OOM_EXCEPTION):
+            timings.record({"pytorch": _per_value(own, part), "engine": _per_value(fast, part)})
+        except (AnvilError, RuntimeError, MemoryError) as error:  # the picture is made already
+            log(f"The {chooser.direction} could not be timed against PyTorch. {error!s:.300}", logging.WARNING)
             timings.record({"pytorch": [0, 0], "engine": [0, 0]})  # so that the next call does not try again
+        finally:
+            chooser.status.show("")
     return timings.seconds["pytorch"] * samples.numel(), timings.seconds["engine"] * samples.numel()
 
 

@@ -8,6 +8,7 @@ import torch
 from comfyui_tensorrt_anvil.arch.vae import family_of, write_graph
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge import folders
+from comfyui_tensorrt_anvil.export.passes.onnx_graph import OnnxGraph
 from comfyui_tensorrt_anvil.export.validate import relative_error
 from comfyui_tensorrt_anvil.runtime.backends.choice import open_backend
 from comfyui_tensorrt_anvil.runtime.backends.trt_backend import TensorRTBackend
@@ -22,13 +23,18 @@ from support.graphs import assert_builds, spec_for
 from support.tiny import tiny_model
 
 
-def norm_graph(shape, dtype):
-    writer = OnnxWriter()
+def norm_graph(shape, dtype, silu_in=None):
+    """`silu_in` is the layout of an activation's result, as a residual block's convolution would take it."""
+    writer = OnnxGraph([]) if silu_in else OnnxWriter()
     x, scale, bias = (
         writer.input(name, shape if name == "x" else shape[1:2], dtype) for name in ("x", "scale", "bias")
     )
-    made = writer.group_norm(x, len(shape), shape[1], 32, 0.1, {"Mul": scale, "Add": bias})
-    writer.output("y", writer.cast(made, dtype), shape, dtype)
+    made = writer.cast(writer.group_norm(x, len(shape), shape[1], 32, 0.1, {"Mul": scale, "Add": bias}), dtype)
+    if silu_in:
+        stored = writer.channels_last(made, len(shape))
+        made = writer.op("Mul", stored, writer.op("Sigmoid", stored))
+        made = writer.channels_first(made) if silu_in == "channels first" else made
+    writer.output("y", made, [None] * len(shape), dtype)
     return writer.serialized()
 
 
@@ -94,12 +100,15 @@ def test_a_vae_keeps_the_fast_kernel_only_where_it_is_narrow_and_so_has_many_pix
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("channels", [128, 320, 640])
-def test_tensorrt_rtx_is_right_at_any_number_of_pixels(comfyui, channels):
+@pytest.mark.parametrize("silu_in", [None, "channels first", "channels last"])
+def test_tensorrt_rtx_is_right_at_any_number_of_pixels(comfyui, channels, silu_in):
     backend = open_backend("tensorrt_rtx", torch.device("cuda", 0), folders.cache())
-    graph = norm_graph((2, channels, "height", "width"), torch.float16)
+    graph = norm_graph((2, channels, "height", "width"), torch.float16, silu_in)
     sides = {"x": ShapeRange(*((2, channels, side, side) for side in (2, 16, 64)))}
-    engine = backend.load(backend.build(graph, sides, {}, (), ignore_progress), f"norm{channels}")
+    engine = backend.load(backend.build(graph, sides, {}, (), ignore_progress), f"norm{channels} {silu_in}")
     for side in (2, 7, 13, 33, 48, 64):
         values, expected = drawn((2, channels, side, side))
-        assert relative_error(engine.run(values)["y"], expected) < 0.002
+        expected = torch.nn.functional.silu(expected) if silu_in else expected
+        actual = engine.run(values)["y"]
+        assert relative_error(actual.movedim(-1, 1) if silu_in == "channels last" else actual, expected) < 0.002
     engine.close()

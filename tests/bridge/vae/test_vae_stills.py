@@ -11,6 +11,7 @@ import torch
 from comfyui_tensorrt_anvil.benchmarks.vae_weights import random_vae
 from comfyui_tensorrt_anvil.bridge import folders
 from comfyui_tensorrt_anvil.bridge.record import IN_PYTORCH_NS
+from comfyui_tensorrt_anvil.bridge.vae import speed
 from comfyui_tensorrt_anvil.runtime.bundle.vae import open_vae_file
 from comfyui_tensorrt_anvil.runtime.errors import AnvilError, UnsupportedError
 
@@ -170,3 +171,15 @@ def test_a_weight_that_the_graph_does_not_read_stops_the_export(vae):
     vae.first_stage_model.decoder.register_parameter("gain", torch.nn.Parameter(torch.ones(1)))
     with pytest.raises(UnsupportedError, match=r"such as 'decoder\.gain'"):
         export_vae(vae, "onnxruntime", unique("extra"), target="decoder")
+
+
+def test_a_failure_in_pytorch_while_timing_costs_only_the_figure(backend, empty_cache, log, monkeypatch):
+    def fail(*args):
+        raise RuntimeError("cuDNN error")
+
+    vae = load_vae("sd")
+    samples = latents(vae, 1, 64, 64)
+    expected = decode(vae, samples)
+    monkeypatch.setattr(speed, "seconds_of", fail)
+    assert vae_error(decode(accelerate_vae(vae, backend), samples), expected) < TOLERANCE[vae.vae_dtype]
+    assert "could not be timed against PyTorch. cuDNN error" in log.text and "PyTorch's speed" not in log.text
