@@ -92,6 +92,23 @@ def test_ltx_carries_its_frames_from_chunk_to_chunk(backend, monkeypatch):
     assert vae_error(decode(fast, samples), whole) < TOLERANCE[vae.vae_dtype]
 
 
+def test_ltxs_blocks_keep_pytorchs_layout_so_that_their_timings_tell_the_whole_cost(backend, monkeypatch):
+    call, passed = adapters.LtxResidualBlock.call, []
+
+    def watched(block, compiled, *args, **kwargs):
+        def run(x, *others, **settings):
+            result = compiled(x, *others, **settings)
+            passed.extend([x, result[0]])
+            return result
+
+        return call(block, run, *args, **kwargs)
+
+    monkeypatch.setattr(adapters.LtxResidualBlock, "call", watched)
+    vae = load_vae("ltx2")
+    assert_all_on_engines(decode, accelerate_vae(vae, backend), vae, latents(vae, 3, 64, 96))
+    assert passed and all(each.stride(-1) == 1 for each in passed)
+
+
 def test_a_quantized_file(backend):
     weights = random_vae("h3")
     blocks = {name: each for name, each in weights.items() if ".transformer_blocks." in name}
