@@ -1,9 +1,21 @@
-"""ControlNet and T2I-Adapter residuals as engine inputs."""
+"""A sampler's ControlNets and T2I-Adapters, and their residuals as engine inputs."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
 from ..runtime.engine import Shape, Zeros
 from ..runtime.errors import UnsupportedError
+
+
+def controls_in(prompts: Iterable[Any]) -> Iterator[Any]:
+    """Each prompt is a list of conditionings, or None. Each of those has a chain of controls."""
+    for cond in (cond for prompt in prompts for cond in prompt or ()):
+        control = cond.get("control")
+        while control is not None:
+            yield control
+            control = control.previous_controlnet
 
 
 def input_name(group: str, index: int) -> str:

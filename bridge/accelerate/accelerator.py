@@ -11,6 +11,7 @@ from comfy.cldm.cldm import ControlNet
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
+from ...arch.control import controls_in
 from ...arch.units import blocks_of
 from ...export.trace.functions import is_native
 from ...runtime.engine import Backend
@@ -181,12 +182,9 @@ def _control_networks(model: Any, conds: Any) -> Iterator[torch.nn.Module]:
         return
     patches = (getattr(each, "model", None) for each in model.current_patcher.model_patches_models())
     yield from (each for each in patches if isinstance(each, torch.nn.Module) and is_native(each))
-    for cond in (cond for prompt in conds for cond in prompt or ()):
-        control = cond.get("control")
-        while control is not None:
-            if isinstance(network := getattr(control, "control_model", None), torch.nn.Module):
-                yield network
-            control = control.previous_controlnet
+    for control in controls_in(conds):
+        if isinstance(network := getattr(control, "control_model", None), torch.nn.Module):
+            yield network
 
 
 def _with_own_residuals(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import comfy.controlnet
 
+from ...arch.control import controls_in
 from ...export.weights.sources import PREFIX
 from ...runtime.errors import UnsupportedError
 
@@ -32,12 +33,8 @@ def _fill_in_values(
 
 
 def refuse_control_loras(conds: Any, use_accelerate: str) -> None:
-    for cond in (cond for group in conds.values() for cond in group):
-        control = cond.get("control")
-        while control is not None:
-            if isinstance(control, comfy.controlnet.ControlLora):
-                raise UnsupportedError(
-                    "A Control-LoRA runs on the model's own PyTorch weights, which an engine does not have. "
-                    f"Use a full ControlNet, or {use_accelerate}."
-                )
-            control = control.previous_controlnet
+    if any(isinstance(control, comfy.controlnet.ControlLora) for control in controls_in(conds.values())):
+        raise UnsupportedError(
+            "A Control-LoRA runs on the model's own PyTorch weights, which an engine does not have. "
+            f"Use a full ControlNet, or {use_accelerate}."
+        )
